@@ -1,0 +1,53 @@
+"""Writing files so that a crash or a full disk loses nothing."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from lungdet.errors import LungdetError
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[BinaryIO]:
+    """Open a file that replaces `path` only once it is whole and on disk."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("wb") as stream:
+                yield stream
+                stream.flush()
+                os.fsync(stream.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise LungdetError(
+            f"{path} could not be written ({error.strerror or error}); any earlier version is intact. "
+            "Free some space or choose a writable folder, then run again with --resume True."
+        ) from error
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic(path) as stream:
+        stream.write(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode(errors="backslashreplace"))
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+
+def unused_name(path: Path) -> Path:
+    """The first of `model.1.pt`, `model.2.pt`, ... that does not exist."""
+    number = 1
+    while (name := path.with_name(f"{path.stem}.{number}{path.suffix}")).exists():
+        number += 1
+    return name

@@ -1,0 +1,1 @@
+"""Networks, anchors, matching, the loss, the detector and its weights files."""

@@ -1,0 +1,1 @@
+"""FROC, average precision and their intervals, on plain arrays in millimetres."""
