@@ -1,0 +1,100 @@
+"""The result files. docs/evaluation.md gives their formats."""
+
+import codecs
+import csv
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from lungdet.files import atomic, write_bytes, write_json
+from lungdet.records import Result
+from lungdet.scoring.evaluation import Evaluation
+from lungdet.scoring.matching import Match, Outcome, diameters
+
+FORMAT_VERSION = 1
+MARK_COLUMNS = ("seriesuid", "coordX", "coordY", "coordZ", "probability")
+SCAN_COLUMNS = ("scan_id", "path", "status", "error")
+OUTCOME_COLUMNS = (
+    *("scan_id", "status", "kind", "index", "coordX", "coordY", "coordZ"),
+    *("diameter_mm", "label", "score", "outcome", "hit_by"),
+)
+# What a spreadsheet would run. Leading apostrophes are included so that adding one can always be undone.
+_FORMULA = re.compile(r"'*[\s=+@-]")
+
+
+def write_results(output_dir: Path, results: Sequence[Result], filename: str = "detections.json") -> None:
+    """Write the JSON, detections.csv and scans.csv. None replaces an earlier file until all three are written."""
+    with (
+        atomic(output_dir / filename) as entries,
+        _table(output_dir / "detections.csv", MARK_COLUMNS) as add_mark,
+        _table(output_dir / "scans.csv", SCAN_COLUMNS) as add_scan,
+    ):
+        entries.write(b"[")
+        for number, result in enumerate(results):
+            source, findings = result.source, result.findings
+            entries.write(b",\n" if number else b"\n")
+            entries.write(json.dumps(_entry(result), allow_nan=False).encode())
+            add_scan([source.scan_id, str(source.path), result.status, result.error])
+            for centre, score in zip(findings.centres.tolist(), findings.scores.tolist(), strict=True):
+                add_mark([source.scan_id, *centre, score])
+        entries.write(b"\n]\n")
+
+
+def write_evaluation(output_dir: Path, evaluation: Evaluation, provenance: Mapping[str, Any]) -> None:
+    """Write metrics.json, outcomes.csv and froc.pdf."""
+    from lungdet.output import charts  # matplotlib is slow to import, and detection does without it
+
+    write_json(output_dir / "metrics.json", {**evaluation.metrics, "provenance": dict(provenance)})
+    with _table(output_dir / "outcomes.csv", OUTCOME_COLUMNS) as add:
+        for match in evaluation.matches:
+            scan = (match.case.source.scan_id, match.result.status)
+            for row in _outcomes(match):
+                add([*scan, *row])
+    write_bytes(output_dir / "froc.pdf", charts.pdf(charts.froc(evaluation)))
+
+
+def as_text(cell: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would take for a formula."""
+    return f"'{cell}" if _FORMULA.match(cell) else cell
+
+
+def from_text(cell: str) -> str:
+    """The inverse of `as_text`."""
+    return cell.removeprefix("'") if _FORMULA.match(cell) else cell
+
+
+@contextmanager
+def _table(path: Path, columns: Sequence[str]) -> Iterator[Callable[[Iterable[Any]], Any]]:
+    with atomic(path) as stream:
+        writer = csv.writer(codecs.getwriter("utf-8")(stream, "backslashreplace"))
+        writer.writerow(columns)
+        yield lambda row: writer.writerow([as_text(cell) if isinstance(cell, str) else cell for cell in row])
+
+
+def _entry(result: Result) -> dict[str, Any]:
+    return {
+        "scan_id": result.source.scan_id,
+        "image": str(result.source.path),
+        "status": result.status,
+        "error": result.error,
+        "warnings": [event.message for event in result.events if event.status in ("ok", "recovered")],
+        "box": result.findings.boxes.tolist(),
+        "label": result.findings.labels.tolist(),
+        "label_scores": result.findings.scores.tolist(),
+        "format_version": FORMAT_VERSION,
+    }
+
+
+def _outcomes(match: Match) -> Iterator[list[Any]]:
+    nodules, marks = match.case.nodules, match.result.findings
+    sizes, scores = diameters(nodules).tolist(), marks.scores.tolist()
+    for index, hit in enumerate(match.hits.tolist()):
+        verdict = [scores[hit], "found", hit] if hit >= 0 else [None, "missed", None]
+        yield ["nodule", index, *nodules.centres[index].tolist(), sizes[index], nodules.labels[index], *verdict]
+    sizes = marks.diameters.tolist()
+    for index, centre in enumerate(marks.centres.tolist()):
+        outcome = Outcome(match.outcomes[index]).name.lower()
+        yield ["mark", index, *centre, sizes[index] or None, marks.labels[index], scores[index], outcome, None]

@@ -1,0 +1,44 @@
+"""Percentile intervals from resampling whole patients."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """A number or an array with its 95% interval. NaN stands for undefined."""
+
+    value: np.ndarray
+    interval: np.ndarray  # value.shape + (2,)
+
+
+@dataclass(frozen=True)
+class Bootstrap:
+    """Every estimate sees the same resamples, so differences between two of them are paired."""
+
+    groups: Sequence[str]  # each scan's patient
+    seed: int
+    resamples: int
+
+    def estimate(self, statistic: Callable[[np.ndarray], np.ndarray]) -> Estimate:
+        """`statistic` takes how often each scan counts. Resamples for which it is NaN are left out."""
+        value = np.asarray(statistic(np.ones(len(self.groups))))
+        names, group_of_scan = np.unique(self.groups, return_inverse=True)  # sorted: the scans' order cannot matter
+        random, count = np.random.default_rng(self.seed), len(names)
+        samples = []
+        for _ in range(self.resamples if count > 1 else 0):
+            drawn = np.bincount(random.integers(count, size=count), minlength=count)
+            sample = statistic(drawn[group_of_scan].astype(np.float64))
+            if np.isfinite(sample).all():
+                samples.append(sample)
+        if not samples:
+            return Estimate(value, np.full((*value.shape, 2), np.nan))
+        return Estimate(value, np.moveaxis(np.percentile(samples, [2.5, 97.5], axis=0), 0, -1))
+
+    def ratio(self, numerators: Sequence[float], denominators: Sequence[float]) -> Estimate:
+        """The ratio of two sums over the scans."""
+        above, below = np.asarray(numerators, np.float64), np.asarray(denominators, np.float64)
+        with np.errstate(invalid="ignore"):
+            return self.estimate(lambda weights: (weights @ above) / (weights @ below))

@@ -1,0 +1,48 @@
+"""The FROC curve of a cohort in which each scan may count any number of times, as it does in a resample."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lungdet.scoring.matching import Match
+
+RATES = (0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)  # false positives a scan
+
+
+class Froc:
+    """Sorts the scores once, so that each resample costs one pass over them."""
+
+    def __init__(self, matches: Sequence[Match]) -> None:
+        self._scans = len(matches)
+        nodule_scores, self._nodule_scan = _pooled([match.nodule_scores for match in matches])
+        false_scores, self._false_scan = _pooled([match.false_scores for match in matches])
+        scores = np.concatenate([nodule_scores[nodule_scores > -np.inf], false_scores])
+        # The curve's points, best score first. The infinite score is its origin.
+        self._scores = np.append(np.unique(scores), np.inf)[::-1]
+        self._nodule_point = np.searchsorted(-self._scores, -nodule_scores)  # past the end for a missed nodule
+        self._false_point = np.searchsorted(-self._scores, -false_scores)
+
+    def sensitivity(
+        self, rates: Sequence[float] | np.ndarray, weights: np.ndarray, among: np.ndarray | bool = True
+    ) -> np.ndarray:
+        """At each false-positive rate, for the nodules that `among` selects; NaN if there are none."""
+        counts = weights[self._nodule_scan] * among
+        if not counts.any():
+            return np.full(len(rates), np.nan)
+        found = self._accumulate(self._nodule_point, counts)
+        return np.interp(rates, self._false_rates(weights), found) / counts.sum()
+
+    def thresholds(self) -> np.ndarray:
+        """For each of RATES, the lowest score that stays within it; infinite if even the best score does not."""
+        return self._scores[np.searchsorted(self._false_rates(np.ones(self._scans)), RATES, side="right") - 1]
+
+    def _false_rates(self, weights: np.ndarray) -> np.ndarray:
+        return self._accumulate(self._false_point, weights[self._false_scan]) / weights.sum()
+
+    def _accumulate(self, points: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        return np.bincount(points, counts, minlength=len(self._scores))[: len(self._scores)].cumsum()
+
+
+def _pooled(scores: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """All scans' scores in one array, and the scan that each came from."""
+    return np.concatenate(scores), np.repeat(np.arange(len(scores)), [len(part) for part in scores])

@@ -1,0 +1,77 @@
+"""Which marks of a scan hit which nodules, by LUNA16's rules."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from lungdet.records import Case, Findings, Result
+
+MAX_MARKS = 100
+UNMEASURED_DIAMETER_MM = 10.0
+
+
+class Outcome(IntEnum):
+    """What became of a mark. Only the first two reach the curve."""
+
+    HIT = 0  # the best mark on a nodule
+    FALSE_POSITIVE = 1
+    DUPLICATE = 2  # on a nodule that a better mark has hit
+    EXCLUDED = 3  # inside an excluded finding
+    OVER_LIMIT = 4  # not among the scan's best hundred
+    UNUSABLE = 5  # on a nodule of a degenerate or failed scan
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    """One scan's marks set against its nodules."""
+
+    case: Case
+    result: Result
+    outcomes: np.ndarray  # for each mark, an Outcome
+    hits: np.ndarray  # for each nodule, the index of its best mark, or -1
+
+    @property
+    def usable(self) -> bool:
+        return self.result.status in ("ok", "recovered")
+
+    @property
+    def nodule_scores(self) -> np.ndarray:
+        """The score of each nodule's best mark; -inf for a missed one."""
+        return np.append(self.result.findings.scores, -np.inf)[self.hits]
+
+    @property
+    def false_scores(self) -> np.ndarray:
+        return self.result.findings.scores[self.outcomes == Outcome.FALSE_POSITIVE]
+
+
+def diameters(reference: Findings) -> np.ndarray:
+    return np.where(reference.diameters < 0, UNMEASURED_DIAMETER_MM, reference.diameters)
+
+
+def match(case: Case, result: Result) -> Match:
+    marks = result.findings
+    ranked = np.argsort(-marks.scores, kind="stable")
+    if len(ranked) > MAX_MARKS:
+        ranked = ranked[marks.scores[ranked] > marks.scores[ranked[MAX_MARKS]]]
+    on_nodule = _inside(marks.centres[ranked], case.nodules)
+
+    # Each line overrules the ones before it.
+    outcomes = np.full(len(marks), Outcome.OVER_LIMIT, np.int8)
+    outcomes[ranked] = Outcome.FALSE_POSITIVE
+    outcomes[ranked[_inside(marks.centres[ranked], case.excluded).any(axis=0)]] = Outcome.EXCLUDED
+    outcomes[ranked[on_nodule.any(axis=0)]] = Outcome.DUPLICATE
+    hits = np.array([ranked[row.argmax()] if row.any() else -1 for row in on_nodule], np.int64)
+    outcomes[hits[hits >= 0]] = Outcome.HIT
+
+    matched = Match(case, result, outcomes, hits)
+    if not matched.usable:  # it earns nothing and keeps its false positives, so breaking a scan never pays
+        outcomes[ranked[on_nodule.any(axis=0)]] = Outcome.UNUSABLE
+        hits[:] = -1
+    return matched
+
+
+def _inside(points: np.ndarray, reference: Findings) -> np.ndarray:
+    """(findings, points): whether a point is strictly closer to a finding's centre than its radius."""
+    squared = ((reference.centres[:, None] - points[None]) ** 2).sum(axis=2)
+    return squared < (diameters(reference)[:, None] / 2) ** 2
