@@ -1,0 +1,38 @@
+"""What every op asks of its arguments."""
+
+import torch
+from torch import Tensor
+
+from lungdet.errors import LungdetError
+
+
+class ArgumentError(LungdetError, ValueError):
+    """An op was given a tensor of the wrong shape or device, or a setting out of range."""
+
+
+def check_shape(name: str, tensor: Tensor, *shape: int | str) -> None:
+    """Require a shape, in which a letter stands for any length."""
+    if not isinstance(tensor, Tensor):
+        raise ArgumentError(f"{name} must be a tensor, not {type(tensor).__name__}. Convert it with torch.as_tensor.")
+    if tensor.ndim != len(shape) or any(
+        isinstance(wanted, int) and wanted != length for wanted, length in zip(shape, tensor.shape, strict=True)
+    ):
+        raise ArgumentError(f"{name} must have shape ({', '.join(map(str, shape))}), not {tuple(tensor.shape)}.")
+
+
+def check_range(name: str, value: float, low: float, high: float = torch.inf) -> None:
+    if not low <= value <= high:
+        allowed = f"at least {low}" if high == torch.inf else f"between {low} and {high}"
+        raise ArgumentError(f"{name} must be {allowed}, not {value}.")
+
+
+def check_same_device(**tensors: Tensor) -> None:
+    if len({tensor.device for tensor in tensors.values()}) > 1:
+        places = ", ".join(f"{name} on {tensor.device}" for name, tensor in tensors.items())
+        raise ArgumentError(f"Found {places}. Move them to one device.")
+
+
+def widen(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in float32, or in float64 if either is. No op calls anything that autocast would narrow again."""
+    dtype = torch.float64 if torch.float64 in (a.dtype, b.dtype) else torch.float32
+    return a.to(dtype), b.to(dtype)

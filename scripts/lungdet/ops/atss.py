@@ -1,0 +1,87 @@
+"""Adaptive training sample selection (Zhang et al., 2020) on regular grids of anchors."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lungdet.ops import backend
+from lungdet.ops.anchors import AnchorGrid, corners, geometry
+from lungdet.ops.arguments import ArgumentError, check_range, check_shape
+from lungdet.ops.overlap import aligned_iou
+
+MAX_CANDIDATES = 32  # the search looks at the cube of this many cells
+
+
+def atss_assign(boxes: Tensor, grids: Sequence[AnchorGrid], *, candidates: int = 4) -> tuple[Tensor, Tensor]:
+    """The positive anchors for `boxes` (N, 6), in ascending order over all levels, and the index of each one's box.
+
+    A box's candidates are the anchors of the `candidates` nearest cells on each level. It claims those whose IoU
+    reaches their mean plus their standard deviation, and always the best. An anchor that is claimed twice goes to the
+    higher IoU. A box that is flat, inverted, not finite or clear of all anchors claims nothing.
+    """
+    check_shape("boxes", boxes, "N", 6)
+    check_range("candidates", candidates, 1, MAX_CANDIDATES)
+    counts = [len(grid.sizes) for grid in grids]
+    if len(set(counts)) != 1:
+        raise ArgumentError(f"grids must be one or more levels with equally many anchor sizes, not {counts}.")
+    # In float64, distances that are equal on paper are equal here, and sums hardly depend on their order.
+    boxes, levels = boxes.detach().double(), geometry(tuple(grids), boxes.device)
+    if backend.uses_kernels(boxes):
+        from lungdet.ops.kernels.atss import claim_anchors
+
+        return _settle(*claim_anchors(boxes, levels, candidates))
+    return _settle(*_claim_anchors(boxes, levels, candidates))
+
+
+def _claim_anchors(boxes: Tensor, levels: Tensor, candidates: int) -> tuple[Tensor, Tensor]:
+    """Each box's candidates, (N, S): their index, or -1 where not claimed, and their float32 IoU."""
+    boxes = boxes.where(boxes.isfinite().all(dim=1, keepdim=True), 0.0)
+    shape, stride, origin, sizes = levels[:, 0:1], levels[:, 1:2], levels[:, 2:3], levels[:, None, 3:]
+    cell, exists = _nearest_cells((boxes[:, None, None, :3] + boxes[:, None, None, 3:]) / 2, levels, candidates)
+
+    anchors = corners((origin + cell * stride)[..., None, :], sizes).flatten(1, 3)
+    iou = aligned_iou(boxes.T[:, :, None], anchors.permute(2, 0, 1)).float()
+    per_cell = sizes.shape[2]
+    exists = exists.flatten(1).repeat_interleave(per_cell, dim=1)
+    iou = iou * exists
+
+    count = exists.sum(dim=1, keepdim=True)
+    mean = iou.sum(dim=1, keepdim=True, dtype=torch.float64) / count
+    variance = ((iou - mean) * exists).square().sum(dim=1, keepdim=True) / (count - 1).clamp(min=1)
+    threshold = torch.minimum((mean + variance.sqrt()).float(), iou.amax(dim=1, keepdim=True))
+
+    (x, y, z), cells = cell.unbind(-1), shape.prod(dim=-1)
+    flat = (cells.cumsum(dim=0) - cells + (x * shape[..., 1] + y) * shape[..., 2] + z).long()
+    index = (flat[..., None] * per_cell + torch.arange(per_cell, device=boxes.device)).flatten(1)
+    return index.where((iou >= threshold) & (iou > 0), -1), iou
+
+
+def _nearest_cells(centre: Tensor, levels: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The cells (N, levels, count, 3) nearest to each centre, and whether they exist: a level may have too few.
+
+    They are among the `count` nearest along each axis, so only that cube is searched, however large the grid.
+    """
+    shape, stride, origin = levels[:, 0:1], levels[:, 1:2], levels[:, 2:3]
+    first = torch.minimum(((centre - origin) / stride - count / 2).ceil(), shape - count).clamp(min=0)
+    cube = _cube(count, centre.device)
+    steps = first + cube[:count, 2:]
+    x, y, z = (origin + steps * stride - centre).square().where(steps < shape, torch.inf).unbind(-1)
+    distance = (x[..., :, None, None] + y[..., None, :, None] + z[..., None, None, :]).flatten(2)
+    distance, nearest = distance.sort(stable=True)
+    return first + cube[nearest[..., :count]], distance[..., :count] < torch.inf
+
+
+@functools.cache
+def _cube(side: int, device: torch.device) -> Tensor:
+    return torch.cartesian_prod(*[torch.arange(side, dtype=torch.float64, device=device)] * 3)
+
+
+def _settle(claims: Tensor, iou: Tensor) -> tuple[Tensor, Tensor]:
+    """Give each claimed anchor to the box with the highest IoU, and among equals to the first."""
+    # Floats that are not negative sort as their bits do, so one key orders by anchor and then by falling IoU.
+    order = ((claims << 32) - iou.view(torch.int32)).flatten().argsort(stable=True)
+    anchor = claims.take(order)
+    winners = anchor.diff(prepend=anchor.new_full((1,), -1)).nonzero()[:, 0]
+    return anchor[winners], order[winners] // claims.shape[1]
