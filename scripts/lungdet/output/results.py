@@ -21,8 +21,10 @@ OUTCOME_COLUMNS = (
     *("scan_id", "status", "kind", "index", "coordX", "coordY", "coordZ"),
     *("diameter_mm", "label", "score", "outcome", "hit_by"),
 )
-# What a spreadsheet would run. Leading apostrophes are included so that adding one can always be undone.
+# Starts that a spreadsheet would run, and ends that a reader would trim. Both patterns look past apostrophes, so that
+# adding one can always be undone.
 _FORMULA = re.compile(r"'*[\s=+@-]")
+_BLANK_END = re.compile(r"\s'*\Z")
 
 
 def write_results(output_dir: Path, results: Sequence[Result], filename: str = "detections.json") -> None:
@@ -57,13 +59,15 @@ def write_evaluation(output_dir: Path, evaluation: Evaluation, provenance: Mappi
 
 
 def as_text(cell: str) -> str:
-    """Put an apostrophe before text that a spreadsheet would take for a formula."""
+    """Put an apostrophe before text that a spreadsheet would take for a formula, and after a closing blank."""
+    cell = f"{cell}'" if _BLANK_END.search(cell) else cell
     return f"'{cell}" if _FORMULA.match(cell) else cell
 
 
 def from_text(cell: str) -> str:
     """The inverse of `as_text`."""
-    return cell.removeprefix("'") if _FORMULA.match(cell) else cell
+    cell = cell.removeprefix("'") if _FORMULA.match(cell) else cell
+    return cell.removesuffix("'") if _BLANK_END.search(cell) else cell
 
 
 @contextmanager

@@ -18,8 +18,8 @@ def named(names: Sequence[str], limit: int = 5) -> str:
 
 
 def summary(m: Mapping[str, Any]) -> str:
-    statuses = _status_counts(m["statuses"])
-    cpm = f"undefined ({m['undefined']['cpm']})" if m["cpm"] is None else _with_interval(m, "cpm")
+    statuses = status_counts(m["statuses"])
+    cpm = f"undefined ({m['undefined']['cpm']})" if m["cpm"] is None else with_interval(m, "cpm")
     lines = [f"CPM {cpm} on {counted(m['scans'], 'scan')} ({statuses}) with {counted(m['nodules'], 'nodule')}"]
     if m["cpm"] is not None:
         values = " ".join(f"{value:.3f}" for value in m["sensitivity"])
@@ -27,13 +27,13 @@ def summary(m: Mapping[str, Any]) -> str:
         lines.append(f"At any score: {m['found']} found, {m['missed']} missed, {m['false_positives']} false positives")
     if point := m["operating_point"]:
         lines.append(
-            f"At the threshold {point['threshold']:.3g}: sensitivity {_with_interval(point, 'sensitivity')}, "
-            f"{_with_interval(point, 'false_positives_per_scan')} false positives a scan"
+            f"At the threshold {point['threshold']:.3g}: sensitivity {with_interval(point, 'sensitivity')}, "
+            f"{with_interval(point, 'false_positives_per_scan')} false positives a scan"
         )
     if other := m["comparison"]:
         lines.append(
-            f"The second set has CPM {_with_interval(other, 'cpm')} ({_status_counts(other['statuses'])}); "
-            f"first minus second: {_with_interval(other, 'difference')}"
+            f"The second set has CPM {with_interval(other, 'cpm')} ({status_counts(other['statuses'])}); "
+            f"first minus second: {with_interval(other, 'difference')}"
         )
     return "\n".join([lines[0], *(f"Warning: {warning}" for warning in m["warnings"]), *lines[1:]])
 
@@ -96,11 +96,11 @@ def _unmatched(ids: Mapping[str, Sequence[str]], what: str) -> list[str]:
     return found
 
 
-def _status_counts(statuses: Mapping[str, int]) -> str:
+def status_counts(statuses: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {status}" for status, count in statuses.items())
 
 
-def _with_interval(fields: Mapping[str, Any], name: str) -> str:
+def with_interval(fields: Mapping[str, Any], name: str) -> str:
     value, interval = fields[name], fields[f"{name}_ci"]
     if value is None:
         return "undefined"
