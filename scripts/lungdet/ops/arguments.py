@@ -17,7 +17,8 @@ def check_shape(name: str, tensor: Tensor, *shape: int | str) -> None:
     if tensor.ndim != len(shape) or any(
         isinstance(wanted, int) and wanted != length for wanted, length in zip(shape, tensor.shape, strict=True)
     ):
-        raise ArgumentError(f"{name} must have shape ({', '.join(map(str, shape))}), not {tuple(tensor.shape)}.")
+        expected = str(shape).replace("'", "")
+        raise ArgumentError(f"{name} must have shape {expected}, not {tuple(tensor.shape)}.")
 
 
 def check_range(name: str, value: float, low: float, high: float = torch.inf) -> None:

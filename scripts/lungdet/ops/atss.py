@@ -80,8 +80,8 @@ def _cube(side: int, device: torch.device) -> Tensor:
 
 def _settle(claims: Tensor, iou: Tensor) -> tuple[Tensor, Tensor]:
     """Give each claimed anchor to the box with the highest IoU, and among equals to the first."""
-    # Floats that are not negative sort as their bits do, so one key orders by anchor and then by falling IoU.
-    order = ((claims << 32) - iou.view(torch.int32)).flatten().argsort(stable=True)
+    # A float32 from 0 to 1 sorts as its low 30 bits do, so one key orders by anchor and then by falling IoU.
+    order = ((claims << 30) - iou.view(torch.int32)).flatten().argsort(stable=True)
     anchor = claims.take(order)
     winners = anchor.diff(prepend=anchor.new_full((1,), -1)).nonzero()[:, 0]
     return anchor[winners], order[winners] // claims.shape[1]

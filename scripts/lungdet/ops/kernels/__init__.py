@@ -1,0 +1,6 @@
+"""The Triton kernels, each beside the function that launches it. Imported only once a tensor is on a GPU.
+
+They keep to what Triton's interpreter can run, so that tests without a GPU run this very source: `while` for run-time
+bounds, no libdevice, no arithmetic in half precision, and no reliance on what `tl.maximum` makes of NaN. No kernel uses
+atomics, and no program reads what another of the same launch writes.
+"""
