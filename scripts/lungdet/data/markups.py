@@ -10,15 +10,17 @@ from lungdet.errors import LungdetError
 from lungdet.records import Findings
 
 SUFFIX = ".mrk.json"
+NO_FINDINGS = "No finding at or over the threshold"  # names the one markup in the export of a healthy scan
 
 
 def read_markups(path: Path) -> Findings:
     content = read_json(path)
     try:
-        if others := {markup["type"] for markup in content["markups"]} - {"ROI"}:
+        markups = [m for m in content["markups"] if m.get("controlPoints") or m.get("name") != NO_FINDINGS]
+        if others := {markup["type"] for markup in markups} - {"ROI"}:
             raise LungdetError(f"{path} holds a {min(others)} markup, which is no box. Draw an ROI around each nodule.")
-        return Findings.of([_box(markup) for markup in content["markups"]])
-    except (KeyError, TypeError, ValueError) as error:
+        return Findings.of([_box(markup) for markup in markups])
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise LungdetError(
             f"{path} does not hold ROI markups with a center and a size ({error!r}). Save it again from 3D Slicer."
         ) from error

@@ -55,7 +55,7 @@ def load_study(
     excluded: Path | None = None,
     unlisted: Literal["healthy", "unlabelled"] = "healthy",
 ) -> Study:
-    """Read a data list, or find the scans in `dataset_dir` and label them from `annotations`. No scan's voxels are read.
+    """Read a data list, or find the scans in `dataset_dir` and label them from `annotations`. No CT is loaded.
 
     `annotations` and `excluded` are each a spreadsheet, or a folder of markups or masks named after the scans.
     `unlisted` says what a scan is that `annotations` does not mention.
