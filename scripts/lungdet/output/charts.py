@@ -18,6 +18,7 @@ from lungdet.scoring.wording import counted, status_counts, with_interval
 logging.getLogger("fontTools").setLevel(logging.WARNING)  # it reports every glyph that it puts in a PDF
 
 BLUE, ORANGE, RED, GREY = "#14649b", "#c96a0a", "#b3261e", "#5b6773"
+LOG_BASES = {"loss": 10, "gradient_norm": 10, "loss_scale": 2}
 BINS = 500  # more steps than this are drawn as means with their range
 
 
@@ -61,11 +62,10 @@ def froc(evaluation: Evaluation) -> Figure:
 
 def training(steps: Sequence[Mapping[str, Any]], validations: Sequence[Mapping[str, Any]]) -> Figure:
     """One panel for each quantity that the run has, over a shared axis of steps."""
-    names = {"loss": "Loss", "gradient_norm": "Gradient norm", "learning_rate": "Learning rate"}
-    names["loss_scale"] = "Loss scale"
+    names = ("loss", "loss_scale", "gradient_norm", "learning_rate")
     series = {key: np.array([step[key] for step in steps], np.float64) for key in ("step", *names)}
     scored = [v for v in validations if v["cpm"] is not None]
-    layout = ["loss", *["cpm"] * bool(scored), *(key for key in list(names)[1:] if np.isfinite(series[key]).any())]
+    layout = ["loss", *["cpm"] * bool(scored), *(key for key in names[1:] if np.isfinite(series[key]).any())]
     heights = [2.6 if key == "loss" else 1.4 for key in layout]
     figure = Figure(figsize=(10, sum(heights) + 0.5), layout="constrained")
     column = figure.subplots(len(layout), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
@@ -75,7 +75,7 @@ def training(steps: Sequence[Mapping[str, Any]], validations: Sequence[Mapping[s
         if key == "cpm":
             _validations(_styled(axes, "Validation CPM"), scored)
         else:
-            _trace(_styled(axes, names[key]), series["step"], series[key], base=2 if key == "loss_scale" else 10)
+            _trace(_styled(axes, key.replace("_", " ").capitalize()), series["step"], series[key], LOG_BASES.get(key))
     if skipped := [step["step"] for step in steps if step["skipped"]]:
         width = max(1, series["step"].max() // BINS)
         loss, places = panels["loss"], np.unique(np.array(skipped) // width * width)
@@ -87,7 +87,7 @@ def training(steps: Sequence[Mapping[str, Any]], validations: Sequence[Mapping[s
     return figure
 
 
-def _trace(axes: Axes, steps: np.ndarray, values: np.ndarray, base: int) -> None:
+def _trace(axes: Axes, steps: np.ndarray, values: np.ndarray, base: int | None) -> None:
     finite = np.isfinite(values)
     starts = np.unique(np.linspace(0, len(steps), BINS, endpoint=False).astype(int))
     with np.errstate(invalid="ignore"):  # a stretch without a finite value stays a gap
@@ -96,7 +96,7 @@ def _trace(axes: Axes, steps: np.ndarray, values: np.ndarray, base: int) -> None
     axes.fill_between(steps[starts], low, high, color=BLUE, alpha=0.15, linewidth=0)
     axes.plot(steps[starts], mean, color=BLUE, linewidth=1.2, marker="." if len(starts) < 50 else "")
     positive = values[finite & (values > 0)]
-    if len(positive) and positive.max() > base * positive.min():
+    if base and len(positive) and positive.max() > base * positive.min():
         axes.set_yscale("log", base=base)
         axes.yaxis.set(major_formatter=StrMethodFormatter("{x:g}"))
         axes.minorticks_off()

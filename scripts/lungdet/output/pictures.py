@@ -124,7 +124,7 @@ def _panel(spot: Spot, plane: str, centre: np.ndarray, width_mm: float) -> Panel
     for kind, box in spot.boxes.items():
         middle = PIXELS / 2 + directions @ (box[:3] - centre) * zoom
         # Clear of the finding's margin, which is what a reader judges it by.
-        reach = np.maximum(abs(directions) @ box[3:] / 2, 3.0) * zoom + 6
+        reach = np.maximum(abs(directions) @ box[3:] * 0.6, 3.0) * zoom + 6
         (left, top), (right, bottom) = (middle - reach).round(1).tolist(), (middle + reach).round(1).tolist()
         outlines[kind] = (left, top, right, bottom)
     scale_mm = 10 if width_mm < 150 else 50

@@ -41,8 +41,9 @@ def read_predictions(path: Path) -> Predictions:
         listed = {scan_id: row for scan_id, row in listed.items() if scan_id in results}
     foreign = results.keys() - listed.keys()
     for scan_id, row in listed.items():
-        own = results.get(scan_id, row)
-        results[scan_id] = replace(own, events=own.events or row.events)
+        own = results.setdefault(scan_id, row)
+        if own.status != row.status:  # the worse one holds
+            results[scan_id] = replace(own, events=own.events + row.events)
     return Predictions(list(results.values()), complete=is_json or not foreign)
 
 

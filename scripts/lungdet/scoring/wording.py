@@ -40,10 +40,7 @@ def summary(m: Mapping[str, Any]) -> str:
 
 def reasons(m: Mapping[str, Any], no_curve: str | None) -> dict[str, str]:
     """For each null in the metrics, why it is null."""
-    if not m["bootstrap"]["resamples"]:
-        no_interval = "no resamples were drawn"
-    else:
-        no_interval = "an interval needs scans of at least two patients"
+    no_interval = "no resamples were drawn" if not m["bootstrap"]["resamples"] else "there is only one scan or patient"
     point = m["operating_point"] or {}
     no_hits = "no nodule was found"
     no_sizes = "the predictions give no sizes"
@@ -70,7 +67,7 @@ def warnings(m: Mapping[str, Any], matches: Sequence[Match]) -> list[str]:
     if m["leakage"] and m["leakage"]["scans"]:
         found.append(
             f"Leakage: the weights were trained on {m['leakage']['patients']:,} of these "
-            f"{counted(m['patients'], 'patient')}, so the figures are too good. Scans: {named(m['leakage']['scans'])}."
+            f"{counted(m['patients'], 'patient')}, which flatters the figures: {named(m['leakage']['scans'])}."
         )
     if broken := [match.case.source.scan_id for match in matches if not match.usable]:
         found.append(f"The nodules of degenerate and failed scans count as missed: {named(broken)}.")

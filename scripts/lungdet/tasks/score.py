@@ -34,22 +34,25 @@ def score(
     threshold: float | None,
 ) -> None:
     """Score `predictions` against `cases` or, without them, against the `annotations` and `excluded` tables."""
-    inputs = {"predictions": predictions, "annotations": annotations, "excluded": excluded, "scans": scans}
-    inputs["compare"] = compare
+    inputs = {"predictions": predictions, "compare": compare}
+    inputs |= {"annotations": annotations, "excluded": excluded, "scans": scans}
     _protect([path for path in inputs.values() if path], output_dir)
     first, second = read_predictions(predictions), read_predictions(compare) if compare else None
     listed = read_scan_ids(scans) if scans else None
+    nodules = read_annotations(annotations) if annotations and cases is None else {}
     ignored = read_annotations(excluded) if excluded else {}
 
+    warnings: list[str] = []
     if cases is not None:
-        chosen, warnings = _from_cases(cases, listed)
+        chosen = _from_cases(cases, listed)
     elif annotations:
-        sets = [first, second] if second else [first]
-        chosen, warnings = _from_tables(read_annotations(annotations), ignored, listed, sets)
+        chosen, warnings = _from_tables(nodules, ignored, listed, [first, second] if second else [first])
     else:
         raise LungdetError("There is nothing to score against. Give --annotations or --data_list_file_path.")
     chosen = [replace(case, excluded=ignored.get(case.source.scan_id, case.excluded)) for case in chosen]
-    _require_overlap(predictions, first, [case.source.scan_id for case in chosen])
+    # A list that was made from the predictions themselves overlaps them whatever their ids are.
+    guessed = cases is None and listed is None and not first.complete
+    _require_overlap(predictions, first, [*nodules, *ignored] if guessed else [case.source.scan_id for case in chosen])
 
     other = second.results if second else None
     evaluation = evaluate(first.results, chosen, seed=seed, threshold=threshold, compare=other)
@@ -72,17 +75,17 @@ def _require_overlap(path: Path, predictions: Predictions, scan_ids: Sequence[st
     if predicted and scan_ids and set(predicted).isdisjoint(scan_ids):
         raise LungdetError(
             f"No scan id in {path} is among the scans to score. It has {named(predicted, 3)}; they are "
-            f"{named(scan_ids, 3)}. Use the same ids in both."
+            f"{named(scan_ids, 3)}. Use the same ids in both or, if they are right, list the scans with --scans."
         )
 
 
-def _from_cases(cases: Sequence[Case], listed: Sequence[str] | None) -> tuple[list[Case], list[str]]:
+def _from_cases(cases: Sequence[Case], listed: Sequence[str] | None) -> list[Case]:
     if listed is None:
-        return list(cases), []
+        return list(cases)
     by_id = {case.source.scan_id: case for case in cases}
     if unknown := [scan_id for scan_id in listed if scan_id not in by_id]:
         raise LungdetError(f"--scans names scans that the data list lacks: {named(unknown)}. Remove or correct them.")
-    return [by_id[scan_id] for scan_id in listed], []
+    return [by_id[scan_id] for scan_id in listed]
 
 
 def _from_tables(

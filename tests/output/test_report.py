@@ -1,0 +1,154 @@
+import re
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+
+from lungdet.errors import LungdetError
+from lungdet.output.report import (
+    write_detection_report,
+    write_evaluation_report,
+    write_label_report,
+    write_training_report,
+)
+from lungdet.records import Event, Result, Scan
+from lungdet.scoring.evaluation import evaluate
+from tests.scoring.cohorts import case, random_cohort, result
+
+MARKUP = '<blink a="1">{{ 7 * 7 }}&amp;'
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+class Page(HTMLParser):
+    def __init__(self, folder):
+        super().__init__()
+        self.tags, self.links, self.parts = [], [], []
+        self.feed((folder / "report.html").read_text(encoding="utf-8"))
+        self.text = re.sub(r"\s+", " ", " ".join(self.parts))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append(tag)
+        self.links += [value for name, value in attrs if name in ("src", "href")]
+
+    def handle_data(self, data):
+        if self.lasttag != "style":
+            self.parts.append(data)
+
+
+def read(source):
+    return Scan(np.random.default_rng(0).integers(-1000, 0, (30, 30, 30), np.int16), np.diag([4.0, 4, 4, 1]))
+
+
+def step(number, **fields):
+    usual = {"loss": 1 / number, "learning_rate": 0.01, "loss_scale": None, "gradient_norm": None, "skipped": None}
+    return {"step": number, **usual, **fields}
+
+
+@pytest.mark.parametrize("kind", ["evaluation", "detection", "training", "labels"])
+def test_a_page_is_self_contained_repeatable_and_keeps_text_as_text(tmp_path, kind):
+    event, scan = Event(MARKUP, MARKUP, "recovered"), case(MARKUP, (0, 10))
+    results = [Result(scan.source, result("a", (0, 0.9), (50, 0.8)).findings, (event,))]
+    provenance = {"weights": MARKUP, "settings": {MARKUP: MARKUP}}
+    events = [{"kind": MARKUP, "message": MARKUP, "scan_id": MARKUP}]
+    evaluation = evaluate(results, [scan], trained_on=[scan.source.group])
+    write = {
+        "evaluation": lambda folder: write_evaluation_report(folder, evaluation, results, provenance, read),
+        "detection": lambda folder: write_detection_report(folder, results, provenance, read, 0.5),
+        "training": lambda folder: write_training_report(folder, [step(1, skipped=MARKUP)], [], events, provenance),
+        "labels": lambda folder: write_label_report(folder, [scan], {"": [event], MARKUP: [event]}, read),
+    }[kind]
+    write(tmp_path)
+    write(tmp_path / "again")
+    page = Page(tmp_path)
+    assert MARKUP in page.text and not {"blink", "script", "link"} & set(page.tags)
+    assert page.links and all(link.startswith("data:image/") for link in page.links)
+    assert (tmp_path / "report.html").read_bytes() == (tmp_path / "again" / "report.html").read_bytes()
+
+
+def test_evaluation_shows_hits_misses_and_false_positives_with_the_caveats(tmp_path):
+    cases = [case("a", (0, 7), (20, 12), (40, 17)), case("b", (0, 5))]
+    results = [result("a", (0, 0.9), (80, 0.7), (20, 0.2)), result("b", status="failed")]
+    evaluation = evaluate(results, cases, threshold=0.5, trained_on=[cases[0].source.group], resamples=50)
+    write_evaluation_report(tmp_path, evaluation, results, {}, read)
+    page = Page(tmp_path)
+    headline, misses, false, hits, health = re.split("Misses|The worst false|Hits|Numerical health", page.text)
+    assert "Leakage" in headline and headline.count("1 failed") == 4
+    assert re.search("17.0 mm No mark.*5.0 mm Scan failed.*12.0 mm Score 0.200 Below the threshold", misses)
+    assert "Score 0.700" in false and "7.0 mm Score 0.900" in hits and "It is failed." in health
+    assert page.tags.count("image") == 5
+
+
+@pytest.mark.parametrize("threshold", [None, 0.5])
+@pytest.mark.parametrize(("nodules", "reason"), [([], "no nodules"), ([(0, 10)], "no marks")])
+def test_an_undefined_evaluation_says_why(tmp_path, nodules, reason, threshold):
+    evaluation = evaluate([], [case("a", *nodules)], threshold=threshold, compare=[])
+    write_evaluation_report(tmp_path, evaluation, [], {}, None)
+    text = Page(tmp_path).text
+    assert f"Undefined: the listed scans have {reason}" in text and not re.search(r"\b(None|nan)\b", text)
+
+
+def test_broken_scans_come_first_and_never_read_as_clear(tmp_path):
+    results = [result("clear", (0, 0.1)), result("found", (0, 0.9))]
+    results += [result("odd", status="degenerate"), result("lost", status="failed")]
+    write_detection_report(tmp_path, results, {}, None, 0.5)
+    text = Page(tmp_path).text
+    assert re.search("lost failed No usable.*odd degenerate No usable.*found ok 1 finding.*clear ok No findings", text)
+    assert text.count("No findings") == 1
+
+
+def test_an_unreadable_scan_costs_only_its_picture(tmp_path):
+    def flaky(source):
+        if source.scan_id == "a":
+            raise LungdetError("It has moved.")
+        return read(source)
+
+    write_detection_report(tmp_path, [result("a", (0, 0.9)), result("b", (0, 0.8))], {}, flaky, None)
+    page = Page(tmp_path)
+    assert page.tags.count("image") == 1 and "No picture: It has moved." in page.text
+
+
+@pytest.mark.parametrize("shipped", [True, False])
+def test_the_shipped_model_is_named_with_its_limits(tmp_path, shipped):
+    write_detection_report(tmp_path, [], {"shipped": shipped}, None, None)
+    assert bool(re.search("shipped model.*LIDC-IDRI.*model card", Page(tmp_path).text)) == shipped
+
+
+def test_a_thousand_scans_fit_a_small_page(tmp_path):
+    results, _ = random_cohort(0, scans=1000, false_marks=100)
+    write_detection_report(tmp_path, results, {}, read, None)
+    assert Page(tmp_path).tags.count("details") == 1000
+    assert (tmp_path / "report.html").stat().st_size < 6e6
+
+
+def test_labels_with_problems_come_first_even_without_a_scan(tmp_path):
+    problems = {"b": [Event("odd", "Too large.")], "gone": [Event("lost", "No such file.", "failed")]}
+    write_label_report(tmp_path, [case("a", (0, 10)), case("b", (-50, 90))], problems, read)
+    assert re.search("gone 1 problem No such file.* b 1 problem.*Outside the scan.* a 1 nodule", Page(tmp_path).text)
+
+
+def test_a_long_training_run_fits_a_small_page(tmp_path):
+    overflow = {"loss": None, "skipped": "overflow"}
+    steps = [step(n, loss_scale=2.0 ** (n % 7), **(overflow if n % 10 == 0 else {})) for n in range(1, 100_001)]
+    cpms = [(None, False), (0.25, True), (0.75, True), (0.5, False)]
+    validations = [{"epoch": n, "step": n * 1000, "cpm": cpm, "best": best} for n, (cpm, best) in enumerate(cpms, 1)]
+    write_training_report(tmp_path, steps, validations, [{"kind": "skip", "message": "Skipped."}] * 10_000, {})
+    text = Page(tmp_path).text
+    assert "0.750 Epoch 3" in text and "overflow 10,000 10 100,000" in text and "no loss scale" not in text
+    assert (tmp_path / "report.html").stat().st_size < 1e6
+
+
+@pytest.mark.parametrize("steps", [[], [step(1, loss=None, skipped="overflow")], [step(1, loss=0.0)]])
+def test_a_run_that_hardly_began_has_a_page(tmp_path, steps):
+    write_training_report(tmp_path, steps, [], [], {})
+    assert "There was no validation" in Page(tmp_path).text
+
+
+def test_detection_needs_no_matplotlib_and_scoring_no_torch(tmp_path):
+    program = (
+        f"import pathlib, sys; sys.path[:] = {sys.path!r}; import lungdet.tasks.score, lungdet.output.report as r;"
+        "r.write_detection_report(pathlib.Path(), [], {}, None, None);"
+        "print({'matplotlib', 'torch', 'monai'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True).strip() == "set()"

@@ -1,0 +1,140 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from lungdet.errors import LungdetError
+from lungdet.records import patient_hash
+from lungdet.scoring.bootstrap import Bootstrap
+from lungdet.scoring.evaluation import evaluate, summary
+from lungdet.scoring.froc import RATES, Froc
+from lungdet.scoring.matching import match
+from tests.scoring.cohorts import case, random_cohort, result
+
+
+def test_a_weight_counts_as_that_many_copies_of_a_scan():
+    results, cases = random_cohort(0, scans=6)
+    matches, weights = list(map(match, cases, results)), np.array([3, 0, 1, 2, 0, 1])
+    copies = [one for one, weight in zip(matches, weights, strict=True) for _ in range(weight)]
+    assert Froc(matches).sensitivity(RATES, weights) == pytest.approx(Froc(copies).sensitivity(RATES, np.ones(7)))
+
+
+def test_the_interval_of_a_proportion_is_the_binomial_one():
+    share = Bootstrap([str(n) for n in range(400)], 0, 4000).ratio([1, 0] * 200, [1] * 400)
+    assert share.interval == pytest.approx([0.5 - 1.96 * 0.025, 0.5 + 1.96 * 0.025], abs=0.004)
+
+
+def test_intervals_follow_the_seed_and_not_the_order_of_the_scans():
+    results, cases = random_cohort(1)
+    interval = evaluate(results, cases, resamples=100).metrics["cpm_ci"]
+    assert evaluate(results, cases[::-1], resamples=100).metrics["cpm_ci"] == interval
+    assert evaluate(results, cases, resamples=100, seed=1).metrics["cpm_ci"] != interval
+
+
+def test_scanning_each_patient_again_does_not_narrow_the_interval():
+    def interval(visits, known):
+        names = [(f"{n}-{visit}", n) for n in range(10) for visit in range(visits)]
+        cases = [case(name, (0, 10), patient=str(n) if known else None) for name, n in names]
+        return evaluate([result(name, (n % 2 * 50, 0.5 - n % 2 / 4)) for name, n in names], cases).metrics["cpm_ci"]
+
+    assert interval(5, known=True) == pytest.approx(interval(1, known=True))
+    assert np.ptp(interval(5, known=False)) < 0.6 * np.ptp(interval(5, known=True))
+
+
+def test_the_operating_point():
+    cases = [case("a", (0, 10), (20, 10)), case("b", (0, 10)), case("c"), case("d"), case("e"), case("f")]
+    results = [
+        result("a", (0, 0.5), (20, 0.4)),
+        result("b", (50, 0.9)),  # flagged, but in the wrong place
+        result("c", (50, 0.49)),
+        result("d", (50, 0.5), (70, 0.6)),
+        result("e", status="failed"),  # no marks, but no all-clear either
+        result("f", status="recovered"),
+    ]
+    point = evaluate(results, cases, threshold=0.5).metrics["operating_point"]
+    expected = {"sensitivity": 1 / 3, "false_positives_per_scan": 3 / 6, "scan_sensitivity": 1 / 2}
+    for name, value in (expected | {"scan_specificity": 2 / 4}).items():
+        low, high = point[f"{name}_ci"]
+        assert low < point[name] == value < high
+
+
+def test_a_size_on_an_edge_belongs_to_the_larger_class():
+    scan = case("a", (0, 5.9), (20, 6), (40, 8), (60, 14.9), (80, 15))
+    marks = result("a", (20, 0.9), (200, 0.8), (40, 0.3))
+    rows = evaluate([marks], [scan], threshold=0.5).metrics["by_size"]
+    counts = [(row["nodules"], row["found"], row["found_at_threshold"]) for row in rows]
+    assert counts == [(1, 0, 0), (1, 1, 1), (2, 1, 0), (1, 0, 0)]
+    assert rows[2]["sensitivity_at_rates"] == [0, 0, 0, 0.5, 0.5, 0.5, 0.5]
+
+
+def test_centre_and_size_errors_are_those_of_the_best_hits():
+    m = evaluate([result("a", (1, 0.9), (0, 0.1), (43, 0.8))], [case("a", (0, 8), (40, 14))]).metrics
+    assert m["centre_error_mm"] == pytest.approx({"mean": 2, "median_absolute": 2, "p95_absolute": 2.9})
+    assert m["diameter_error_mm"] == pytest.approx({"mean": -1, "median_absolute": 3, "p95_absolute": 3.9})
+
+
+@pytest.mark.parametrize("status", ["degenerate", "failed"])
+def test_a_broken_scan_earns_no_hit_and_keeps_its_false_positives(status):
+    results = [result("a", (0, 0.9), status="recovered"), result("b", (0, 0.9), (50, 0.1), status=status)]
+    evaluation = evaluate(results, [case("a", (0, 10)), case("b", (0, 10))])
+    m = evaluation.metrics
+    assert (m["cpm"], m["missed"], m["false_positives"], m["coco"]["AR_IoU_0.10_MaxDet_100"]) == (0.5, 1, 1, 0.5)
+    headline = summary(evaluation).splitlines()[0]
+    assert "CPM 0.500" in headline and "1 recovered" in headline and f"1 {status}" in headline
+
+
+@pytest.mark.parametrize(
+    ("results", "cases", "field", "reason"),
+    [
+        ([result("a", (0, 0.9))], [case("a"), case("b")], "cpm", "no nodules"),
+        ([result("a")], [case("a", (0, 10)), case("b")], "cpm", "no marks"),
+        ([], [case("a")], "cpm", "no nodules"),
+        ([result("a", (0, 0.9))], [case("a", (0, 10))], "cpm_ci", "one scan"),
+        ([result("a", (0, 0.9))], [case("a", (0, 10), patient="p"), case("b", patient="p")], "cpm_ci", "patient"),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_what_is_undefined_is_null_with_a_reason(results, cases, field, reason):
+    evaluation = evaluate(results, cases, threshold=0.5, compare=results, resamples=20)
+    m = json.loads(json.dumps(evaluation.metrics, allow_nan=False))
+    assert m[field] is None and reason in m["undefined"][field]
+    assert "nan" not in summary(evaluation)
+
+
+def test_leakage_is_flagged_beside_the_cpm():
+    cases = [case("a", (0, 10), patient="p"), case("b", patient="p"), case("c"), case("d", patient="q")]
+    results = [result("a", (0, 0.9))]
+    evaluation = evaluate(results, cases, resamples=0, trained_on=["p", patient_hash("c"), "other"])
+    assert evaluation.metrics["leakage"] == {"patients": 2, "scans": ["a", "b", "c"]}
+    assert "Leakage" in summary(evaluation).splitlines()[1]
+    assert "Leakage" not in summary(evaluate(results, cases, resamples=0, trained_on=["other"]))
+
+
+def test_ids_that_match_nothing_are_named():
+    evaluation = evaluate([result("a", (0, 0.9)), result("b.mhd")], [case("a", (0, 10)), case("b")], resamples=0)
+    assert evaluation.metrics["unmatched"] == {"not_listed": ["b.mhd"], "not_predicted": ["b"]}
+    assert "'b.mhd'" in summary(evaluation) and "'b'" in summary(evaluation)
+
+
+@pytest.mark.parametrize(("nodules", "warned"), [(29, True), (30, False)])
+def test_very_few_nodules_get_a_warning(nodules, warned):
+    scan = case("a", *((20 * n, 10) for n in range(nodules)))
+    assert bool(evaluate([result("a", (0, 0.9))], [scan], resamples=0).metrics["warnings"]) == warned
+
+
+def test_a_comparison_is_paired():
+    # Scans differ widely, yet on each the second set finds exactly one of four nodules fewer.
+    cases = [case(str(n), (0, 10), (20, 10), (40, 10), (60, 10)) for n in range(8)]
+    first = [result(str(n), *((20 * k, 0.9) for k in range(1 + n % 4))) for n in range(8)]
+    second = [replace(one, findings=one.findings[1:]) for one in first]
+    m = evaluate(first, cases, compare=second, resamples=200).metrics
+    assert (m["cpm"], m["comparison"]["cpm"]) == (0.625, 0.375)
+    assert m["comparison"]["difference_ci"] == pytest.approx([0.25, 0.25])
+    assert np.ptp(m["cpm_ci"]) > 0.25
+
+
+@pytest.mark.parametrize(("cases", "message"), [([], "no scan"), ([case("a"), case("a")], "more than once: 'a'")])
+def test_an_empty_or_repeating_list_is_refused(cases, message):
+    with pytest.raises(LungdetError, match=message):
+        evaluate([], cases)
