@@ -8,6 +8,10 @@ class LungdetError(Exception):
     """A problem that the user can mend. The message names the file or key, the cause and the remedy."""
 
 
+class WriteError(LungdetError):
+    """A file could not be written. Unlike a bad scan, that is never passed over."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to a mistyped word, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.5)

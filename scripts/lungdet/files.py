@@ -1,14 +1,18 @@
 """Writing files so that a crash or a full disk loses nothing."""
 
 import json
+import logging
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from lungdet.errors import LungdetError
+from lungdet.errors import WriteError
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -26,7 +30,7 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
-        raise LungdetError(
+        raise WriteError(
             f"{path} could not be written ({error.strerror or error}); any earlier version is intact. "
             "Free some space or choose a writable folder, then run again with --resume True."
         ) from error
@@ -51,3 +55,12 @@ def unused_name(path: Path) -> Path:
     while (name := path.with_name(f"{path.stem}.{number}{path.suffix}")).exists():
         number += 1
     return name
+
+
+def keep_aside(path: Path) -> None:
+    """Copy `path`, if it exists, to a name of its own, before it is replaced."""
+    if path.exists():
+        name = unused_name(path)
+        with path.open("rb") as source, atomic(name) as copy:
+            shutil.copyfileobj(source, copy)
+        log.warning("%s was there before this run, and is kept as %s.", path, name.name)

@@ -1,0 +1,3 @@
+from lungdet.cli import main
+
+main()

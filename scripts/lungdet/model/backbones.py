@@ -1,0 +1,66 @@
+"""The two feature extractors: a body, and a feature pyramid on top of it."""
+
+from collections import OrderedDict
+
+from monai.networks.blocks.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool
+from monai.networks.nets.resnet import ResNet
+from torch import Tensor, nn
+
+
+def _unit(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv3d(inputs, outputs, 3, stride, padding=1, bias=False), nn.BatchNorm3d(outputs), nn.ReLU6(inplace=True)
+    )
+
+
+class _Residual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(_unit(channels, channels), _unit(channels, channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.branch(x)
+
+
+class CompactFeatures(nn.Module):
+    """Features at strides 4 and 8.
+
+    Every unit ends in ReLU6, so no convolution in the body sees a value over 12, whatever the weights. In evaluation
+    BatchNorm is a fixed scale and shift, so a feature depends on nothing but the voxels near it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.channels = 32
+        fine = nn.Sequential(_unit(1, 16, 2), _unit(16, 16), _unit(16, 32, 2), _Residual(32))
+        coarse = nn.Sequential(_unit(32, 64, 2), _Residual(64))
+        self.body = nn.ModuleDict({"fine": fine, "coarse": coarse})
+        self.fpn = FeaturePyramidNetwork(3, [32, 64], self.channels)
+        self.bound = nn.Hardtanh(-16.0, 16.0)
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        fine = self.body["fine"](images)
+        levels = self.fpn({"fine": fine, "coarse": self.body["coarse"](fine)})
+        return [self.bound(level) for level in levels.values()]
+
+
+class ResNet50Features(nn.Module):
+    """The first two stages of ResNet-50 and a pooled third level, under the model zoo's names."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.channels = 256
+        # The last two stages are never run, so they are built as small as ResNet allows.
+        resnet = ResNet("bottleneck", [3, 4, 1, 1], [64, 128, 1, 1], n_input_channels=1, conv1_t_stride=(2, 2, 1))
+        used = ("conv1", "bn1", "act", "maxpool", "layer1", "layer2")
+        self.body = nn.ModuleDict(OrderedDict((name, getattr(resnet, name)) for name in used))
+        self.fpn = FeaturePyramidNetwork(3, [256, 512], self.channels, LastLevelMaxPool(3))
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        x = images
+        stages: dict[str, Tensor] = {}
+        for name, module in self.body.items():
+            x = module(x)
+            if name.startswith("layer"):
+                stages[name] = x
+        return list(self.fpn(stages).values())

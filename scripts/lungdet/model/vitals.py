@@ -1,0 +1,70 @@
+"""Telling a network that sees no nodule from one that sees nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from lungdet.records import Event
+
+_MIN_SPREAD = 1e-4  # of the logits over a scan
+_MIN_BEST_LOGIT = -20.0  # a score of 2e-9
+_MAX_FIRING = 0.25  # the share of anchors that score over 0.5; a 30 mm nodule in a 50 mm cube fills 0.11
+_MIN_SIDE_MM, _MAX_SIDE_MM = 0.25, 200.0
+_RETRAIN = "Use other weights, or train again with a lower --learning_rate."
+
+
+@dataclass(frozen=True)
+class Vitals:
+    """A summary of the logits in some part of a scan. It stays on the device until `faults` reads it."""
+
+    anchors: int
+    firing: Tensor
+    spread: Tensor
+    best: Tensor
+
+    @classmethod
+    def of(cls, logits: Tensor) -> Self:
+        """From one level's (channels, X, Y, Z) logits."""
+        # Channel by channel: the biases differ even when the input makes no difference.
+        low, high = (extreme((1, 2, 3)).float() for extreme in (logits.amin, logits.amax))
+        return cls(logits.numel(), (logits > 0).sum(), (high - low).max(), high.max())
+
+
+def score_faults(parts: Sequence[Vitals]) -> list[Event]:
+    """Constant or saturated scores. Non-finite ones compare as false here, and are counted elsewhere."""
+    anchors, firing = sum(part.anchors for part in parts), int(sum(part.firing for part in parts))
+    spread = float(torch.stack([part.spread for part in parts]).max())
+    best = float(torch.stack([part.best for part in parts]).max())
+    if firing > _MAX_FIRING * anchors:
+        message = f"{firing} of {anchors} anchors score over 0.5. {_RETRAIN}"
+        return [Event("saturated_scores", message, "degenerate", {"anchors": anchors, "firing": firing})]
+    if best < _MIN_BEST_LOGIT:
+        message = f"All {anchors} anchors score 0. {_RETRAIN}"
+        return [Event("saturated_scores", message, "degenerate", {"anchors": anchors, "firing": 0})]
+    if spread < _MIN_SPREAD:
+        message = (
+            f"All {anchors} anchors score the same wherever they lie. Check that the scan shows a chest. {_RETRAIN}"
+        )
+        return [Event("constant_scores", message, "degenerate", {"anchors": anchors})]
+    return []
+
+
+def box_faults(sides_mm: Tensor, scores: Tensor, extent_mm: Tensor) -> list[Event]:
+    """Collapsed or absurd candidates, where they are the rule or the network is sure of one."""
+    kinds = {
+        "collapsed_boxes": ((sides_mm < _MIN_SIDE_MM).any(1), "have no size, or lie outside the scan"),
+        "absurd_boxes": (
+            (sides_mm > _MAX_SIDE_MM).any(1) | (sides_mm >= 0.99 * extent_mm).all(1),
+            f"fill the scan, or are over {_MAX_SIDE_MM:.0f} mm long",
+        ),
+    }
+    events = []
+    for kind, (bad, what) in kinds.items():
+        count = int(bad.sum())
+        if count > max(2, len(bad) / 2) or (count and bad[scores.argmax()] and scores.max() > 0.5):
+            message = f"{count} of {len(bad)} candidate boxes {what}. {_RETRAIN}"
+            events.append(Event(kind, message, "degenerate", {"boxes": count, "candidates": len(bad)}))
+    return events

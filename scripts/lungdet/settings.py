@@ -1,0 +1,180 @@
+"""Every config key: its type, default and meaning. Values are checked here, once, before any work."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, Self, Union, get_args, get_origin
+
+from lungdet.errors import LungdetError, suggest
+
+TRAIN, DETECTING = ("train",), ("evaluate", "detect")
+MODEL = (*TRAIN, *DETECTING)
+LABELS = ("check", "train", "evaluate", "score")
+ALL = ("check", *MODEL, "score")
+POSITIVE, SHARE, NOT_NEGATIVE = (1e-30, math.inf), (0, 0.9), (0, math.inf)
+Size = tuple[int, int, int]
+SPLIT_FILE = "split.json"  # in ckpt_dir
+_PACKAGE = Path(__file__).resolve().parent
+BUNDLE = _PACKAGE / "bundle" if (_PACKAGE / "bundle").is_dir() else _PACKAGE.parents[1]  # in a wheel, or in a clone
+
+
+def key(
+    default: Any, tasks: tuple[str, ...], meaning: str, within: tuple[float, float] | None = None, *, shown: str = ""
+) -> Any:
+    """`shown` describes a default that depends on other keys."""
+    return field(default=default, metadata={"tasks": tasks, "meaning": meaning, "within": within, "shown": shown})
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    bundle_root: Path = key(Path(), ALL, "The folder that ckpt_dir and output_dir default into")
+    input: Path | None = key(None, ("detect",), "A scan, a DICOM folder or a folder of either; instead of a data list")
+    dataset_dir: Path | None = key(None, ALL, "The folder of scans", shown="the data list's folder")
+    data_list_file_path: Path | None = key(None, ALL, "A data list in the model zoo's form")
+    annotations: Path | None = key(None, LABELS, "A spreadsheet of nodules, or a folder of markups or masks")
+    excluded: Path | None = key(None, LABELS, "Findings that are neither nodule nor background, in the same forms")
+    unlisted: Literal["healthy", "unlabelled"] = key("healthy", LABELS, "What a scan without an annotation is")
+    predictions: Path | None = key(None, ("score",), "Marks to score: LUNA16's CSV or the model zoo's JSON")
+    scans: Path | None = key(None, ("score",), "A file of the scan ids that count, one a line")
+    compare: Path | None = key(None, ("score",), "A second set of marks, for a paired comparison")
+
+    ckpt_dir: Path | None = key(None, MODEL, "Where model.pt is written and read", shown="<bundle_root>/models")
+    output_dir: Path | None = key(None, ALL, "Where results, logs and the report go", shown="<bundle_root>/eval")
+    output_filename: str = key("detections.json", DETECTING, "The name of the JSON file of detections")
+    export: tuple[Literal["slicer", "sr"], ...] = key((), DETECTING, "Also write 3D Slicer markups or DICOM reports")
+    pseudonyms: Path | None = key(None, DETECTING, "Replace ids and paths by pseudonyms, and keep the key in this file")
+    weights: str | None = key(None, MODEL, "A weights file, or zoo", shown="none for training, else model.pt")
+    anchor_offset: bool | None = key(None, MODEL, "True for weights trained with MONAI 1.6's shifted anchors",
+                                     shown="as the weights say")
+    threshold: float | None = key(None, (*DETECTING, "score"), "The operating threshold", (0, 1), shown="the weights'")
+
+    device: str = key("auto", MODEL, "cpu, cuda or cuda:N; auto takes a GPU if there is one")
+    amp: bool = key(True, MODEL, "False means fp32")
+    precision: Literal["auto", "fp16", "bf16", "fp32"] = key("auto", MODEL, "The network's; auto takes what is fast")
+    crop_to_lungs: bool = key(True, MODEL, "Skip the space that cannot hold lung")
+    infer_patch_size: Size | None = key(None, ("detect",), "The largest window, in voxels", POSITIVE,
+                                        shown="by architecture")
+    val_patch_size: Size | None = key(None, ("train", "evaluate"), "The largest window, in voxels", POSITIVE,
+                                      shown="by architecture")
+    seed: int = key(0, (*MODEL, "score"), "Fixes splits, training and intervals", (0, 2**31))
+    resume: bool = key(False, MODEL, "Continue an interrupted run")
+    strict: bool = key(False, MODEL, "Fail at the end if any scan is not ok")
+    whether_raw_luna16: bool = key(False, DETECTING, "Has no effect: every scan is resampled where it needs to be")
+    rank_timeout_minutes: float = key(30.0, MODEL, "Under torchrun, how long a rank waits for the others", POSITIVE)
+
+    architecture: Literal["compact", "resnet50"] | None = key(None, MODEL, "The network",
+                                                              shown="the weights', else compact")
+    classes: tuple[str, ...] | None = key(None, TRAIN, "A name for each label", shown="the weights', else nodule")
+    epochs: int | None = key(None, TRAIN, "How long to train", POSITIVE, shown="100; resnet50: 300")
+    max_minutes: float | None = key(None, TRAIN, "A time budget; the learning rate decays to fit it", POSITIVE)
+    steps_per_epoch: int | None = key(None, TRAIN, "Steps in an epoch", POSITIVE,
+                                      shown="one a scan; compact: at least 25")
+    val_interval: int = key(10, TRAIN, "Epochs between validations; the last epoch is always validated", POSITIVE)
+    val_share: float = key(0.15, TRAIN, "The share of training patients that choose the best weights", SHARE)
+    test_share: float = key(0.2, TRAIN, "Without a data list, the share of patients kept for evaluation", SHARE)
+    folds: int | None = key(None, TRAIN, "Cross-validate in this many folds", (2, math.inf))
+    batch_size: int = key(4, TRAIN, "Patches in a step, on each rank", POSITIVE)
+    patch_size: Size | None = key(None, TRAIN, "A patch's size in voxels", (16, math.inf),
+                                  shown="64,64,64; resnet50: 192,192,80")
+    learning_rate: float | None = key(None, TRAIN, "The peak rate", POSITIVE,
+                                      shown="0.003; resnet50: 0.01; a tenth with weights")
+    backbone_learning_rate: float | None = key(None, TRAIN, "The backbone's peak rate", POSITIVE, shown="learning_rate")
+    freeze_backbone: bool = key(False, TRAIN, "Train only the pyramid and the heads")
+    max_gradient_norm: float = key(10.0, TRAIN, "Gradients are clipped to this norm", POSITIVE)
+    matcher: Literal["atss", "hungarian"] = key("atss", TRAIN, "How anchors are assigned to nodules")
+    box_loss: Literal["l1", "giou"] = key("l1", TRAIN, "The loss on boxes")
+    insertion: bool | None = key(None, TRAIN, "Paste nodules into the patches", shown="True; resnet50: False")
+    library: Path | None = key(None, TRAIN, "A folder of real nodules to paste")
+    mining_interval: int | None = key(None, TRAIN, "Epochs between searches for hard negatives; 0 for none",
+                                      NOT_NEGATIVE, shown="10; resnet50: 0")
+    average_decay: float | None = key(None, TRAIN, "The decay of the weight average; 0 for none", (0, 0.99999),
+                                      shown="0.998; resnet50: 0")
+    cache_dir: Path | None = key(None, TRAIN, "Where resampled scans are kept", shown="~/.cache/lungdet")
+    checkpoint_minutes: float = key(5.0, TRAIN, "The longest time between checkpoints", NOT_NEGATIVE)
+    skip_patience: int = key(20, TRAIN, "Escalate when this many of the last twice as many steps failed", POSITIVE)
+    max_rollbacks: int = key(2, TRAIN, "Returns to the last good state before the run stops", NOT_NEGATIVE)
+    rollback_factor: float = key(0.1, TRAIN, "What each return multiplies the learning rate by", (1e-30, 1))
+    min_loss_scale: float = key(1.0, TRAIN, "The floor of the fp16 loss scale", POSITIVE)
+    # fmt: on
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """From values as a command line, JSON or YAML gives them."""
+        for name in values.keys() - KEYS.keys():
+            raise LungdetError(f"'{name}' is not a key.{suggest(name, KEYS)} `lungdet --help` lists them all.")
+        settings = cls(**{name: _checked(name, value) for name, value in values.items()})
+        if not settings.amp and settings.precision not in ("auto", "fp32"):
+            raise LungdetError(f"amp is False, which means fp32, but precision is {settings.precision}. Give only one.")
+        for name in ("input", "dataset_dir", "data_list_file_path", "annotations", "excluded", "library"):
+            if (path := getattr(settings, name)) is not None and not path.exists():
+                raise LungdetError(f"{name} is {path}, which does not exist. Correct the path.")
+        return settings
+
+    @property
+    def models(self) -> Path:
+        return self.ckpt_dir or self.bundle_root / "models"
+
+    @property
+    def outputs(self) -> Path:
+        return self.output_dir or self.bundle_root / "eval"
+
+
+KEYS = {entry.name: entry for entry in fields(Settings)}
+
+
+def is_text(name: str) -> bool:
+    """Whether a key's value is to be taken letter for letter."""
+    return name in KEYS and _required(KEYS[name].type) in (str, Path)
+
+
+def _required(kind: Any) -> Any:
+    return get_args(kind)[0] if get_origin(kind) in (Union, UnionType) else kind
+
+
+def _checked(name: str, value: Any) -> Any:
+    entry = KEYS[name]
+    if value is None and NoneType in get_args(entry.type):
+        return None
+    try:
+        return _converted(value, _required(entry.type), entry.metadata["within"])
+    except ValueError as error:
+        raise LungdetError(f"{name} is {value!r}, but must be {error}") from None
+
+
+def _converted(value: Any, kind: Any, within: tuple[float, float] | None) -> Any:
+    if get_origin(kind) is tuple:
+        items = value.strip("[]()").split(",") if isinstance(value, str) else value
+        fixed = get_args(kind)[1] is not Ellipsis
+        if not isinstance(items, list | tuple) or (fixed and len(items) != len(get_args(kind))):
+            raise ValueError("three whole numbers, such as 64,64,64." if fixed else "a list of names, such as a,b.")
+        return tuple(_converted(item, get_args(kind)[0], within) for item in items)
+    if get_origin(kind) is Literal:
+        if value not in get_args(kind):
+            raise ValueError(f"one of {', '.join(get_args(kind))}.{suggest(str(value), get_args(kind))}")
+        return value
+    if kind is bool:
+        truth = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+        if str(value).lower() not in truth:
+            raise ValueError("True or False.")
+        return truth[str(value).lower()]
+    if kind in (int, float):
+        return _number(value, kind, within or (-math.inf, math.inf))
+    if value is None or isinstance(value, bool | list | tuple | dict) or value == "":
+        raise ValueError("a path." if kind is Path else "a name.")
+    return Path(str(value)).expanduser() if kind is Path else str(value)
+
+
+def _number(value: Any, kind: type, within: tuple[float, float]) -> Any:
+    try:
+        number = float(str(value))  # YAML reads 1e-3 as text
+    except ValueError:
+        number = math.nan
+    low, high = within
+    if not math.isfinite(number) or not low <= number <= high or (kind is int and not number.is_integer()):
+        lower = "over 0" if low == POSITIVE[0] else f"of at least {low:g}"
+        upper = "" if high == math.inf else f" and at most {high:g}"
+        raise ValueError(f"a {'whole ' if kind is int else ''}number {lower}{upper}.")
+    return kind(number)

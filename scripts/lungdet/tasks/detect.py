@@ -1,0 +1,133 @@
+"""Running a cohort, with labels or without, and writing what came of it."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ignite.engine import Events
+from tqdm import tqdm
+
+from lungdet.data.cache import fingerprint
+from lungdet.data.scans import read_scan
+from lungdet.engine import ranks
+from lungdet.engine.evaluator import DetectionEvaluator
+from lungdet.engine.health import HealthLog, health_record
+from lungdet.errors import LungdetError
+from lungdet.files import write_json
+from lungdet.output.exports import write_exports
+from lungdet.output.journal import Journal
+from lungdet.output.pseudonyms import Pseudonyms
+from lungdet.output.report import write_detection_report, write_evaluation_report
+from lungdet.output.results import write_evaluation, write_results
+from lungdet.records import Case, Result, Scan, Source
+from lungdet.scoring.evaluation import evaluate, summary
+from lungdet.settings import Settings
+from lungdet.tasks.networks import provenance
+
+log = logging.getLogger(__name__)
+
+RUN_FORMAT_VERSION = 1
+
+
+def detect(evaluator: DetectionEvaluator) -> None:
+    settings, recipe = evaluator.settings, evaluator.network.recipe
+    sources = [case.source for case in evaluator.cases]
+    names = Pseudonyms(settings.pseudonyms, sources) if settings.pseudonyms else None
+    if names and ranks.writes():
+        names.save()
+    window = evaluator.new_detector().window
+    about = provenance(evaluator.network, evaluator.precision, crop_to_lungs=settings.crop_to_lungs, window=window)
+
+    journal = Journal(settings.outputs / "journal")
+    entries = {case.source.scan_id: _entry_name(case, about) for case in ranks.share(evaluator.cases)}
+    if settings.resume:
+        earlier = (journal.load(entries[source.scan_id], source) for source in ranks.share(sources))
+        # What failed may have failed for want of memory, or of a disk that is now back.
+        evaluator.done = {r.source.scan_id: r for r in earlier if r is not None and r.status != "failed"}
+        log.info("%d scans were finished before.", len(evaluator.done))
+    health = HealthLog(settings.outputs)
+
+    with tqdm(
+        total=len(entries), initial=len(evaluator.done), unit="scan", disable=None if ranks.writes() else True
+    ) as bar:
+
+        @evaluator.on(Events.ITERATION_COMPLETED)
+        def record() -> None:
+            output = evaluator.state.output
+            shown = names.result(output["pred"]) if names else output["pred"]
+            journal.save(entries[output["pred"].source.scan_id], shown)
+            count, scan_id = len(shown.findings), shown.source.scan_id
+            log.info(
+                "%s: %s, %d boxes in %.1f s (%s).", scan_id, shown.status, count, output["seconds"], output["searched"]
+            )
+            for event in shown.events:
+                health.add(event, scan_id=scan_id)
+            bar.update()
+
+        evaluator.run()
+
+    threshold = recipe.threshold if settings.threshold is None else settings.threshold
+    settings = replace(settings, threshold=threshold, classes=recipe.classes)
+    about["settings"] |= {"threshold": threshold, "classes": list(recipe.classes)}
+    results = [names.result(result) for result in evaluator.results] if names else evaluator.results
+    if ranks.writes():
+        cases = [replace(case, source=result.source) for case, result in zip(evaluator.cases, results, strict=True)]
+        write_outputs(settings, results, cases if evaluator.labelled else None, about, recipe.patients, sources)
+    conclude(results, settings)
+
+
+def _entry_name(case: Case, about: dict[str, Any]) -> str:
+    try:
+        return fingerprint(case.source, case.source.scan_id, case.nodules.boxes.tolist(), about)
+    except LungdetError:  # reading it will fail too, and failures are never reused
+        return "unreadable"
+
+
+def write_outputs(
+    settings: Settings,
+    results: Sequence[Result],
+    cases: Sequence[Case] | None,
+    about: dict[str, Any],
+    trained_on: Collection[str],
+    sources: Sequence[Source] = (),
+) -> None:
+    """`sources` are the scans' true places, where the results go under pseudonyms."""
+    folder = settings.outputs
+    places = {result.source.scan_id: source for result, source in zip(results, sources, strict=False)}
+
+    def read(source: Source) -> Scan:
+        try:
+            return read_scan(places.get(source.scan_id, source))
+        except LungdetError:
+            raise LungdetError("The scan could not be read.") from None  # the cause would name its path
+
+    write_results(folder, results, settings.output_filename)
+    write_json(folder / "run.json", {"format_version": RUN_FORMAT_VERSION, **about})
+    HealthLog(folder).replace(
+        health_record(event, scan_id=result.source.scan_id) for result in results for event in result.events
+    )
+    if cases is None:
+        write_detection_report(folder, results, about, read, settings.threshold)
+    else:
+        evaluation = evaluate(results, cases, seed=settings.seed, threshold=settings.threshold, trained_on=trained_on)
+        write_evaluation(folder, evaluation, about)
+        write_evaluation_report(folder, evaluation, results, about, read)
+        log.info("%s", summary(evaluation))
+    write_exports(folder, results, settings.export, settings.classes or (), settings.threshold)
+
+
+def conclude(results: Sequence[Result], settings: Settings) -> None:
+    counts = Counter(result.status for result in results)
+    tally = ", ".join(f"{counts[status]} {status}" for status in ("ok", "recovered", "degenerate", "failed"))
+    log.info("Scans: %s. The report is %s.", tally, settings.outputs / "report.html")
+    if counts["degenerate"]:
+        log.warning("A degenerate scan has no usable result. It must not be read as free of nodules.")
+    if counts["failed"]:
+        first = next(result for result in results if result.status == "failed")
+        raise LungdetError(
+            f"{counts['failed']} of {len(results)} scans failed; see scans.csv. The first: {first.error}"
+        )
+    if settings.strict and counts["ok"] < len(results):
+        raise LungdetError(f"Not every scan is ok ({tally}), and strict is set. See scans.csv and health.jsonl.")

@@ -1,0 +1,86 @@
+"""What surrounds every task: the check of its keys, its folders and log, and a clean last line on failure."""
+
+import logging
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+
+from lungdet.errors import LungdetError
+from lungdet.output.folder import SCORES, claimed, clear, logged
+from lungdet.settings import KEYS, Settings
+from lungdet.tasks import inputs
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    """End with the message alone, which MONAI would wrap in tracebacks and errors of its own."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, LungdetError):
+            cause = cause.__cause__
+        if cause is None:
+            raise
+        raise SystemExit(f"lungdet: error: {' '.join(str(cause).splitlines())}") from None
+
+
+def check_keys(task: str, settings: Settings, given: Collection[str]) -> None:
+    """Refuse combinations that would fail late, or quietly do something else than was asked."""
+    unused = [name for name in given if task not in KEYS[name].metadata["tasks"]]
+    unused = [name for name in unused if getattr(settings, name) != KEYS[name].default]
+    for name in {"input", "pseudonyms", "folds"} & set(unused):
+        raise LungdetError(
+            f"{name} is a key of {' and '.join(KEYS[name].metadata['tasks'])}, not of {task}. Leave it out."
+        )
+    if unused:
+        log.warning("%s does not use %s.", task, ", ".join(unused))
+    if "sr" in settings.export and not find_spec("highdicom"):
+        raise LungdetError("--export sr needs highdicom. Install it with `pip install highdicom`.")
+    if "sr" in settings.export and settings.pseudonyms:
+        raise LungdetError("A structured report names its patient, which pseudonyms forbids. Run the two apart.")
+    if settings.output_filename in (*SCORES, "detections.csv", "scans.csv", "run.json", "health.jsonl"):
+        raise LungdetError(
+            f"output_filename is {settings.output_filename}, the name of another output. Choose another."
+        )
+
+
+@contextmanager
+def workspace(task: str, settings: Settings) -> Iterator[None]:
+    """Hold the folders that the task writes, and log into them."""
+    folders = {settings.outputs.resolve(), *([settings.models.resolve()] if task == "train" else [])}
+    with ExitStack() as stack:
+        for folder in folders:
+            stack.enter_context(claimed(folder))
+        stack.enter_context(logged(settings.outputs))
+        yield
+
+
+def run_without_model(task: str, settings: Settings) -> None:
+    """`check` and `score`, which need neither torch nor MONAI."""
+    with workspace(task, settings):
+        if task == "check":
+            from lungdet.tasks.check import check
+
+            study = inputs.study(settings)
+            clear(settings.outputs, ["report.html"])
+            check(study, settings.outputs)
+            return
+        from lungdet.tasks.score import score
+
+        if settings.predictions is None:
+            raise LungdetError("There is nothing to score. Give a CSV or JSON file of marks with --predictions.")
+        with_scans = settings.data_list_file_path or settings.dataset_dir
+        score(
+            predictions=settings.predictions,
+            cases=inputs.cases_to_evaluate(settings) if with_scans else None,
+            annotations=settings.annotations,
+            excluded=None if with_scans else settings.excluded,
+            scans=settings.scans,
+            compare=settings.compare,
+            output_dir=settings.outputs,
+            seed=settings.seed,
+            threshold=settings.threshold,
+        )
