@@ -105,6 +105,11 @@ def test_a_zoo_entry_is_named_after_its_image(tmp_path, image):
 GOOD = {"image": "a.nii", "box": [[0, 0, 0, 5, 5, 5]], "label": [0], "label_scores": [0.5]}
 
 
+def test_an_entry_with_an_error_and_no_status_has_failed(tmp_path):
+    (tmp_path / "zoo.json").write_text(json.dumps([GOOD | {"error": "Out of memory."}]))
+    assert read_predictions(tmp_path / "zoo.json").results[0].status == "failed"
+
+
 @pytest.mark.parametrize(
     ("entries", "message"),
     [
@@ -128,7 +133,15 @@ def test_bad_json_is_refused_with_its_place_and_cause(tmp_path, entries, message
 
 
 @pytest.mark.parametrize(
-    "text", ["a\n007", "\ufeffa\r\n\r\n 007 \r\n", '"a";;\n"007";;\n', "seriesuid\na\n007\n", "a\n007\na\n"]
+    "text",
+    [
+        "a\n007",
+        "\ufeffa\r\n\r\n 007 \r\n",
+        '"a";;\n"007";;\n',
+        "seriesuid\na\n007\n",
+        "a\n007\na\n",
+        "sep=,\n# Fold 0\na,checked\n007\tseen twice\n",
+    ],
 )
 def test_scan_lists_as_people_save_them(tmp_path, text):
     (tmp_path / "ids.csv").write_bytes(text.encode())

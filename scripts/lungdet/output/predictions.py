@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 ID_HEADINGS = ("scan_id", "id", "seriesuid", "seriesuids", *ALIASES["seriesuid"])
 _ID_HEADER = re.compile(rf"""^["' ]*({"|".join(ID_HEADINGS).replace("_", "[_ ]?")})["' ]*([,;\t]|$)""", re.I | re.M)
+_FIRST_CELL = re.compile(r'^[ \t]*+(?:"(.*?)"|(?!# |sep=|```)([^,;\t\n]*))', re.M)  # of a line that is no remark
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def read_scan_ids(path: Path) -> list[str]:
     if _ID_HEADER.search(text):
         ids = read_table(path, ["scan_id"], aliases={"scan_id": ID_HEADINGS}).text("scan_id")
     else:
-        ids = [line.strip(' \t\xa0,;"') for line in text.split("\n")]
+        ids = [(quoted or bare).strip() for quoted, bare in _FIRST_CELL.findall(text)]
     if not any(ids):
         raise LungdetError(f"{path} names no scan. Write one scan id a line.")
     return list(dict.fromkeys(from_text(scan_id) for scan_id in ids if scan_id))
@@ -102,7 +103,7 @@ def _result(entry: Any, where: str) -> Result:
     message = entry.get("error") or ""
     if entry.get("status") == "recovered" and isinstance(warnings, list):
         message = " ".join(map(str, warnings))
-    events = _events(str(entry.get("status", "ok")), str(message), where)
+    events = _events(str(entry.get("status", "failed" if message else "ok")), str(message), where)
     return Result(Source(scan_id, Path(image)), _findings(entry, where), events)
 
 
@@ -144,7 +145,7 @@ def _read_statuses(path: Path) -> dict[str, Result] | None:
 
 
 def _events(status: str, message: str, where: str) -> tuple[Event, ...]:
-    status = status.lower()
+    status = status.strip().lower()
     if status not in get_args(Status):
         raise LungdetError(f"{where}: the status is '{status}'. It must be one of {', '.join(get_args(Status))}.")
     if status == "ok":

@@ -68,7 +68,7 @@ def evaluate(
         "rates": list(RATES),
         "sensitivity": _plain(curve.value[::40]),
         "sensitivity_ci": [_interval(bounds) for bounds in curve.interval[::40]],
-        "thresholds": _plain(froc.thresholds()),
+        "thresholds": _plain(froc.thresholds),
         "scans": len(cases),
         "patients": len(set(groups)),
         "statuses": _statuses(matches),

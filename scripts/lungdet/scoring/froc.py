@@ -13,14 +13,20 @@ class Froc:
     """Sorts the scores once, so that each resample costs one pass over them."""
 
     def __init__(self, matches: Sequence[Match]) -> None:
-        self._scans = len(matches)
         nodule_scores, self._nodule_scan = _pooled([match.nodule_scores for match in matches])
         false_scores, self._false_scan = _pooled([match.false_scores for match in matches])
-        scores = np.concatenate([nodule_scores[nodule_scores > -np.inf], false_scores])
         # The curve's points, best score first. The infinite score is its origin.
-        self._scores = np.append(np.unique(scores), np.inf)[::-1]
-        self._nodule_point = np.searchsorted(-self._scores, -nodule_scores)  # past the end for a missed nodule
-        self._false_point = np.searchsorted(-self._scores, -false_scores)
+        scores = np.unique(np.concatenate([nodule_scores[nodule_scores > -np.inf], false_scores, [np.inf]]))[::-1]
+        rates = np.searchsorted(np.sort(-false_scores), -scores, side="right") / len(matches)
+        # For each of RATES, the lowest score that stays within it; infinite if even the best score does not.
+        self.thresholds = scores[np.searchsorted(rates, RATES, side="right") - 1]
+
+        # The curve is level between nodules, so only the points at and just before a rise give it its shape.
+        rises = np.isin(scores, nodule_scores)
+        corners = scores[rises | np.append(rises[1:], True)]
+        self._points = len(corners)
+        self._nodule_point = np.searchsorted(-corners, -nodule_scores)  # past the end for a missed nodule
+        self._false_point = np.searchsorted(-corners, -false_scores)
 
     def sensitivity(
         self, rates: Sequence[float] | np.ndarray, weights: np.ndarray, among: np.ndarray | bool = True
@@ -30,17 +36,11 @@ class Froc:
         if not counts.any():
             return np.full(len(rates), np.nan)
         found = self._accumulate(self._nodule_point, counts)
-        return np.interp(rates, self._false_rates(weights), found) / counts.sum()
-
-    def thresholds(self) -> np.ndarray:
-        """For each of RATES, the lowest score that stays within it; infinite if even the best score does not."""
-        return self._scores[np.searchsorted(self._false_rates(np.ones(self._scans)), RATES, side="right") - 1]
-
-    def _false_rates(self, weights: np.ndarray) -> np.ndarray:
-        return self._accumulate(self._false_point, weights[self._false_scan]) / weights.sum()
+        false = self._accumulate(self._false_point, weights.take(self._false_scan))
+        return np.interp(rates, false / weights.sum(), found) / counts.sum()
 
     def _accumulate(self, points: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        return np.bincount(points, counts, minlength=len(self._scores))[: len(self._scores)].cumsum()
+        return np.bincount(points, counts, minlength=self._points)[: self._points].cumsum()
 
 
 def _pooled(scores: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
