@@ -8,7 +8,7 @@ from lungdet.ops import backend
 from lungdet.ops.arguments import check_range, check_same_device, check_shape, widen
 from lungdet.ops.overlap import aligned_iou
 
-CHUNK = 512
+CHUNK = 384  # for 3,000 boxes, 256 to 512 are about as fast, and 128 and 1,024 are slower
 
 
 def nms(

@@ -2,5 +2,6 @@
 
 They keep to what Triton's interpreter can run, so that tests without a GPU run this very source: `while` for run-time
 bounds, no libdevice, no arithmetic in half precision, and no reliance on what `tl.maximum` makes of NaN. No kernel uses
-atomics, and no program reads what another of the same launch writes.
+atomics, and no program reads what another of the same launch writes. Their arguments have no annotations,
+which Triton would read as types to compile for.
 """

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """ATSS: one program per box finds its candidates and claims the best."""
 
 import torch

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Launching, and the box arithmetic that kernels share. Inside a kernel a box is a tuple of its six coordinates."""
 
 from typing import Any

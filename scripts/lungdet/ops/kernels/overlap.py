@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Pairwise IoU, and the GIoU loss with its gradient."""
 
 from typing import Any

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Sigmoid, threshold, decode and clip. One pass counts, and a prefix sum tells the second where to write."""
 
 from collections.abc import Sequence

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Greedy suppression that stays on the device, in memory that grows only with the number of boxes.
 
 The sorted boxes are taken a chunk at a time. Many programs strike out those that an earlier chunk suppresses; then one
