@@ -36,7 +36,8 @@ ALIASES = {
 class Rows:
     """The rows of a spreadsheet that bear one name. A row with nothing but the name says that there is no nodule."""
 
-    lines: list[int]
+    where: str  # the file and lines
+    quotable: bool  # whether a message may repeat the name, if it matches no scan
     patient: str
     findings: Findings  # where `in_pixels`, the centres are column, row and slice number
     in_pixels: bool
@@ -89,7 +90,8 @@ def _group(table: Table, name_column: str, place_columns: Sequence[str]) -> dict
     everything = Findings.of(boxes, labels)
     return {
         name: Rows(
-            [table.lines[row] for row in rows],
+            f"{table.path}, line {', '.join(str(table.lines[row]) for row in rows)}",
+            name_column in ("seriesuid", "file"),
             table.cells["patient"][rows[0]] if "patient" in table else "",
             everything[np.array(rows)[filled[rows]]],
             place_columns == PIXEL_COLUMNS,

@@ -92,7 +92,7 @@ def require_labels_fit(cases_with_boxes: int, misfits: Sequence[Event]) -> None:
 
 
 def _sized(boxes: np.ndarray) -> np.ndarray:
-    return ((boxes[:, 3:] >= SIZE_MM[0]) & (boxes[:, 3:] <= SIZE_MM[1])).all(axis=1)
+    return (boxes[:, 3:].min(axis=1) >= SIZE_MM[0]) & (boxes[:, 3:].max(axis=1) <= SIZE_MM[1])
 
 
 def _inside(boxes: np.ndarray, grid: Grid) -> np.ndarray:

@@ -1,18 +1,15 @@
-"""One DICOM file: what its header says, and its pixels.
+"""What the header of one DICOM file says.
 
-No tag that identifies a patient leaves this module, other than as a hash. For that reason errors never quote a
-library's message, which may quote a tag.
+No tag that identifies a patient leaves this module, other than as a hash.
 """
 
 import re
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from lungdet.errors import LungdetError
 from lungdet.records import patient_hash
 
 if TYPE_CHECKING:
@@ -77,7 +74,7 @@ def _describe(path: Path, dataset: "Dataset", series: str) -> Header:
     image_type = _text(dataset, "ImageType").upper()
     if "LOCALIZER" in image_type:
         return Header(path, "scout", series)
-    if storage == DIRECTORY_STORAGE or (modality and modality not in VOLUME_MODALITIES):
+    if storage == DIRECTORY_STORAGE or (storage not in CT_STORAGE and modality not in ("", *VOLUME_MODALITIES)):
         return Header(path, "report", series)
     if "ImagePositionPatient" not in dataset and "PerFrameFunctionalGroupsSequence" not in dataset:
         is_picture = "Rows" in dataset and re.search("SECONDARY|SCREEN|DOSE", image_type)
@@ -97,12 +94,11 @@ def _describe(path: Path, dataset: "Dataset", series: str) -> Header:
 def _text(dataset: "Dataset", keyword: str) -> str:
     """A tag's text from its bytes: pydicom's own conversion would log the value of one that breaks the standard."""
     value = dataset.get_item(keyword).value if keyword in dataset else None
-    if isinstance(value, bytes):
-        try:
-            value = value.decode()
-        except UnicodeDecodeError:
-            value = value.decode("latin-1")
-    return str(value or "").strip("\0 ")
+    try:
+        text = value.decode() if isinstance(value, bytes) else str(value or "")
+    except UnicodeDecodeError as error:
+        text = error.object.decode("latin-1")
+    return text.strip("\0 ")
 
 
 def _frames(path: Path, dataset: "Dataset") -> tuple[Frame, ...]:
@@ -110,6 +106,8 @@ def _frames(path: Path, dataset: "Dataset") -> tuple[Frame, ...]:
     shared = (dataset.get("SharedFunctionalGroupsSequence") or [{}])[0]
     if int(dataset.get("NumberOfFrames") or 1) != len(groups):
         raise ValueError("the frames have no positions of their own")
+    if "BitsAllocated" not in dataset:
+        raise ValueError("the header ends early, perhaps within a number")
 
     def frame(index: int) -> Frame:
         def numbers(sequence: str, keyword: str, count: int, default: float | None = None) -> Any:
@@ -120,6 +118,9 @@ def _frames(path: Path, dataset: "Dataset") -> tuple[Frame, ...]:
                 raise ValueError(f"{keyword} is missing")
             return tuple(values.tolist()) if count > 1 else values.item()
 
+        orientation = numbers("PlaneOrientationSequence", "ImageOrientationPatient", 6)
+        if abs(np.linalg.norm(np.cross(orientation[:3], orientation[3:])) - 1) > 0.01:
+            raise ValueError("the orientation is not two unit vectors at a right angle")
         instance = _text(dataset, "InstanceNumber")
         return Frame(
             path,
@@ -127,7 +128,7 @@ def _frames(path: Path, dataset: "Dataset") -> tuple[Frame, ...]:
             index + 1 if len(groups) > 1 else int(instance) if instance.isdecimal() else None,
             (int(dataset.Columns), int(dataset.Rows)),
             numbers("PlanePositionSequence", "ImagePositionPatient", 3),
-            numbers("PlaneOrientationSequence", "ImageOrientationPatient", 6),
+            orientation,
             numbers("PixelMeasuresSequence", "PixelSpacing", 2)[::-1],
             numbers("PixelMeasuresSequence", "SliceThickness", 1, 0.0),
             numbers("PixelValueTransformationSequence", "RescaleSlope", 1, 1.0),
@@ -135,41 +136,3 @@ def _frames(path: Path, dataset: "Dataset") -> tuple[Frame, ...]:
         )
 
     return tuple(frame(index) for index in range(len(groups)))
-
-
-def read_pixels(path: Path) -> np.ndarray:
-    """The stored values of a file, as (frames, rows, columns)."""
-    from pydicom import uid
-
-    try:
-        dataset = read_dataset(path, pixels=True)
-        syntax = dataset.file_meta.setdefault("TransferSyntaxUID", uid.ImplicitVRLittleEndian).value
-        pixels = _decode(dataset) if syntax.is_compressed and syntax != uid.RLELossless else dataset.pixel_array
-        return pixels.reshape(int(dataset.get("NumberOfFrames") or 1), dataset.Rows, dataset.Columns)
-    except Exception as error:
-        raise LungdetError(
-            f"The pixels of {path} cannot be decoded ({type(error).__name__}). It may be damaged or cut short: "
-            "copy or export the series again."
-        ) from None
-
-
-def _decode(dataset: "Dataset") -> np.ndarray:
-    """Decode JPEG in its several kinds with SimpleITK.
-
-    It gets a copy with nothing but the pixels: given the whole file it would apply the first frame's rescale to all.
-    """
-    import SimpleITK
-    from pydicom import Dataset, FileMetaDataset, uid
-
-    bare = Dataset()
-    bare.file_meta = FileMetaDataset()
-    bare.file_meta.TransferSyntaxUID = dataset.file_meta.TransferSyntaxUID
-    bare.SOPClassUID = uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage
-    bare.SOPInstanceUID = uid.generate_uid()
-    bare.SamplesPerPixel, bare.PhotometricInterpretation = 1, "MONOCHROME2"
-    bare.NumberOfFrames = dataset.get("NumberOfFrames") or 1
-    for keyword in ("Rows", "Columns", "BitsAllocated", "BitsStored", "HighBit", "PixelRepresentation", "PixelData"):
-        bare[keyword] = dataset[keyword]
-    with tempfile.TemporaryDirectory() as folder:
-        bare.save_as(f"{folder}/pixels.dcm", enforce_file_format=True)
-        return SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(f"{folder}/pixels.dcm", imageIO="GDCMImageIO"))

@@ -17,6 +17,7 @@ from lungdet.records import Source
 logger = logging.getLogger(__name__)
 
 DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
+RAW = (".raw", ".zraw")  # the voxels of a detached header
 PASSED_OVER = {"scout": "scout(s)", "report": "DICOM file(s) without slices, such as reports", "stray": "other file(s)"}
 
 
@@ -49,7 +50,7 @@ def find_scans(path: Path) -> list[Source]:
     elif len(header.frames) > 1:
         sources = [_Series(header, [path]).source]
     else:
-        siblings = [file for file in _files_in(path.parent) if not format_suffix(file.name)]
+        siblings = _files_in(path.parent)
         sources = [s.source for s in _series_in(siblings) if path in s.files] or [_Series(header, [path]).source]
     if not sources:
         raise LungdetError(f"{path} holds no scan. Give NIfTI, MetaImage or NRRD files, or DICOM series, unpacked.")
@@ -86,15 +87,25 @@ def with_unique_ids(sources: Sequence[Source]) -> list[Source]:
     return unique
 
 
-def walk(folder: Path, seen: set[str] | None = None) -> Iterator[list[Path]]:
-    """The files of each folder in a tree. Links are followed once, and hidden names passed over."""
-    seen = set() if seen is None else seen
-    if (real := os.path.realpath(folder)) not in seen:
+def walk(root: Path, locked: list[Path] | None = None) -> Iterator[list[Path]]:
+    """The files of each folder in a tree. Links are followed once, and hidden names passed over.
+
+    A folder that cannot be listed is an error, unless there is a list `locked` to note it in.
+    """
+    seen, waiting = set(), [root]
+    while waiting:
+        folder = waiting.pop()
+        if (real := os.path.realpath(folder)) in seen:
+            continue
         seen.add(real)
-        yield _files_in(folder)
-        for entry in _entries(folder):
-            if entry.is_dir():
-                yield from walk(Path(entry), seen)
+        try:
+            waiting += [Path(entry) for entry in reversed(_entries(folder)) if os.path.isdir(entry)]  # noqa: PTH112
+        except LungdetError:
+            if locked is None or folder == root:
+                raise
+            locked.append(folder)
+        else:
+            yield _files_in(folder)
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
@@ -107,16 +118,18 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
 
 def _files_in(folder: Path) -> list[Path]:
     # A dangling link counts, so that the scan it stood for fails and does not vanish.
-    return [Path(e) for e in _entries(folder) if e.is_file() or (e.is_symlink() and not Path(e).exists())]
+    return [Path(e) for e in _entries(folder) if os.path.isfile(e) or not os.path.exists(e)]  # noqa: PTH110, PTH113
 
 
 def _search(root: Path) -> list[Source]:
-    sources = []
+    sources: list[Source] = []
+    locked: list[Path] = []
     parts: dict[tuple[str, str | None], list[_Series]] = defaultdict(list)
-    for files in walk(root):
+    for files in walk(root, locked):
         sources += [Source(stem(file.name), file) for file in files if format_suffix(file.name)]
-        for series in _series_in([file for file in files if not format_suffix(file.name)]):
+        for series in _series_in(files):
             _join(parts[series.first.series, series.first.patient], series)
+    sources += [Source(folder.name, folder) for folder in locked]  # each may hold a scan, so each fails as one
     found = [series for group in parts.values() for series in group]
     studies_with_ct = {(s.first.patient, s.first.study) for s in found if s.is_ct_volume}
     for series in found:
@@ -141,7 +154,7 @@ def _join(parts: list[_Series], new: _Series) -> None:
 
 def _series_in(files: Sequence[Path]) -> list[_Series]:
     """The series among the files of one folder."""
-    headers = [read_header(file) for file in files]
+    headers = [read_header(file) for file in files if not format_suffix(file.name) and file.suffix.lower() not in RAW]
     found: dict[tuple[str, str | None], _Series] = {}
     for header in headers:
         if header.kind == "slices":
@@ -159,7 +172,7 @@ def _series_in(files: Sequence[Path]) -> list[_Series]:
             ]:
                 series.files.append(header.path)
                 series.damaged = True
-        elif header.kind in PASSED_OVER and header.path.suffix.lower() not in (".raw", ".zraw"):
+        elif header.kind in PASSED_OVER:
             passed_over[PASSED_OVER[header.kind]] += 1
     for what, count in passed_over.items():
         logger.info("Passed over %d %s in %s.", count, what, files[0].parent)
@@ -174,4 +187,6 @@ def _is_lost_slice(header: Header, slice_names: set[str]) -> bool:
     """Whether a file is damaged DICOM, or has lost even the mark of DICOM but is named like a slice."""
     if header.kind != "stray":
         return header.kind == "damaged"
-    return _name_pattern(header.path) in slice_names if slice_names else header.path.suffix.lower() in DICOM_SUFFIXES
+    if header.path.suffix.lower() in DICOM_SUFFIXES and not (slice_names and header.path.stat().st_size):
+        return True
+    return _name_pattern(header.path) in slice_names

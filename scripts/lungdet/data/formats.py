@@ -2,10 +2,12 @@
 
 import math
 import re
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -84,6 +86,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 def _open_nifti(path: Path) -> Image:
     import nibabel
+    from nibabel.arrayproxy import ArrayProxy
     from nibabel.openers import ImageOpener
     from nibabel.volumeutils import array_from_file
 
@@ -101,9 +104,9 @@ def _open_nifti(path: Path) -> Image:
     grid = checked_grid(image.shape, affine, str(path))
 
     def read() -> np.ndarray:
-        stored = image.dataobj
-        with _reading(path), ImageOpener(path) as stream:
-            values = array_from_file(grid.shape, stored.dtype, stream, stored.offset, mmap=False)
+        stored = cast(ArrayProxy, image.dataobj)
+        with _reading(path), ImageOpener(str(path)) as stream:
+            values = array_from_file(grid.shape, stored.dtype, stream.fobj, stored.offset, mmap=False)
             stream.read(1)  # gzip compares its checksum only on reaching the end
             return rescale(values, stored.slope, stored.inter)
 
@@ -128,7 +131,26 @@ def _open_itk(path: Path, image_io: str) -> Image:
 
     def read() -> np.ndarray:
         with _reading(path):
+            _verify_checksums(path)
             image = reader.Execute()
             return rescale(SimpleITK.GetArrayViewFromImage(image).reshape(grid.shape[::-1]).T)
 
     return Image(grid, read)
+
+
+def _verify_checksums(path: Path) -> None:
+    """Raise if compressed voxels are damaged. ITK returns whatever comes out of them, with no error."""
+    with path.open("rb") as stream:
+        start = stream.read(2**20)
+    end = re.search(rb"\r?\n\r?\n" if start.startswith(b"NRRD") else rb"ElementDataFile.*\n", start)
+    header = start[: end.end()] if end else start
+    if not re.search(rb"(?im)^\s*(CompressedData\s*=\s*t|encoding:\s*gz)", header):
+        return
+    for file in data_files(path) or [path]:
+        with file.open("rb") as stream:
+            stream.seek(len(header) if file == path else 0)
+            inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # with a zlib or a gzip wrapper
+            while not inflater.eof:
+                if not (block := stream.read(2**16)):
+                    raise EOFError("the compressed voxels end early")
+                inflater.decompress(block)

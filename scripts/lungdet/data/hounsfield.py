@@ -15,7 +15,7 @@ def rescale(stored: np.ndarray, slope: float = 1.0, intercept: float = 0.0) -> n
     if stored.dtype.kind in "iub" and float(slope).is_integer() and float(intercept).is_integer():
         ends = (int(stored.min()) * slope + intercept, int(stored.max()) * slope + intercept)
         if all(-(2**15) <= value < 2**15 for value in (*ends, slope, intercept)):
-            values = stored.astype(np.int16)  # may wrap around on the way, but ends in range
+            values: np.ndarray = stored.astype(np.int16)  # may wrap around on the way, but ends in range
             values *= int(slope)
             values += int(intercept)
             return values

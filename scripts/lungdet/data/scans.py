@@ -22,6 +22,8 @@ def read_scan(source: Source) -> Scan:
         return _checked(open_scan(source), str(source.path))
     except MemoryError as error:
         raise LungdetError(f"{source.path} does not fit in memory. Free some, or crop it to the chest.") from error
+    except OSError as error:
+        raise LungdetError(f"{source.path} cannot be read ({error}). Mend that, and run again.") from error
 
 
 def checked_scan(hu: ArrayLike, affine: ArrayLike, name: str) -> Scan:

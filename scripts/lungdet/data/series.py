@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from lungdet.data.dicom import Frame, read_header, read_pixels
+from lungdet.data.dicom import Frame, read_header
 from lungdet.data.formats import Image
 from lungdet.data.grid import THICK_SLICE_MM, Grid, checked_grid, require_size
 from lungdet.data.hounsfield import rescale
+from lungdet.data.pixels import read_pixels
 from lungdet.errors import LungdetError
 from lungdet.records import Event, Source
 
@@ -64,7 +65,7 @@ def _parallel_frames(frames: list[Frame], name: str) -> tuple[list[Frame], list[
     ):
         raise LungdetError(
             f"The slices of {name} differ in orientation, size or pixel spacing, so they are not one volume. "
-            "Put each reconstruction in a folder of its own."
+            "Export each reconstruction as a series of its own."
         )
     message = f"One image of {name} lies across the others and was passed over."
     return stack, [Event("stray_slice", message)] if len(stack) < len(frames) else []
@@ -90,7 +91,7 @@ def _fit_grid(slices: Sequence[Frame], name: str) -> tuple[Grid, np.ndarray]:
     if np.abs(offsets - np.outer(along, offsets[-1])).max() > max(first.spacing):
         raise LungdetError(
             f"The slices of {name} are shifted against each other, so they are not one volume. "
-            "Put each reconstruction in a folder of its own."
+            "Export each reconstruction as a series of its own."
         )
     count = len(slices)
     if np.abs(along * (count - 1) - np.arange(count)).max() < 0.1:  # positions are stored rounded
@@ -126,9 +127,8 @@ def _read_stack(places: Sequence[Sequence[Frame]], name: str) -> np.ndarray:
             by_file[frame.path].append((depth, frame))
     stack = np.empty((len(places), *places[0][0].shape[::-1]), np.int16)
     filled = set()
-    for path, members in by_file.items():
-        stored = read_pixels(path)
-        for depth, frame in members:
+    for path, stored in read_pixels(by_file):
+        for depth, frame in by_file[path]:
             hu = rescale(stored[frame.index], frame.slope, frame.intercept)
             if depth in filled and not np.array_equal(hu, stack[depth]):
                 raise LungdetError(

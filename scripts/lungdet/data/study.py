@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
@@ -27,6 +28,7 @@ __all__ = ["Study", "Unlabelled", "cases_from_entries", "load_study", "save_data
 logger = logging.getLogger(__name__)
 
 LABEL_ENDING = re.compile(r"[._-](mask|seg|segmentation|labels?)$", re.IGNORECASE)
+MOST_PLACES = 20  # that one message lists
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Study:
 class _Note:
     """Some rows of a spreadsheet, or a label file, with the scans that their name could mean."""
 
-    where: str  # for messages, which never quote a row's name: it may be a PatientID
+    where: str  # for messages; never with the name that matched a scan, which may be its PatientID
     candidates: list[Source]
     read: Callable[[Source], Findings]
     patient: str = ""
@@ -73,36 +75,36 @@ def load_study(
         raise LungdetError("No labels were given. Give --data_list_file_path, or --dataset_dir with --annotations.")
 
     problems: list[Event] = []
-    if annotations is not None or excluded is not None:
-        names = ScanNames(
-            list({case.source.scan_id: case.source for cases in sections for case in cases}.values()), root
-        )
     if annotations is not None:
-        if any(not isinstance(case, Unlabelled) or case.reason != NO_LABELS for cases in sections for case in cases):
+        if any(not isinstance(case, Unlabelled) or case.reason != NO_LABELS for case in chain(*sections)):
             raise LungdetError(f"Both {data_list} and {annotations} hold labels. Give only one of them.")
-        notes = _read_notes(annotations, names)
-        if notes and not any(note.candidates for note in notes):
+        notes = _read_notes(annotations, _names(sections, root))
+        if not notes:
+            problems.append(Event("no_annotations", f"{annotations} has no rows, so no scan has a nodule."))
+        elif not any(note.candidates for note in notes):
             raise LungdetError(
-                f"Nothing in {annotations} names a scan in {root}. Name each by its SeriesInstanceUID, its file, "
-                "its folder or its PatientID."
+                f"Nothing in {annotations} names a scan in {root}; the first try is {notes[0].where}. "
+                "Name each scan by its SeriesInstanceUID, its file, its folder or its PatientID."
             )
-        problems += [_unmatched(note) for note in notes if not note.candidates]
+        problems += _unmatched(notes)
         sections = _label(sections, _by_scan(notes), unlisted)
     if excluded is not None:
-        notes = _read_notes(excluded, names)
-        # LUNA16's file covers all its scans, so that names without a scan are the rule.
-        logger.info(
-            "%d of the %d names in %s are scans here.", sum(bool(n.candidates) for n in notes), len(notes), excluded
-        )
-        if not any(note.candidates for note in notes):
-            problems += [_unmatched(note) for note in notes]
+        notes = _read_notes(excluded, _names(sections, root))
+        # LUNA16's file covers all its scans, so names without a scan are the rule.
+        matched = sum(bool(note.candidates) for note in notes)
+        logger.info("%d of the %d names in %s are scans here.", matched, len(notes), excluded)
+        problems += [] if matched else _unmatched(notes)
         by_scan = _by_scan(notes)
         sections = [[_exclude(case, by_scan[case.source.scan_id]) for case in cases] for cases in sections]
 
     training, validation = sections
-    problems += [case.problem for case in (*training, *validation) if isinstance(case, Unlabelled)]
+    problems += [case.problem for case in chain(*sections) if isinstance(case, Unlabelled)]
     training = [case for case in training if not isinstance(case, Unlabelled)]
     return Study(training, validation, data_list is not None, problems)
+
+
+def _names(sections: list[list[Case]], root: Path) -> ScanNames:
+    return ScanNames(list({case.source.scan_id: case.source for case in chain(*sections)}.values()), root)
 
 
 def _merge_repeats(cases: Sequence[Case]) -> list[Case]:
@@ -143,10 +145,12 @@ def _read_notes(path: Path, names: ScanNames) -> list[_Note]:
         return notes
     if _is_markups(path) or format_suffix(path.name):
         return [_note_of_file(path, path.parent, names)]
-    return [
-        _Note(f"{path}, line {', '.join(map(str, rows.lines))}", names.find(name), rows.placed_in, rows.patient)
-        for name, rows in read_rows(path).items()
-    ]
+    notes = []
+    for name, rows in read_rows(path).items():
+        candidates = names.find(name)
+        where = f"{rows.where} ({name!r})" if rows.quotable and not candidates else rows.where
+        notes.append(_Note(where, candidates, rows.placed_in, rows.patient))
+    return notes
 
 
 def _is_markups(file: Path) -> bool:
@@ -163,9 +167,14 @@ def _note_of_file(file: Path, folder: Path, names: ScanNames) -> _Note:
     return _Note(str(file), candidates, lambda _: read())
 
 
-def _unmatched(note: _Note) -> Event:
-    message = f"{note.where} names no scan. Correct the name (a spreadsheet drops leading zeros), or add the scan."
-    return Event("unmatched_labels", message, "failed")
+def _unmatched(notes: Sequence[_Note]) -> list[Event]:
+    places = [note.where for note in notes if not note.candidates]
+    more = f"; and {len(places) - MOST_PLACES} more" if len(places) > MOST_PLACES else ""
+    message = (
+        f"{len(places)} name(s) match no scan, so their labels are not used: {'; '.join(places[:MOST_PLACES])}{more}. "
+        "Correct each name (a spreadsheet drops leading zeros), or add its scan."
+    )
+    return [Event("unmatched_labels", message, "failed", {"places": places})] if places else []
 
 
 def _by_scan(notes: Sequence[_Note]) -> defaultdict[str, list[_Note]]:
@@ -196,7 +205,7 @@ def _label(sections: list[list[Case]], by_scan: dict[str, list[_Note]], unlisted
         except LungdetError as error:
             return Unlabelled(source, reason=str(error))
 
-    mentioned = [case.source.scan_id in by_scan for cases in sections for case in cases]
+    mentioned = [case.source.scan_id in by_scan for case in chain(*sections)]
     fate = "taken as healthy" if unlisted == "healthy" else "left out as unlabelled"
     logger.info(
         "%d of %d scans have no annotation and are %s (see --unlisted).", mentioned.count(False), len(mentioned), fate

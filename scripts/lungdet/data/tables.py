@@ -16,6 +16,7 @@ import io
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -63,12 +64,10 @@ class Table:
 
     def numbers(self, column: str) -> np.ndarray:
         cells = self.text(column)
-        try:
-            values = np.array(cells, dtype=np.float64)
-            if np.isfinite(values).all() and not self._has_decimal_commas:
+        with suppress(ValueError):  # most columns convert at once; one with points among decimal commas must not
+            plain = [cell.replace(".", "?").replace(",", ".") for cell in cells] if self._has_decimal_commas else cells
+            if np.isfinite(values := np.array(plain, dtype=np.float64)).all():
                 return values
-        except ValueError:
-            pass
         return np.array([self._number(row, column) for row in range(len(cells))], dtype=np.float64)
 
     @cached_property
@@ -116,8 +115,8 @@ def read_table(
     width = max(place for place, heading in enumerate(header) if heading.strip()) + 1
     table = Table(path, {name: [] for name in places}, [])
     columns = [(table.cells[name].append, place) for name, place in places.items()]
-    for line, row in _rows(path, text, delimiter):
-        if line <= header_line or row == header or not "".join(row).strip():
+    for line, row in _rows(path, text, delimiter, header_line):
+        if row == header or not "".join(row).strip():
             continue
         if len(row) < width:
             row += [""] * (width - len(row))
@@ -161,13 +160,15 @@ def _bare(cell: str) -> str:
     return cell.translate(_TYPOGRAPHY).lstrip("'").removesuffix("mm").removesuffix("%").strip()
 
 
-def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = 1
+def _rows(path: Path, text: str, delimiter: str, header_line: int) -> Iterator[tuple[int, list[str]]]:
+    """The rows below the header, each with the line on which it starts."""
+    below = islice(io.StringIO(text), header_line, None)
+    reader = csv.reader(below, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = header_line + 1
     try:
         for row in reader:
             yield line, row
-            line = reader.line_num + 1
+            line = header_line + reader.line_num + 1
     except csv.Error as error:  # left lenient, an unclosed quote would swallow the rows below it
         raise LungdetError(f"{path}, line {line}: a quotation mark is out of place ({error}). Remove it.") from error
 

@@ -43,7 +43,7 @@ def _examine(case: Case) -> list[Event]:
     try:
         scan = read_scan(case.source)
     except LungdetError as error:
-        return [Event("unreadable", str(error), "failed")]
+        return [Event("unreadable_scan", str(error), "failed")]
     if isinstance(case, Unlabelled):  # among the study's problems already
         return list(scan.events)
     return [*scan.events, *box_problems(case, scan.hu.shape, scan.affine), *empty_box_problems(case, scan)]

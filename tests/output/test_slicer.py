@@ -1,0 +1,86 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import SimpleITK
+
+from lungdet.data.markups import read_markups
+from lungdet.errors import LungdetError
+from lungdet.output.slicer import write_markups
+from lungdet.records import Event, Findings, Result, Source
+
+SOURCE = Source("a", Path("a.nii"))
+FINDINGS = Findings.of([[56.2, 86.3, -115.9, 23, 24, 25], [-50, 10, -150, 5, 6, 7]], [0, 1], [0.97, 0.5])
+RESULTS = {
+    "found": Result(SOURCE, FINDINGS),
+    "healthy": Result(SOURCE),
+    "degenerate": Result(SOURCE, events=(Event("nonfinite_output", "", "degenerate"),)),
+}
+
+# Loads each file with Slicer's own reader, then turns the first ROI by a quarter and saves it with Slicer's writer.
+IN_SLICER = """
+import json, sys, slicer, vtk
+scene, application, logic = slicer.vtkMRMLScene(), slicer.vtkSlicerApplicationLogic(), slicer.vtkSlicerMarkupsLogic()
+application.SetMRMLScene(scene)
+logic.SetMRMLApplicationLogic(application)
+logic.SetMRMLScene(scene)
+assert all(logic.LoadMarkups(path) for path in sys.argv[2:])
+nodes = list(scene.GetNodesByClass("vtkMRMLMarkupsNode"))
+print(json.dumps([[n.GetName(), *([*n.GetCenter(), *n.GetSize()] if hasattr(n, "GetSize") else [])] for n in nodes]))
+turn = vtk.vtkTransform()
+turn.RotateZ(90)
+turn.RotateX(90)
+nodes[0].ApplyTransform(turn)
+writer = slicer.vtkMRMLMarkupsROIJsonStorageNode()
+scene.AddNode(writer)
+writer.SetFileName(sys.argv[1])
+assert writer.WriteData(nodes[0])
+"""
+
+
+@pytest.fixture
+def files(tmp_path):
+    for name, result in RESULTS.items():
+        write_markups(tmp_path / f"{name}.mrk.json", result, ["nodule", "mass"])
+    return {name: tmp_path / f"{name}.mrk.json" for name in RESULTS}
+
+
+def test_each_finding_is_an_roi_in_lps(files):
+    markups = json.loads(files["found"].read_text())["markups"]
+    assert [(m["type"], m["coordinateSystem"]) for m in markups] == [("ROI", "LPS")] * 2
+    assert [m["center"] + m["size"] for m in markups] == FINDINGS.boxes.tolist()
+    assert markups[1]["name"] == "mass 2: 6.0 mm, score 0.50"
+
+
+def test_an_export_serves_as_labels_unless_it_is_not_whole(files):
+    np.testing.assert_allclose(read_markups(files["found"]).boxes, FINDINGS.boxes)
+    assert len(read_markups(files["healthy"])) == 0
+    assert "INCOMPLETE" in files["degenerate"].read_text()
+    with pytest.raises(LungdetError):
+        read_markups(files["degenerate"])
+
+
+def test_an_roi_lands_on_the_real_tumour(files, real_data):
+    image = SimpleITK.ReadImage(real_data / "scans" / "LIDC-IDRI-0001.nii.gz")
+    x, y, z = json.loads(files["found"].read_text())["markups"][0]["center"]
+    assert image[image.TransformPhysicalPointToIndex((x, y, z))] > -100
+    assert image[image.TransformPhysicalPointToIndex((x, y - 28, z))] < -600  # the lung in front of it
+
+
+def test_slicers_own_reader_and_writer_agree_with_ours(files, tmp_path):
+    python = os.environ.get("SLICER_PYTHON", sys.executable)
+    if subprocess.run([python, "-c", "from slicer import vtkMRMLScene"], capture_output=True).returncode:
+        pytest.skip("needs slicer-core, here or in the interpreter that SLICER_PYTHON names")
+    output = subprocess.check_output([python, "-c", IN_SLICER, tmp_path / "turned.mrk.json", *files.values()])
+    tumour, other, healthy, degenerate = json.loads(output)
+    assert tumour[1:] == pytest.approx([-56.2, -86.3, -115.9, 23, 24, 25])  # Slicer works in RAS
+    assert other[1:] == pytest.approx([50, -10, -150, 5, 6, 7])
+    assert healthy[0].startswith("No finding")
+    assert degenerate[0].startswith("INCOMPLETE")
+    # The turn takes RAS (x, y, z) to (z, x, y).
+    turned = read_markups(tmp_path / "turned.mrk.json").boxes
+    np.testing.assert_allclose(turned, [[115.9, 56.2, -86.3, 25, 23, 24]], atol=1e-6)
