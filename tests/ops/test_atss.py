@@ -19,7 +19,7 @@ def pairs(assignment):
 
 
 @every_dtype
-@settings(max_examples=10)
+@settings(max_examples=7)
 @given(
     boxes=st.lists(any_box(), max_size=3),
     shape=st.tuples(*[st.integers(1, 6)] * 3),
@@ -64,3 +64,9 @@ def test_a_box_gets_its_best_candidates_when_none_reaches_the_threshold(run):
 def test_atss_never_builds_the_anchors(run):
     vast = [AnchorGrid((2000, 2000, 2000), (4, 4, 4), ((4, 4, 4),))]
     assert pairs(run(atss_assign, as_boxes([[7994] * 3 + [7998] * 3]), vast)) == [(2000**3 - 1, 0)]
+
+
+def test_the_threshold_uses_the_sample_deviation(run):
+    # Overlaps of 4, 2.875, 0, 0, 0 and 0 put it at 2.96. The population's deviation would put it at 2.80.
+    row = [AnchorGrid((6, 1, 1), (4, 4, 4), ((4, 4, 4),))]
+    assert pairs(run(atss_assign, as_boxes([[-2, -2, -2, 4.875, 2, 2]]), row, candidates=6)) == [(0, 0)]

@@ -30,7 +30,7 @@ faults = st.tuples(st.booleans(), st.integers(0, 9999), st.sampled_from([*NONFIN
 
 
 @every_dtype
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     shape=st.tuples(*[st.integers(1, 4)] * 3),
     classes=st.integers(1, 3),

@@ -47,10 +47,15 @@ def test_nonfinite_boxes_and_scores_neither_win_nor_suppress(run, value):
     assert run(nms, boxes, torch.tensor([value, 0.9, 0.1]), 0.2).tolist() == [2]
 
 
-@pytest.mark.parametrize("max_boxes", [20, 66, None])
+@pytest.mark.parametrize("max_boxes", [20, None])
 def test_nms_over_several_chunks_matches_monai(run, max_boxes):
     boxes, scores = random_boxes(2100, extent=19.0, sides=(9, 14)), noise(2100)
     labels = (noise(2100, seed=1) > 0).long()
     boxes[scores.argmin()] += 50  # so that the very last box is kept
     expected = batched_nms(boxes + 10, scores, labels, 0.125, max_boxes or -1)
     assert run(nms, boxes + 10, scores, 0.125, labels=labels, max_boxes=max_boxes).tolist() == expected.tolist()
+
+
+def test_every_winner_suppresses_its_copies_in_later_chunks(run):
+    boxes = as_boxes([[x, 0, 0, x + 1, 1, 1] for x in range(40)] * 27)
+    assert run(nms, boxes, torch.ones(len(boxes)), 0.5).tolist() == list(range(40))

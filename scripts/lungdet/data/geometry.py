@@ -5,6 +5,8 @@ A whole voxel coordinate is the centre of that voxel, as in an affine and in the
 
 import numpy as np
 
+RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])  # and back
+
 
 def transform_points(points: np.ndarray, affine: np.ndarray) -> np.ndarray:
     return points @ affine[:3, :3].T + affine[:3, 3]

@@ -7,12 +7,10 @@ import nibabel
 import numpy as np
 from scipy import ndimage
 
-from lungdet.data.geometry import transform_boxes
+from lungdet.data.geometry import RAS_TO_LPS, transform_boxes
 from lungdet.data.stamps import ellipsoid
 from lungdet.files import write_json
 from lungdet.records import Findings, Scan
-
-_LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 
 def phantom(seed: int, *, extent_mm: Sequence[float] = (220, 160, 140), nodules: int = 3) -> tuple[Scan, Findings]:
@@ -82,7 +80,7 @@ def _grow_vessel(
 
 def save_nifti(scan: Scan, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    nibabel.save(nibabel.Nifti1Image(scan.hu, _LPS_TO_RAS @ scan.affine), path)
+    nibabel.save(nibabel.Nifti1Image(scan.hu, RAS_TO_LPS @ scan.affine), path)
 
 
 def write_phantoms(
