@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from lungdet.data.phantoms import write_phantoms
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
@@ -24,3 +26,31 @@ def real_dicom(real_data, tmp_path_factory):
         with tarfile.open(archive) as tar:
             tar.extractall(folder, filter="data")
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def phantoms(tmp_path_factory):
+    """The data list of five small training phantoms, the last without nodules, and three for validation."""
+    return write_phantoms(tmp_path_factory.mktemp("phantoms"), training=5, validation=3, extent_mm=(96, 72, 64))
+
+
+@pytest.fixture
+def tiny(phantoms, tmp_path):
+    """The keys of a training run that takes a second, in `tmp_path`."""
+    return {
+        "bundle_root": str(tmp_path),
+        "data_list_file_path": str(phantoms),
+        "device": "cpu",
+        "precision": "fp32",
+        "epochs": 2,
+        "steps_per_epoch": 4,
+        "batch_size": 2,
+        "patch_size": [24, 24, 24],
+    }

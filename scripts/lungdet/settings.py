@@ -49,7 +49,7 @@ class Settings:
     weights: str | None = key(None, MODEL, "A weights file, or zoo", shown="none for training, else model.pt")
     anchor_offset: bool | None = key(None, MODEL, "True for weights trained with MONAI 1.6's shifted anchors",
                                      shown="as the weights say")
-    threshold: float | None = key(None, (*DETECTING, "score"), "The operating threshold", (0, 1), shown="the weights'")
+    threshold: float | None = key(None, (*DETECTING, "score"), "The operating threshold", shown="the weights'")
 
     device: str = key("auto", MODEL, "cpu, cuda or cuda:N; auto takes a GPU if there is one")
     amp: bool = key(True, MODEL, "False means fp32")
@@ -174,7 +174,7 @@ def _number(value: Any, kind: type, within: tuple[float, float]) -> Any:
         number = math.nan
     low, high = within
     if not math.isfinite(number) or not low <= number <= high or (kind is int and not number.is_integer()):
-        lower = "over 0" if low == POSITIVE[0] else f"of at least {low:g}"
+        lower = {POSITIVE[0]: " over 0", -math.inf: ""}.get(low, f" of at least {low:g}")
         upper = "" if high == math.inf else f" and at most {high:g}"
-        raise ValueError(f"a {'whole ' if kind is int else ''}number {lower}{upper}.")
+        raise ValueError(f"a {'whole ' if kind is int else ''}number{lower}{upper}.")
     return kind(number)

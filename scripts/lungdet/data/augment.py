@@ -4,16 +4,17 @@ import numpy as np
 import torch
 from scipy.spatial.transform import Rotation
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 
 def random_pose(rng: np.random.Generator, spacing_mm: np.ndarray) -> np.ndarray:
-    """A 3 x 3 matrix from a patch's voxels to its scan's: mirrored at random, half the time turned and scaled."""
+    """A 3 x 3 matrix from a patch's voxels to its scan's: mirrored at random, often turned and scaled."""
     pose = np.diag(rng.choice([-1.0, 1.0], 3))
     if rng.random() < 0.5:
         pose = pose[[1, 0, 2]]
-    if rng.random() < 0.5:
+    if rng.random() < 0.6:
         turn = Rotation.from_euler("zxy", [rng.uniform(0, 2 * np.pi), *rng.uniform(-0.5, 0.5, 2)])
-        pose = turn.as_matrix() @ pose * np.exp(rng.uniform(-0.3, 0.2) + rng.normal(0, 0.04, 3))
+        pose = turn.as_matrix() @ pose * np.exp(rng.uniform(-0.3, 0.2) + rng.normal(0, 0.08, 3))
     return pose * spacing_mm / spacing_mm[:, None]
 
 
@@ -28,7 +29,11 @@ def reacquire(hu: Tensor, spacing_mm: np.ndarray, rng: np.random.Generator) -> T
     if rng.random() < 0.25:  # thicker slices
         hu = hu @ _slab_average(hu.shape[2], rng.uniform(1.5, 3.5) / spacing_mm[2]).T
     if rng.random() < 0.6:  # depth of breath moves the lung's density, and contrast agent the tissue's
-        lung, tissue = rng.uniform(-50, 80), rng.uniform(-40, 70)
+        lung: float | Tensor = rng.uniform(-50, 80)
+        tissue = rng.uniform(-40, 70)
+        if rng.random() < 0.4:  # so do gravity and trapped air, from place to place
+            coarse = torch.from_numpy(rng.normal(lung, 30, (1, 1, 3, 3, 3)).astype(np.float32))
+            lung = interpolate(coarse, hu.shape, mode="trilinear")[0, 0]
         hu = hu + lung + (tissue - lung) * (hu + 850) / 900
     return hu
 

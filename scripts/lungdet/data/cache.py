@@ -66,7 +66,7 @@ class ScanCache:
         hu = resample(scan, grid)
         with atomic(stem.with_suffix(".npy")) as stream:
             np.save(stream, hu.round(out=hu).clip(-1024, 3071, out=hu).astype(np.int16))
-        points = np.random.default_rng(0).permutation(lung_points(scan))[:_MAX_POINTS]
+        points = np.random.default_rng(0).permutation(lung_points(scan, least_share=0.2))[:_MAX_POINTS]
         with atomic(stem.with_suffix(".npz")) as stream:
             np.savez(
                 stream,

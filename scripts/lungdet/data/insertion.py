@@ -1,7 +1,7 @@
 """Pasting nodules, and decoys, into a patch of lung."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from scipy import ndimage
@@ -9,7 +9,7 @@ from scipy.spatial.transform import Rotation
 
 from lungdet.data.resampling import sample
 from lungdet.data.stamps import LUNG_HU, Stamp, cut_out, ellipsoid
-from lungdet.data.synthetic import direction, synthetic_nodule, synthetic_vessel
+from lungdet.data.synthetic import direction, gas_pocket, synthetic_band, synthetic_nodule, synthetic_vessel
 
 _TISSUE_HU = 40.0
 _SOLID_HU, _AERATED_HU = -250.0, -500.0
@@ -35,28 +35,38 @@ class Inserter:
     """Draws from real stamps and, if `synthetic`, from drawn ones."""
 
     def __init__(self, stamps: Sequence[Stamp], *, synthetic: bool) -> None:
-        self.stamps = stamps
+        self.stamps, self.synthetic = stamps, synthetic
         weights = np.array([stamp.weight for stamp in stamps])
         self.chances = weights / weights.sum() if stamps else None
         # A few real nodules pasted over and over would be learnt by heart.
         self.real_share = min(0.8, len(stamps) / 50) if synthetic else 1.0
 
     def __call__(self, host: Host, rng: np.random.Generator) -> None:
-        if len(host.lung_voxels) < 10:
-            return
-        noise = _noise_hu(host)
-        for _ in range(rng.integers(1, 6)):
-            real = rng.random() < self.real_share
-            stamp = self.stamps[rng.choice(len(self.stamps), p=self.chances)] if real else synthetic_nodule(rng)
-            _place(stamp, host, noise, rng)
-        # Decoys have the same seams as nodules, so that a seam alone predicts nothing.
-        decoy = synthetic_vessel(rng) if rng.random() < 0.3 else _parenchyma(host, rng)
-        if decoy is not None:
-            _place(decoy, host, noise, rng)
+        if len(host.lung_voxels) >= 10:
+            noise = _noise_hu(host)
+            for _ in range(rng.integers(2, 7)):
+                _place(self._nodule(rng), host, noise, rng)
+            # Decoys have the same seams as nodules, so that a seam alone predicts nothing.
+            kind = rng.random()
+            decoy = synthetic_vessel(rng) if kind < 0.25 else synthetic_band(rng) if kind < 0.4 else _parenchyma(host, rng)
+            if decoy is not None:
+                _place(decoy, host, noise, rng)
+        # A few chests show too little bowel and skin to teach that a lump in plain air is no nodule.
+        if rng.random() < 0.4 and len(gas := _carve_gas(host, rng)):
+            _place(replace(self._nodule(rng), label=None), replace(host, lung_voxels=gas), 10.0, rng)
+
+    def _nodule(self, rng: np.random.Generator) -> Stamp:
+        if rng.random() >= self.real_share:
+            return synthetic_nodule(rng)
+        stamp = self.stamps[rng.choice(len(self.stamps), p=self.chances)]
+        # Ground glass is rare and easily missed, so solid nodules lend it their shapes.
+        if self.synthetic and rng.random() < 0.12 and stamp.diameter_mm > 6 and stamp.excess.max() > 700:
+            return replace(stamp, excess=stamp.excess.clip(max=900) * rng.uniform(0.18, 0.5))
+        return stamp
 
 
 def _place(stamp: Stamp, host: Host, noise: float, rng: np.random.Generator) -> None:
-    scale = rng.uniform(0.85, 1.25) * np.exp(rng.normal(0, 0.05, 3))
+    scale = rng.uniform(0.85, 1.3) * np.exp(rng.normal(0, 0.1, 3))
     radius_mm = stamp.diameter_mm * scale.mean() / 2
     on_wall = rng.random() < (0.85 if stamp.wall is not None else 0.15 + radius_mm / 30)
     for _ in range(_ATTEMPTS):
@@ -143,6 +153,25 @@ def _nearest_wall(host: Host, start: np.ndarray, rng: np.random.Generator) -> tu
         return None
     depth, ray = np.argwhere(thick.T)[0]
     return places[ray, depth], rays[ray]
+
+
+def _carve_gas(host: Host, rng: np.random.Generator) -> np.ndarray:
+    """Put a pocket of gas into soft tissue, clear of the lung and of labels, and return its voxels."""
+    places = rng.uniform(0, host.hu.shape, (8, 3))
+    probes = _at(host, places[:, None] + rng.uniform(-12, 12, (24, 3)) / host.spacing_mm)
+    soft = (np.abs(probes) < 200).mean(1)
+    if soft.max() < 0.9:
+        return np.empty((0, 3))
+    centre, half = places[soft.argmax()], rng.uniform(12, 26, 3) / host.spacing_mm
+    taken = np.reshape(host.taken, (-1, 6))
+    if (np.abs(centre - taken[:, :3]) < taken[:, 3:] / 2 + 0.6 * half).all(1).any():
+        return np.empty((0, 3))
+    low = (centre - half).clip(0).astype(int)
+    region = host.hu[tuple(map(slice, low, (centre + half).astype(int)))]
+    gas = gas_pocket(rng, region.shape) & ~ndimage.maximum_filter(region < _SOLID_HU, 7)
+    share = ndimage.gaussian_filter(gas.astype(np.float32), np.maximum(host.resolution_mm / host.spacing_mm / 2, 0.8))
+    region += share * (rng.uniform(5, 25) * rng.standard_normal(region.shape, np.float32) - 990 - region)
+    return np.argwhere(gas) + low
 
 
 def _parenchyma(host: Host, rng: np.random.Generator) -> Stamp | None:

@@ -17,8 +17,10 @@ _MIN_WIDTH_MM = 190  # anything narrower may be one lung beside an airless one
 _MARGIN_MM = 15.0  # the centre of a 30 mm tumour in the wall
 
 
-def lung_points(scan: Scan) -> np.ndarray:
+def lung_points(scan: Scan, *, least_share: float = 0.0) -> np.ndarray:
     """(N, 3) points in LPS mm, `MASK_MM` apart, that fill the air inside the body.
+
+    Pockets under `least_share` of the largest are left out. That drops the bowel, but may drop a collapsed lung.
 
     Air is inside the body if its axial slice encloses it. Where the field of view cuts through a lung, that lung
     is open to the outside in some slices; it is recovered as air that is denser than the room's.
@@ -40,8 +42,8 @@ def lung_points(scan: Scan) -> np.ndarray:
 
     # Opening removes the thin gaps in the table and under clothes.
     pockets, _ = ndimage.label(ndimage.binary_opening(inside))
-    large = np.bincount(pockets.ravel()) * MASK_MM**3 >= _MIN_POCKET_ML * 1000
-    large[0] = False
+    volumes_ml = np.r_[0, np.bincount(pockets.ravel())[1:]] * MASK_MM**3 / 1000
+    large = volumes_ml >= max(_MIN_POCKET_ML, least_share * volumes_ml.max())
     return transform_points(np.argwhere(large[pockets]), grid.affine)
 
 

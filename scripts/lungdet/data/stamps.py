@@ -101,8 +101,9 @@ def library_stamps(folder: Path) -> list[Stamp]:
                     raise ValueError(f"{name} needs hu and votes of one 3D shape, an outline and a spacing over 0")
                 spacing = np.array([pixel, pixel, dz])
                 outline = votes >= votes.max() / 2
-                # Large nodules are rare and varied, and those that few readers saw are doubtful.
-                weight = (outline.sum() * spacing.prod()) ** (1 / 6) * min(int(votes.max()), 3) ** 2
+                # Large and faint nodules are rare and varied, and those that few readers saw are doubtful.
+                weight = (outline.sum() * spacing.prod()) ** (1 / 5) * min(int(votes.max()), 3) ** 2
+                weight *= 1.5 if np.median(hu[outline]) < -450 else 1
                 stamps.append(cut_out(hu, outline, spacing, spacing, patient=patient_hash(patient), weight=weight))
     except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
         raise LungdetError(f"{path} is not a nodule library ({error}). See docs/training.md for its form.") from error

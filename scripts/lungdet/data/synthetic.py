@@ -5,7 +5,15 @@ from scipy import ndimage
 
 from lungdet.data.stamps import Stamp, trimmed
 
-KINDS = {"solid": 0.4, "lobulated": 0.2, "spiculated": 0.12, "part-solid": 0.1, "ground-glass": 0.1, "calcified": 0.08}
+KINDS = {
+    "solid": 0.3,
+    "lobulated": 0.18,
+    "spiculated": 0.12,
+    "part-solid": 0.1,
+    "ground-glass": 0.16,
+    "calcified": 0.06,
+    "cavitary": 0.08,
+}
 MIN_MM, MAX_MM = 3.0, 30.0
 
 
@@ -17,7 +25,7 @@ def direction(rng: np.random.Generator) -> np.ndarray:
 def synthetic_nodule(rng: np.random.Generator, kind: str | None = None, diameter_mm: float | None = None) -> Stamp:
     """Sharp and free of noise: the scan that it is pasted into lends it both."""
     kind = kind or str(rng.choice(list(KINDS), p=list(KINDS.values())))
-    smallest = MIN_MM if kind in ("solid", "calcified") else 5.0
+    smallest = {"solid": MIN_MM, "calcified": MIN_MM, "cavitary": 8.0}.get(kind, 5.0)
     radius = (diameter_mm or smallest * (MAX_MM / smallest) ** (rng.random() ** 1.5)) / 2
     step = float(np.clip(radius / 6, 0.5, 1.25))
     points = _points(radius * (2.0 if kind == "spiculated" else 1.6) + 3, step)
@@ -31,13 +39,17 @@ def synthetic_nodule(rng: np.random.Generator, kind: str | None = None, diameter
 
     solid = rng.uniform(720, 940)
     if kind in ("ground-glass", "part-solid"):
-        excess = filled * rng.uniform(150, 450) * (1 + 0.2 * _texture(rng, reach.shape, 1.5 / step))
+        excess = filled * rng.uniform(110, 420) * (1 + 0.2 * _texture(rng, reach.shape, 1.5 / step))
         if kind == "part-solid":
             excess = np.maximum(excess, solid * ((rng.uniform(0.3, 0.65) - reach) * radius / step + 0.5).clip(0, 1))
     else:
         excess = filled * solid
     if kind == "calcified":
         excess += rng.uniform(300, 1200) * filled * (reach < rng.uniform(0.4, 1.1))
+    if kind == "cavitary":
+        cavity = ((rng.uniform(0.4, 0.85) - reach) * radius / step + 0.5).clip(0, 1)
+        wall = (rng.uniform(0.5, 1) + 0.25 * _texture(rng, reach.shape, 0.4 * radius / step)).clip(0.2, 1)
+        excess = excess * wall * (1 - cavity) - 100 * cavity
     if kind == "spiculated":
         for _ in range(rng.integers(5, 14)):
             spike = _strand(points, direction(rng) * radius * rng.uniform(1.4, 2.0), rng.uniform(0.8, 1.6), 0.1, step)
@@ -52,6 +64,24 @@ def synthetic_vessel(rng: np.random.Generator) -> Stamp:
     ends = [-trunk] + [trunk + 0.6 * direction(rng) for _ in range(2)]
     filled = np.max([_strand(points, 17 * end / np.linalg.norm(end), radius, 0.3, 1.0) for end in ends], axis=0)
     return Stamp(*trimmed(filled * rng.uniform(720, 940), filled > 0.3), np.ones(3), np.zeros(3), label=None)
+
+
+def synthetic_band(rng: np.random.Generator) -> Stamp:
+    """A decoy: a thin, wavy sheet, like a scar or a plate of collapsed lung."""
+    points = _points(16, 1.0)
+    taper = (1 - (points**2 @ (1 / rng.uniform(8, 16, 3) ** 2))).clip(0, 1)
+    height = points @ direction(rng) + 1.5 * _texture(rng, taper.shape, 5)
+    filled = (rng.uniform(0.7, 1.6) * taper**0.5 - np.abs(height) + 0.5).clip(0, 1) * (4 * taper).clip(0, 1)
+    return Stamp(*trimmed(filled * rng.uniform(400, 900), filled > 0.3), np.ones(3), np.zeros(3), label=None)
+
+
+def gas_pocket(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    """A mask of gas around lumps, as in the bowel, that fills much of `shape`."""
+    grain = rng.uniform(1.5, 4)
+    lumps = _texture(rng, tuple(side // 2 + 1 for side in shape), grain).repeat(2, 0).repeat(2, 1).repeat(2, 2)
+    x, y, z = (np.linspace(-1, 1, side, dtype=np.float32) ** 2 for side in shape)
+    reach = x[:, None, None] + y[:, None] + z
+    return (reach < 1) & (lumps[tuple(map(slice, shape))] + 2 * reach < rng.uniform(0.8, 2))
 
 
 def _points(half_mm: float, step: float) -> np.ndarray:

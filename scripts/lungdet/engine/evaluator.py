@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from ignite.engine import Engine
@@ -89,13 +90,17 @@ class DetectionEvaluator(SupervisedEvaluator):
     ) -> None:
         device = choose_device(settings.device)
         self.settings, self.window, self.labelled = settings, window, labelled
-        self.precision = choose_precision(settings, device)
         self.done: dict[str, Result] = {}
         handlers = [handler for handler in val_handlers if handler is not None]
         super().__init__(
             device, val_data_loader, network.to(device), inferer=inferer, val_handlers=handlers, decollate=False
         )
         self.logger.setLevel(logging.CRITICAL)  # Ignite would log each error once more
+
+    @cached_property
+    def precision(self) -> str:
+        """Chosen on first use, as in training the trainer sets it."""
+        return choose_precision(self.settings, self.state.device)
 
     @property
     def cases(self) -> list[Case]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from lungdet.data.cache import ScanCache
-from lungdet.data.checks import box_problems, overlap_problems, require_labels_fit
+from lungdet.data.checks import box_problems, empty_box_problems, overlap_problems, require_labels_fit
 from lungdet.data.split import fold, hold_out
 from lungdet.data.study import Study, cases_from_entries, save_data_list
 from lungdet.engine import ranks
@@ -54,7 +54,8 @@ def usable(cases: Sequence[Case], settings: Settings, recipe: Recipe) -> list[Ca
     for case in cases:
         try:
             prepared = cache.load(case.source)
-            events = [*prepared.scan.events, *box_problems(case, prepared.original_shape, prepared.original_affine)]
+            misfits = box_problems(case, prepared.original_shape, prepared.original_affine)
+            events = [*prepared.scan.events, *(misfits or empty_box_problems(case, prepared.scan))]
         except WriteError:
             raise
         except LungdetError as error:

@@ -70,4 +70,6 @@ def make_plan(settings: Settings, recipe: Recipe) -> Plan:
         plan = replace(plan, insertion=True)
     given = {key.name: value for key in fields(Plan) if (value := getattr(settings, key.name, None)) is not None}
     plan = replace(plan, **given)
-    return replace(plan, patch_size=tuple(recipe.padded(plan.patch_size)))
+    x, y, z = recipe.padded(plan.patch_size)
+    # On a CPU, oneDNN's bf16 weight gradient is garbage for a map that is two cells long in its first axis.
+    return replace(plan, patch_size=(max(x, 3 * recipe.multiple[0]), y, z))

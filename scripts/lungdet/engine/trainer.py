@@ -124,10 +124,11 @@ class DetectionTrainer(SupervisedTrainer):
         # Even a NaN loss goes backward: the other ranks are waiting for this one's gradients.
         self.scaler.scale(output["loss"]).backward()
         self.scaler.unscale_(self.optimizer)
-        output["gradient_norm"] = nn.utils.clip_grad_norm_(self.network.parameters(), self.settings.max_gradient_norm)
+        gradients = [parameter.grad for parameter in self.network.parameters() if parameter.grad is not None]
+        output["gradient_norm"] = nn.utils.get_total_norm(gradients)
         self.fire_event(IterationEvents.BACKWARD_COMPLETED)
         if output["skipped"] is None:
-            self._step()
+            self._step(output["gradient_norm"])
         self.fire_event(IterationEvents.MODEL_COMPLETED)
         return output
 
@@ -138,7 +139,9 @@ class DetectionTrainer(SupervisedTrainer):
                 norm.eval()
 
     @torch.no_grad()
-    def _step(self) -> None:
+    def _step(self, gradient_norm: Tensor) -> None:
+        # No earlier: clipping by a NaN norm would hide which layer the NaN came from.
+        nn.utils.clip_grads_with_norm_(self.network.parameters(), self.settings.max_gradient_norm, gradient_norm)
         schedule, budget = self.schedule, self.settings.max_minutes
         schedule.steps += 1
         by_steps = schedule.steps / (self.state.max_epochs * self.state.epoch_length)

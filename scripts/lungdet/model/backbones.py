@@ -5,12 +5,12 @@ from collections import OrderedDict
 from monai.networks.blocks.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool
 from monai.networks.nets.resnet import ResNet
 from torch import Tensor, nn
+from torch.nn.functional import interpolate
 
 
-def _unit(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Conv3d(inputs, outputs, 3, stride, padding=1, bias=False), nn.BatchNorm3d(outputs), nn.ReLU6(inplace=True)
-    )
+def _unit(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> nn.Sequential:
+    conv = nn.Conv3d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm3d(outputs), nn.ReLU6(inplace=True))
 
 
 class _Residual(nn.Module):
@@ -25,23 +25,26 @@ class _Residual(nn.Module):
 class CompactFeatures(nn.Module):
     """Features at strides 4 and 8.
 
-    Every unit ends in ReLU6, so no convolution in the body sees a value over 12, whatever the weights. In evaluation
-    BatchNorm is a fixed scale and shift, so a feature depends on nothing but the voxels near it.
+    Every unit ends in ReLU6, so no convolution sees a value over 18, whatever the weights. In evaluation BatchNorm
+    is a fixed scale and shift, so a feature depends on nothing but the voxels near it. The pyramid is normalised
+    too: MONAI's is not, and under AdamW it grows until the heads saturate.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.channels = 32
-        fine = nn.Sequential(_unit(1, 16, 2), _unit(16, 16), _unit(16, 32, 2), _Residual(32))
-        coarse = nn.Sequential(_unit(32, 64, 2), _Residual(64))
+        self.channels = 48
+        fine = nn.Sequential(_unit(1, 16, 2), _unit(16, 16), _unit(16, 48, 2), _Residual(48))
+        coarse = nn.Sequential(_unit(48, 96, 2), _Residual(96))
         self.body = nn.ModuleDict({"fine": fine, "coarse": coarse})
-        self.fpn = FeaturePyramidNetwork(3, [32, 64], self.channels)
-        self.bound = nn.Hardtanh(-16.0, 16.0)
+        self.top_down = _unit(96, 48, kernel=1)
+        self.fine_level = nn.Sequential(_unit(48, 48), _unit(48, self.channels))
+        self.coarse_level = _unit(96, self.channels)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         fine = self.body["fine"](images)
-        levels = self.fpn({"fine": fine, "coarse": self.body["coarse"](fine)})
-        return [self.bound(level) for level in levels.values()]
+        coarse = self.body["coarse"](fine)
+        merged = fine + interpolate(self.top_down(coarse), scale_factor=2.0)
+        return [self.fine_level(merged), self.coarse_level(coarse)]
 
 
 class ResNet50Features(nn.Module):

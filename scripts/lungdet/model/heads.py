@@ -26,7 +26,7 @@ def zoo_tower(channels: int) -> nn.Sequential:
 
 
 def compact_tower(channels: int) -> nn.Sequential:
-    return nn.Sequential(nn.Conv3d(channels, channels, 3, padding=1), nn.ReLU6(inplace=True))
+    return nn.Sequential(nn.Conv3d(channels, channels, 1), nn.ReLU6(inplace=True))
 
 
 class ClassificationHead(nn.Module):

@@ -8,8 +8,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from lungdet.errors import LungdetError
 from lungdet.files import write_bytes
@@ -33,7 +35,8 @@ def with_recipe(state: dict[str, Tensor], recipe: Recipe) -> dict[str, Tensor]:
 def save_tensors(path: Path, content: dict[str, Any]) -> None:
     # Through memory, because torch.save turns a full disk into an error that names neither disk nor file.
     buffer = io.BytesIO()
-    torch.save(content, buffer)
+    # One NumPy scalar would make the whole file unreadable with weights_only.
+    torch.save(tree_map_only(np.generic, np.generic.item, content), buffer)
     write_bytes(path, buffer.getvalue())
 
 

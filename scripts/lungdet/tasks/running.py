@@ -37,6 +37,8 @@ def check_keys(task: str, settings: Settings, given: Collection[str]) -> None:
         )
     if unused:
         log.warning("%s does not use %s.", task, ", ".join(unused))
+    if task != "score" and not 0 <= (settings.threshold or 0) <= 1:  # another tool's scores may be logits
+        raise LungdetError(f"threshold is {settings.threshold}, but scores lie between 0 and 1. Give one of those.")
     if "sr" in settings.export and not find_spec("highdicom"):
         raise LungdetError("--export sr needs highdicom. Install it with `pip install highdicom`.")
     if "sr" in settings.export and settings.pseudonyms:

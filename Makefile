@@ -1,0 +1,39 @@
+# Set PYTHON to use an environment of your own. Nothing is installed then, so that works offline.
+VENV := .venv/bin/python
+PYTHON ?= $(VENV)
+needs = $(if $(filter $(VENV),$(PYTHON)),.venv/$(1))
+DATA ?= ../shared/data
+
+.PHONY: demo test lint gpu-check monai-label-check
+
+demo: $(call needs,has-runtime)
+	$(PYTHON) -m lungdet demo
+
+test: lint
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n 2 --dist loadfile
+
+lint: $(call needs,has-tests)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+gpu-check: $(call needs,has-tests)
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
+	$(PYTHON) -m pytest -k cuda tests/ops tests/engine/test_on_gpu.py
+	$(PYTHON) -m benchmarks.ops --device cuda
+	$(PYTHON) -m benchmarks.speed $(DATA) --device cuda
+
+# MONAI Label pins much that its bundle task never imports, so it goes into a folder of its own without its pins.
+monai-label-check: $(call needs,has-tests)
+	$(PYTHON) -m pip install --quiet --upgrade --no-deps --target .venv-label -r tests/hosts/monai-label.txt
+	PYTHONPATH=.venv-label $(PYTHON) -m pytest tests/hosts/check_monai_label.py
+
+.venv/has-runtime: pyproject.toml
+	test -x $(VENV) || python3 -m venv .venv
+	$(VENV) -m pip install --quiet --editable .
+	touch $@
+
+.venv/has-tests: pyproject.toml
+	test -x $(VENV) || python3 -m venv .venv
+	$(VENV) -m pip install --quiet --editable ".[test]"
+	touch $@ .venv/has-runtime

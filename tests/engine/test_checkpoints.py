@@ -1,0 +1,61 @@
+import signal
+
+import pytest
+import torch
+
+from benchmarks.sabotage import overlay
+from lungdet.model.weights import load_network
+from tests.running import SHIPPED, identical, run, run_apart
+
+# Every part that has state: mining, validation, the weight average, frozen statistics.
+WHOLE = {"epochs": 3, "val_interval": 1, "mining_interval": 1, "checkpoint_minutes": 0}
+
+
+def ending(folder):
+    checkpoint = torch.load(folder / "models/checkpoint.pt")
+    del checkpoint["seconds"], checkpoint["handlers"]["BestWeightsHandler"]["written"]
+    return checkpoint, torch.load(folder / "models/model.pt")
+
+
+@pytest.mark.parametrize(
+    ("fault", "step", "status", "keys"),
+    [
+        ("SIGKILL", 7, -signal.SIGKILL, {}),
+        ("SIGKILL", 11, -signal.SIGKILL, {"checkpoint_minutes": 5, "train#dataloader#num_workers": 1}),
+        ("SIGKILL", 10, -signal.SIGKILL, {"precision": "fp16", "patch_size": [16] * 3, "val_share": 0, "epochs": 4}),
+        ("SIGTERM", 6, 1, {"checkpoint_minutes": 5}),
+        ("SIGTERM", 8, 1, {}),
+        ("full_disk", 6, 1, {}),
+    ],
+)
+def test_a_resumed_run_ends_exactly_as_an_unbroken_one(tiny, tmp_path, capfd, fault, step, status, keys):
+    keys = tiny | WHOLE | keys
+    if keys["precision"] == "fp16":
+        keys["mining_interval"] = 0  # a whole scan takes minutes in fp16 on a CPU
+    assert run_apart("train", keys, bundle_root=str(tmp_path / "unbroken")) == 0
+    assert run_apart("train", keys, preset=overlay(tmp_path, fault, [step])) == status
+    saved = torch.load(tmp_path / "models/checkpoint.pt")["iteration"]
+    assert saved == (step if fault == "SIGTERM" else 8 if keys["checkpoint_minutes"] else step - 1)
+    assert run_apart("train", keys, resume=True) == 0
+    assert identical(ending(tmp_path), ending(tmp_path / "unbroken"))
+    assert not list(tmp_path.glob("models/*.[0-9].pt"))
+
+
+def test_weights_and_checkpoints_of_other_runs_are_kept(tiny, tmp_path):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/model.pt").write_bytes(SHIPPED.read_bytes())
+    (tmp_path / "models/checkpoint.pt").write_bytes(b"a week of work")
+    run("train", tiny, val_interval=1)
+    assert (tmp_path / "models/model.1.pt").read_bytes() == SHIPPED.read_bytes()
+    assert (tmp_path / "models/checkpoint.1.pt").read_bytes() == b"a week of work"
+    assert len(list(tmp_path.glob("models/*.pt"))) == 4
+    assert "is kept as model.1.pt" in (tmp_path / "eval/lungdet.log").read_text()
+
+
+def test_a_finished_run_can_be_extended_but_not_with_other_keys(tiny, tmp_path):
+    run("train", tiny)
+    with pytest.raises(SystemExit, match="a run with other seed"):
+        run("train", tiny, resume=True, seed=1)
+    run("train", tiny, resume=True, epochs=3)
+    assert torch.load(tmp_path / "models/checkpoint.pt")["learnt"]["steps"] == 12
+    assert load_network(tmp_path / "models/checkpoint.pt").recipe.architecture == "compact"
