@@ -23,10 +23,13 @@ gpu-check: $(call needs,has-tests)
 	$(PYTHON) -m benchmarks.ops --device cuda
 	$(PYTHON) -m benchmarks.speed $(DATA) --device cuda
 
-# MONAI Label pins much that its bundle task never imports, so it goes into a folder of its own without its pins.
-monai-label-check: $(call needs,has-tests)
-	$(PYTHON) -m pip install --quiet --upgrade --no-deps --target .venv-label -r tests/hosts/monai-label.txt
+monai-label-check: $(call needs,has-tests) .venv-label/monailabel
 	PYTHONPATH=.venv-label $(PYTHON) -m pytest tests/hosts/check_monai_label.py
+
+# MONAI Label requires gigabytes that its bundle task never imports, so it gets a folder with only what it does.
+.venv-label/monailabel:
+	$(PYTHON) -m pip install --quiet --target .venv-label expiring_dict itk-io pydantic-settings pynrrd scikit-image shapely
+	$(PYTHON) -m pip install --quiet --target .venv-label --no-deps monailabel==0.8.5
 
 .venv/has-runtime: pyproject.toml
 	test -x $(VENV) || python3 -m venv .venv

@@ -1,6 +1,6 @@
 """Time the scoring of DeepLung's LUNA16 marks, with intervals, and of ten times as many.
 
-    python benchmarks/scoring.py ../shared/data/luna16
+    python -m benchmarks.scoring ../shared/data/luna16
 
 Only 100 marks a scan count, so the larger set is ten copies of every scan. Each copy's scores are nudged, which gives
 the curve ten times the points too. The time covers reading, scoring and writing every file, but not imports.

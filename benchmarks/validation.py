@@ -53,7 +53,8 @@ def main(data, weights=None, list=False, store_threshold=None, **keys):
     if list:
         for score, what, scan_id, centre in sorted(notes, key=lambda note: -note[0]):
             print(f"{score:.3f} {what} in {scan_id} at {centre.round().tolist()}")
-    print(f"{len(hits)} nodules, {len(marks)} scans\n\n| False positives a scan | Sensitivity | 95% interval |\n|---|---|---|")
+    print(f"{len(hits)} nodules, {len(marks)} scans\n")
+    print("| False positives a scan | Sensitivity | 95% interval |\n|---|---|---|")
     for row in zip([*(f"{rate:g}" for rate in RATES), "Mean"], [*curve, curve.mean()], low, high, strict=True):
         print("| {} | {:.3f} | {:.2f} to {:.2f} |".format(*row))
 
@@ -63,7 +64,7 @@ def main(data, weights=None, list=False, store_threshold=None, **keys):
         network = load_network(Path(weights))
         recipe = replace(network.recipe, threshold=threshold)
         save_tensors(Path(store_threshold), with_recipe(network.state_dict(), recipe))
-        print(f"\nThreshold {threshold}: {(hits >= threshold).sum()} nodules, {(false_positives >= threshold).sum()} false")
+        print(f"\nAt {threshold}: {(hits >= threshold).sum()} nodules, {(false_positives >= threshold).sum()} false")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 # How models/model.pt was trained. Give it the scans, their excluded findings and --library; see models/README.md.
-epochs: 80
+epochs: 70
 steps_per_epoch: 200
 val_share: 0         # all six scans are needed for their vessels and hila
-mining_interval: 3
+mining_interval: 2
 average_decay: 0.999

@@ -7,8 +7,8 @@ from typing import Any
 
 import nibabel
 import numpy as np
-from monai.data import MetaTensor
 from numpy.typing import ArrayLike
+from torch import Tensor
 
 from lungdet.data.discovery import find_scans
 from lungdet.data.geometry import RAS_TO_LPS
@@ -70,8 +70,8 @@ def _unpacked(image: Any) -> tuple[np.ndarray, np.ndarray]:
 
     if isinstance(image, nibabel.spatialimages.SpatialImage):
         return np.asanyarray(image.dataobj), RAS_TO_LPS @ image.affine
-    if isinstance(image, MetaTensor):
-        values, affine = image.numpy(), image.affine.numpy()
+    if isinstance(image, Tensor) and hasattr(image, "meta"):  # MONAI's MetaTensor, without importing MONAI
+        values, affine = image.numpy(), image.meta["affine"].numpy()
         in_lps = image.meta.get("space") == "LPS"
         return values[0] if values.ndim == 4 and len(values) == 1 else values, affine if in_lps else RAS_TO_LPS @ affine
     if isinstance(image, SimpleITK.Image) and image.GetDimension() == 3:

@@ -1,4 +1,4 @@
-"""The `lungdet` command. It imports torch only for the tasks that need it."""
+"""The `lungdet` command. It imports torch and MONAI, which take seconds, only where they are needed."""
 
 import logging.config
 import sys
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lungdet import __version__
-from lungdet.errors import LungdetError, suggest
+from lungdet.errors import LungdetError, exit_on_error, suggest
 from lungdet.settings import BUNDLE, KEYS, Settings
 
 CONFIGS = BUNDLE / "configs"
@@ -31,9 +31,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     if words == ["--version"]:
         print(__version__)
         return
-    logging.config.fileConfig(CONFIGS / "logging.conf", disable_existing_loggers=False)
-    from lungdet.tasks.running import exit_on_error
-
     with exit_on_error():
         if task is None:
             raise LungdetError(
@@ -42,7 +39,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         run(task, _keys(words[1:]))
 
 
+@exit_on_error()
 def run(task: str, keys: dict[str, Any]) -> None:
+    logging.config.fileConfig(CONFIGS / "logging.conf", disable_existing_loggers=False)
     keys = dict(keys)
     if task == "demo":
         from lungdet.tasks.demo import demo
@@ -51,17 +50,30 @@ def run(task: str, keys: dict[str, Any]) -> None:
         return
     presets = [_preset(name) for name in str(keys.pop("preset", "")).split(",") if name]
     plain = {name: value for name, value in keys.items() if "#" not in name and not str(value).startswith(("$", "@"))}
-    if task not in _FILES:
-        from lungdet.tasks.running import check_keys, run_without_model
-
-        check_keys(task, settings := Settings.of(keys), keys)
-        run_without_model(task, settings)
+    if task not in _FILES or (task == "detect" and len(plain) == len(keys) and not presets):
+        _run_directly(task, keys)
         return
     if not presets:  # a preset may define keys of its own
         Settings.of(plain)  # refuses a bad key without the wait for MONAI's import
+    _run_configs(task, [str(CONFIGS / name) for name in _FILES[task]] + presets, keys)
+
+
+def _run_directly(task: str, keys: dict[str, Any]) -> None:
+    from lungdet.tasks.running import check_keys, on_every_rank, run_without_model
+
+    check_keys(task, settings := Settings.of(keys), keys)
+    if task != "detect":
+        run_without_model(task, settings)
+        return
+    from lungdet.tasks.detect import detect, plain_cohort
+
+    with on_every_rank(task, settings):
+        detect(plain_cohort(settings))
+
+
+def _run_configs(task: str, files: list[str], keys: dict[str, Any]) -> None:
     from monai.bundle import ConfigWorkflow
 
-    files = [str(CONFIGS / name) for name in _FILES[task]] + presets
     try:
         workflow = ConfigWorkflow(files, workflow_type="infer" if task == "detect" else "train", **keys)
     except KeyError as error:

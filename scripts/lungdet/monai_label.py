@@ -24,7 +24,7 @@ def preprocessing(settings: Settings, network: RetinaNet) -> Compose:
         for event in volume.events:
             if event.status == "degenerate":
                 raise LungdetError(event.message)
-        return {**data, "image": MetaTensor(volume.image[None], affine=volume.affine, meta={"space": "LPS"})}
+        return {**data, "image": MetaTensor(volume.image[None], torch.tensor(volume.affine), meta={"space": "LPS"})}
 
     return Compose([load])
 

@@ -46,7 +46,7 @@ class Settings:
     output_filename: str = key("detections.json", DETECTING, "The name of the JSON file of detections")
     export: tuple[Literal["slicer", "sr"], ...] = key((), DETECTING, "Also write 3D Slicer markups or DICOM reports")
     pseudonyms: Path | None = key(None, DETECTING, "Replace ids and paths by pseudonyms, and keep the key in this file")
-    weights: str | None = key(None, MODEL, "A weights file, or zoo", shown="none for training, else model.pt")
+    weights: str | None = key(None, MODEL, "A weights file, shipped or zoo", shown="none for training, else model.pt")
     anchor_offset: bool | None = key(None, MODEL, "True for weights trained with MONAI 1.6's shifted anchors",
                                      shown="as the weights say")
     threshold: float | None = key(None, (*DETECTING, "score"), "The operating threshold", shown="the weights'")

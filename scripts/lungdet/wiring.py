@@ -6,10 +6,8 @@ every config a list of all keys, these functions find the parser that is calling
 
 import copy
 import inspect
-import logging
 import re
 import sys
-from contextlib import nullcontext
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,15 +16,14 @@ from fire.parser import DefaultParseValue
 from monai.bundle import ConfigParser, ConfigWorkflow
 
 from lungdet.engine import ranks
-from lungdet.engine.precision import choose_device
-from lungdet.errors import LungdetError, suggest
+from lungdet.errors import LungdetError, exit_on_error, suggest
 from lungdet.model.network import RetinaNet
 from lungdet.model.weights import load_network
 from lungdet.output.folder import RESULTS, clear
 from lungdet.settings import BUNDLE, KEYS, Settings, is_text
 from lungdet.tasks.detect import detect
 from lungdet.tasks.networks import starting_network, trained_network
-from lungdet.tasks.running import check_keys, exit_on_error, run_without_model, workspace
+from lungdet.tasks.running import check_keys, on_every_rank, run_without_model
 from lungdet.tasks.train import cross_validate, train
 
 T = TypeVar("T")
@@ -42,7 +39,7 @@ _READ_FROM_OUTSIDE = {
 def read_settings() -> Settings:
     """The keys of the config that is being resolved."""
     parser = _parser()
-    values = {name: parser.get_parsed_content(name) for name in KEYS if name in parser.config}
+    values = {name: parser.get_parsed_content(name) for name in KEYS if name in parser.get()}
     return Settings.of(values | _as_typed(values))
 
 
@@ -68,26 +65,18 @@ def run(task: str) -> None:
     with exit_on_error():
         _refuse_unknown_ids(parser)
         settings = _build(parser, "settings")
-        check_keys(task, settings, [name for name in KEYS if name in parser.config])
+        check_keys(task, settings, [name for name in KEYS if name in parser.get()])
         if task == "score":
             run_without_model(task, settings)
             return
-        with ranks.joined(choose_device(settings.device), settings.rank_timeout_minutes):
-            if not ranks.writes():
-                logging.getLogger("lungdet").setLevel(logging.ERROR)
-            if settings.pseudonyms:  # the readers name the files that they pass over
-                logging.getLogger("lungdet.data").setLevel(logging.ERROR)
-            with workspace(task, settings) if ranks.writes() else nullcontext():
-                _run_with_model(task, parser, settings)
+        with on_every_rank(task, settings):
+            if task == "train":
+                _train(parser, settings)
+            else:
+                detect(_build(parser, "evaluator" if task == "detect" else "validate#evaluator"))
 
 
-def _run_with_model(task: str, parser: ConfigParser, settings: Settings) -> None:
-    if task != "train":
-        evaluator = _build(parser, "evaluator" if task == "detect" else "validate#evaluator")
-        if ranks.writes():
-            clear(settings.outputs, [*RESULTS, settings.output_filename])
-        detect(evaluator)
-        return
+def _train(parser: ConfigParser, settings: Settings) -> None:
     for part in ("network", "study"):  # these refuse bad input before anything is moved
         _build(parser, part)
     if ranks.writes():
@@ -114,7 +103,7 @@ def _build(parser: ConfigParser, part: str) -> Any:
 
 
 def _refuse_unknown_ids(parser: ConfigParser) -> None:
-    config = {name: value for name, value in parser.config.items() if name != "_meta_"}
+    config = {name: value for name, value in parser.get().items() if name != "_meta_"}
     referred = {name.replace("::", "#") for name in re.findall(r"[@%]([\w#:]+)", repr(config))}
     known = {*KEYS, *_READ_FROM_OUTSIDE, *referred, *(name.split("#")[0] for name in referred)}
     nested = [f"{section}#{name}" for section in ("train", "validate") for name in config.get(section, ())]

@@ -175,7 +175,9 @@ def test_mined_negatives_are_never_labelled_nodules(tiny):
 def test_bf16_gradients_are_right_at_the_smallest_patch(tiny):
     gradients = []
     for precision in ("fp32", "bf16"):
-        trainer = build_trainer(tiny, patch_size=[16] * 3, precision=precision, epochs=1, steps_per_epoch=1, val_share=0)
+        trainer = build_trainer(
+            tiny, patch_size=[16] * 3, precision=precision, epochs=1, steps_per_epoch=1, val_share=0
+        )
         trainer.run()
         gradients.append(torch.cat([parameter.grad.flatten() for parameter in trainer.network.parameters()]))
     assert torch.cosine_similarity(*gradients, dim=0) > 0.9

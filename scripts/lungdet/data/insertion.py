@@ -48,12 +48,15 @@ class Inserter:
                 _place(self._nodule(rng), host, noise, rng)
             # Decoys have the same seams as nodules, so that a seam alone predicts nothing.
             kind = rng.random()
-            decoy = synthetic_vessel(rng) if kind < 0.25 else synthetic_band(rng) if kind < 0.4 else _parenchyma(host, rng)
+            decoy = (
+                synthetic_vessel(rng) if kind < 0.25 else synthetic_band(rng) if kind < 0.4 else _parenchyma(host, rng)
+            )
             if decoy is not None:
                 _place(decoy, host, noise, rng)
         # A few chests show too little bowel and skin to teach that a lump in plain air is no nodule.
-        if rng.random() < 0.4 and len(gas := _carve_gas(host, rng)):
-            _place(replace(self._nodule(rng), label=None), replace(host, lung_voxels=gas), 10.0, rng)
+        for find_air in (_room_air, _carve_gas):
+            if rng.random() < 0.4 and len(air := find_air(host, rng)):
+                _place(replace(self._nodule(rng), label=None), replace(host, lung_voxels=air), 10.0, rng)
 
     def _nodule(self, rng: np.random.Generator) -> Stamp:
         if rng.random() >= self.real_share:
@@ -67,6 +70,8 @@ class Inserter:
 
 def _place(stamp: Stamp, host: Host, noise: float, rng: np.random.Generator) -> None:
     scale = rng.uniform(0.85, 1.3) * np.exp(rng.normal(0, 0.1, 3))
+    if stamp.label is not None and 7 < stamp.diameter_mm < 16 and rng.random() < 0.12:
+        scale *= rng.uniform(1.2, 1.7)  # large tumours are too few
     radius_mm = stamp.diameter_mm * scale.mean() / 2
     on_wall = rng.random() < (0.85 if stamp.wall is not None else 0.15 + radius_mm / 30)
     for _ in range(_ATTEMPTS):
@@ -82,6 +87,11 @@ def _place(stamp: Stamp, host: Host, noise: float, rng: np.random.Generator) -> 
         taken = np.reshape(host.taken, (-1, 6))
         clear = (np.abs(centre - taken[:, :3]) > taken[:, 3:] / 2 + (radius_mm + 3) / host.spacing_mm).any(1).all()
         if clear and paste(stamp, host, centre, turn.as_matrix() * scale, noise, rng):
+            # Real tumours pull in vessels and scars, which a stamp's outline cuts off.
+            for _ in range(rng.integers(1, 4) if radius_mm > 4 and rng.random() < 0.35 else 0):
+                tail = synthetic_vessel(rng) if rng.random() < 0.6 else synthetic_band(rng)
+                root = centre + direction(rng) * 0.6 * radius_mm / host.spacing_mm
+                paste(tail, host, root, np.eye(3) * np.clip(radius_mm / 9, 0.6, 1.4), noise, rng)
             return
 
 
@@ -153,6 +163,14 @@ def _nearest_wall(host: Host, start: np.ndarray, rng: np.random.Generator) -> tu
         return None
     depth, ray = np.argwhere(thick.T)[0]
     return places[ray, depth], rays[ray]
+
+
+def _room_air(host: Host, rng: np.random.Generator) -> np.ndarray:
+    """Some voxels outside the body: amid plain air, and far from the lungs, whose emphysema can be as dark."""
+    places = rng.uniform(6, np.array(host.hu.shape) - 6, (16, 3))
+    plain = (_at(host, places[:, None] + rng.uniform(-5, 5, (12, 3))) < -950).all(1)
+    distances_mm = np.linalg.norm((places[:, None] - host.lung_voxels) * host.spacing_mm, axis=2)
+    return places[plain & (distances_mm.min(1, initial=np.inf) > 20)]
 
 
 def _carve_gas(host: Host, rng: np.random.Generator) -> np.ndarray:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +18,7 @@ from lungdet.data.patches import cut_patch
 from lungdet.data.stamps import Stamp, labelled_stamps, library_stamps
 from lungdet.data.volume import scaled
 from lungdet.engine import ranks
+from lungdet.engine.cohort import as_it_is
 from lungdet.engine.intake import TrainingCases, as_cases, scan_cache, usable
 from lungdet.engine.plan import Plan
 from lungdet.errors import LungdetError, WriteError
@@ -70,7 +70,8 @@ class PatchDataset(Dataset):
     def __getitem__(self, step: int) -> Batch:
         rng = np.random.default_rng([self.settings.seed, self.rank, step])
         patches: list = []
-        scan_ids, events = [], []
+        scan_ids: list[str] = []
+        events: list[Event] = []
         while len(patches) < self.settings.batch_size:
             index, nodule = self._draw_scan(rng)
             case = self.cases[index]
@@ -134,10 +135,6 @@ class _Steps(Sampler[int]):
     def __iter__(self) -> Iterator[int]:
         start = self.done()
         return iter(range(start, (start // self.epoch_length + 1) * self.epoch_length))
-
-
-def as_it_is(item: Any) -> Any:
-    return item
 
 
 class PatchLoader(DataLoader):

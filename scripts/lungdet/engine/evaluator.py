@@ -1,82 +1,23 @@
-"""The Ignite evaluator: every scan gets a result, and no scan ends the run."""
+"""The Ignite evaluator: a cohort that handlers and MONAI's hosts can work with."""
 
 import logging
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Sequence
 from typing import Any
 
 from ignite.engine import Engine
 from monai.engines import IterationEvents, SupervisedEvaluator
-from torch.utils.data import DataLoader, Dataset
 
-from lungdet.data.checks import box_problems
-from lungdet.data.scans import read_scan
 from lungdet.data.volume import Volume
-from lungdet.engine import ranks
-from lungdet.engine.batches import as_it_is
-from lungdet.engine.inferer import infer, prepare
-from lungdet.engine.intake import as_cases, scan_cache
-from lungdet.engine.precision import choose_device, choose_precision
-from lungdet.errors import LungdetError
-from lungdet.model.detector import Detector
+from lungdet.engine.cohort import Cohort, ScanLoader
+from lungdet.engine.inferer import infer
 from lungdet.model.network import RetinaNet
-from lungdet.records import Case, Event, Result
+from lungdet.records import Case, Result
 from lungdet.scoring.evaluation import evaluate
 from lungdet.settings import Settings
 
-log = logging.getLogger(__name__)
 
-
-class ScanDataset(Dataset):
-    """Each item is a volume for the network or, where the scan cannot be read, its result already."""
-
-    def __init__(
-        self, data: Sequence[Case | Mapping], settings: Settings, network: RetinaNet, *, cached: bool = False
-    ) -> None:
-        self.cases = as_cases(data, settings)
-        self.pending = list(self.cases)  # what this rank has yet to do
-        self.recipe, self.crop = network.recipe, settings.crop_to_lungs
-        self.cache = scan_cache(settings, self.recipe) if cached else None
-
-    def __len__(self) -> int:
-        return len(self.pending)
-
-    def __getitem__(self, index: int) -> tuple[Case, Volume | Result]:
-        case = self.pending[index]
-        try:
-            scan = self.cache.load(case.source).scan if self.cache else read_scan(case.source)
-            misfits = box_problems(case, scan.hu.shape, scan.affine) if len(case.nodules) else []
-            scan = replace(scan, events=(*scan.events, *(replace(event, status="ok") for event in misfits)))
-            return case, prepare(scan, self.recipe, crop=self.crop)
-        except Exception as error:
-            return case, _failure(case, "unreadable_scan", error)
-
-
-class ScanLoader(DataLoader):
-    """Reads the next scan in a thread while this one is in the network."""
-
-    dataset: ScanDataset
-
-    def __init__(self, dataset: ScanDataset, num_workers: int = 0) -> None:
-        super().__init__(dataset, batch_size=None, collate_fn=as_it_is, num_workers=num_workers)
-
-    def __iter__(self) -> Iterator[tuple[Case, Volume | Result]]:  # type: ignore[override]
-        items = super().__iter__()
-        with ThreadPoolExecutor(1) as reader:
-            coming = reader.submit(next, items, None)
-            while (item := coming.result()) is not None:
-                coming = reader.submit(next, items, None)
-                yield item
-
-
-class DetectionEvaluator(SupervisedEvaluator):
-    """After `run`, every rank has all `results`, in the dataset's order. Scans that are in `done` are not run."""
-
+class DetectionEvaluator(Cohort, SupervisedEvaluator):
     network: RetinaNet
-    data_loader: ScanLoader
 
     def __init__(
         self,
@@ -88,58 +29,27 @@ class DetectionEvaluator(SupervisedEvaluator):
         inferer: Any = infer,
         val_handlers: Sequence[Any] = (),
     ) -> None:
-        device = choose_device(settings.device)
-        self.settings, self.window, self.labelled = settings, window, labelled
-        self.done: dict[str, Result] = {}
+        Cohort.__init__(self, settings, network, val_data_loader, window, labelled=labelled, inferer=inferer)
         handlers = [handler for handler in val_handlers if handler is not None]
-        super().__init__(
-            device, val_data_loader, network.to(device), inferer=inferer, val_handlers=handlers, decollate=False
+        SupervisedEvaluator.__init__(
+            self, self.device, val_data_loader, network, inferer=inferer, val_handlers=handlers, decollate=False
         )
         self.logger.setLevel(logging.CRITICAL)  # Ignite would log each error once more
 
-    @cached_property
-    def precision(self) -> str:
-        """Chosen on first use, as in training the trainer sets it."""
-        return choose_precision(self.settings, self.state.device)
-
-    @property
-    def cases(self) -> list[Case]:
-        return self.data_loader.dataset.cases
-
-    def new_detector(self) -> Detector:
-        return Detector(self.network, window=self.window, exact=not self.settings.crop_to_lungs)
-
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
-        self.detector = self.new_detector()
-        mine = ranks.share(self.cases)
-        self.data_loader.dataset.pending = [case for case in mine if case.source.scan_id not in self.done]
-        self.state.epoch_length = len(self.data_loader)
-        if self.state.epoch_length:
-            super().run(global_epoch)
-        done = {result.source.scan_id: result for result in ranks.gather([self.done[c.source.scan_id] for c in mine])}
-        self.results, self.done = [done[case.source.scan_id] for case in self.cases], {}
+        self.global_epoch = global_epoch
+        Cohort.run(self)
         if self.labelled and self.cases:
             self.metrics = evaluate(self.results, self.cases, resamples=0).metrics
             figures = {"cpm": self.metrics["cpm"], **self.metrics["coco"]}
             self.state.metrics = {name: value for name, value in figures.items() if value is not None}
 
+    def _run_pending(self) -> None:
+        self.state.epoch_length = len(self.loader)
+        SupervisedEvaluator.run(self, self.global_epoch)
+
     def _iteration(self, engine: Engine, item: tuple[Case, Volume | Result]) -> dict[str, Any]:  # type: ignore[override]
-        (case, volume), start = item, time.monotonic()
-        if isinstance(volume, Result):
-            result, searched = volume, "nothing"
-        else:
-            searched = volume.note
-            try:
-                result = self.inferer(self.detector, case.source, volume, self.precision)
-            except Exception as error:
-                result = _failure(case, "detection_failed", error)
-        self.state.output = {"pred": result, "searched": searched, "seconds": time.monotonic() - start}
+        output = self.state.output = self._examine(*item)
         self.fire_event(IterationEvents.MODEL_COMPLETED)
-        self.done[case.source.scan_id] = self.state.output["pred"]
-        return self.state.output
-
-
-def _failure(case: Case, kind: str, error: Exception) -> Result:
-    message = str(error) if isinstance(error, LungdetError) else f"{type(error).__name__}: {error}"
-    named = message if str(case.source.path) in message else f"{case.source.path}: {message}"
-    return Result(case.source, events=(Event(kind, named, "failed"),))
+        self._keep(output)
+        return output

@@ -180,7 +180,7 @@ class DetectionTrainer(SupervisedTrainer):
 
     def learnt(self) -> dict[str, Any]:
         """A copy of all that a step changes."""
-        parts = {"network": self.network, "average": self.average, "optimizer": self.optimizer}
+        parts: dict[str, Any] = {"network": self.network, "average": self.average, "optimizer": self.optimizer}
         return copy.deepcopy({name: part.state_dict() for name, part in parts.items()}) | asdict(self.schedule)
 
     def restore(self, learnt: dict[str, Any]) -> None:

@@ -1,9 +1,8 @@
 """The two feature extractors: a body, and a feature pyramid on top of it."""
 
 from collections import OrderedDict
+from typing import Any
 
-from monai.networks.blocks.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool
-from monai.networks.nets.resnet import ResNet
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
@@ -51,10 +50,15 @@ class ResNet50Features(nn.Module):
     """The first two stages of ResNet-50 and a pooled third level, under the model zoo's names."""
 
     def __init__(self) -> None:
+        # Imported here to spare `compact` the wait.
+        from monai.networks.blocks.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool
+        from monai.networks.nets.resnet import ResNet
+
         super().__init__()
         self.channels = 256
         # The last two stages are never run, so they are built as small as ResNet allows.
-        resnet = ResNet("bottleneck", [3, 4, 1, 1], [64, 128, 1, 1], n_input_channels=1, conv1_t_stride=(2, 2, 1))
+        stride: Any = (2, 2, 1)  # MONAI annotates it as one number
+        resnet = ResNet("bottleneck", [3, 4, 1, 1], [64, 128, 1, 1], n_input_channels=1, conv1_t_stride=stride)
         used = ("conv1", "bn1", "act", "maxpool", "layer1", "layer2")
         self.body = nn.ModuleDict(OrderedDict((name, getattr(resnet, name)) for name in used))
         self.fpn = FeaturePyramidNetwork(3, [256, 512], self.channels, LastLevelMaxPool(3))

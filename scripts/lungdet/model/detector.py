@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-from monai.inferers import sliding_window_inference
 from torch import Tensor
 from torch.nn.functional import pad
 
 from lungdet.model.network import RetinaNet, folded, nonfinite_entries
-from lungdet.model.vitals import Vitals, box_faults, score_faults
+from lungdet.model.vitals import MIN_SIDE, Vitals, box_faults, score_faults
 from lungdet.model.windows import windows
 from lungdet.ops import AnchorGrid, nms, select_boxes
 from lungdet.records import Event
@@ -80,14 +79,14 @@ class Detector:
                     image_size=tuple(image.shape),
                 )
             )
-        nonfinite = torch.stack([sum(selection.nonfinite for selection in level) for level in chosen]).tolist()
+        nonfinite = torch.stack([torch.stack([s.nonfinite for s in level]).sum() for level in chosen]).tolist()
         boxes, scores, labels = (torch.cat(column).cpu() for column in zip(*map(_best, chosen), strict=True))
 
-        spacing = torch.tensor(self.recipe.spacing_mm)
         sides = boxes[:, 3:] - boxes[:, :3]
         faults = self._nonfinite_faults(nonfinite) or score_faults(vitals)
-        faults += box_faults(sides * spacing, scores, torch.tensor(image.shape) * spacing)
-        boxes, scores, labels = (column[(sides > 0).all(1)].to(self.device) for column in (boxes, scores, labels))
+        faults += box_faults(sides, scores, image.shape, self.recipe.spacing_mm)
+        whole = (sides >= MIN_SIDE).all(1)
+        boxes, scores, labels = (column[whole].to(self.device) for column in (boxes, scores, labels))
         kept = nms(boxes, scores, self.recipe.nms_iou, labels=labels, max_boxes=MAX_DETECTIONS)
         return Detections(boxes[kept].cpu(), scores[kept].cpu(), labels[kept].cpu(), tuple(faults))
 
@@ -98,10 +97,12 @@ class Detector:
             for level, (logits, deltas) in enumerate(maps):
                 grid = self.recipe.grid(level, [s.own_stop for s in spans], [s.own_start for s in spans])
                 first = [(s.own_start - s.start) // step for s, step in zip(spans, grid.stride, strict=True)]
-                own = (0, slice(None), *(slice(low, low + n) for low, n in zip(first, grid.shape, strict=True)))
-                yield _Part(level, grid, logits[own], deltas[own])
+                x, y, z = (slice(low, low + n) for low, n in zip(first, grid.shape, strict=True))
+                yield _Part(level, grid, logits[0, :, x, y, z], deltas[0, :, x, y, z])
 
     def _blended(self, image: Tensor, window: Sequence[int], dtype: torch.dtype) -> Iterator[_Part]:
+        from monai.inferers import sliding_window_inference
+
         def predict(batch: Tensor) -> tuple[Tensor, ...]:
             return tuple(head.float() for level in self._heads(batch, dtype, lazy=False) for head in level)
 

@@ -12,7 +12,8 @@ from lungdet.records import Event
 _MIN_SPREAD = 1e-4  # of the logits over a scan
 _MIN_BEST_LOGIT = -20.0  # a score of 2e-9
 _MAX_FIRING = 0.25  # the share of anchors that score over 0.5; a 30 mm nodule in a 50 mm cube fills 0.11
-_MIN_SIDE_MM, _MAX_SIDE_MM = 0.25, 200.0
+MIN_SIDE = 1.0  # in voxels; thinner boxes are dropped, as in MONAI
+_MAX_SIDE_MM = 200.0
 _RETRAIN = "Use other weights, or train again with a lower --learning_rate."
 
 
@@ -52,12 +53,12 @@ def score_faults(parts: Sequence[Vitals]) -> list[Event]:
     return []
 
 
-def box_faults(sides_mm: Tensor, scores: Tensor, extent_mm: Tensor) -> list[Event]:
+def box_faults(sides: Tensor, scores: Tensor, shape: Sequence[int], spacing_mm: Sequence[float]) -> list[Event]:
     """Collapsed or absurd candidates, where they are the rule or the network is sure of one."""
     kinds = {
-        "collapsed_boxes": ((sides_mm < _MIN_SIDE_MM).any(1), "have no size, or lie outside the scan"),
+        "collapsed_boxes": ((sides < MIN_SIDE).any(1), "have no size, or lie outside the scan"),
         "absurd_boxes": (
-            (sides_mm > _MAX_SIDE_MM).any(1) | (sides_mm >= 0.99 * extent_mm).all(1),
+            (sides * torch.tensor(spacing_mm) > _MAX_SIDE_MM).any(1) | (sides >= 0.99 * torch.tensor(shape)).all(1),
             f"fill the scan, or are over {_MAX_SIDE_MM:.0f} mm long",
         ),
     }

@@ -37,7 +37,7 @@ def evaluate(
     seed: int = 0,
     resamples: int = 1000,
     threshold: float | None = None,
-    trained_on: Collection[str] = (),
+    trained_on: Collection[str] | None = None,
     compare: Sequence[Result] | None = None,
 ) -> Evaluation:
     """Score `results` on the scans that `cases` list.
@@ -60,7 +60,7 @@ def evaluate(
     found = sum(int((m.hits >= 0).sum()) for m in matches)
     nodules = sum(len(case.nodules) for case in cases)
     outcomes = np.bincount(np.concatenate([m.outcomes for m in matches]), minlength=len(Outcome))
-    seen = set(trained_on)
+    seen = set(trained_on or ())
     leaked = [case.source for case in cases if case.source.group in seen]
     metrics = {
         "format_version": FORMAT_VERSION,
@@ -77,7 +77,9 @@ def evaluate(
         "missed": nodules - found,
         "false_positives": int(outcomes[Outcome.FALSE_POSITIVE]),
         "marks": {outcome.name.lower(): int(outcomes[outcome]) for outcome in Outcome},
-        "leakage": {"patients": len({s.group for s in leaked}), "scans": [s.scan_id for s in leaked]} if seen else None,
+        "leakage": {"patients": len({s.group for s in leaked}), "scans": [s.scan_id for s in leaked]}
+        if trained_on is not None
+        else None,
         "operating_point": None if threshold is None else _operating_point(matches, threshold, bootstrap),
         "by_size": _by_size(matches, froc, threshold, bootstrap),
         **_errors(matches),

@@ -6,17 +6,17 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ignite.engine import Events
 from tqdm import tqdm
 
 from lungdet.data.cache import fingerprint
 from lungdet.data.scans import read_scan
 from lungdet.engine import ranks
-from lungdet.engine.evaluator import DetectionEvaluator
+from lungdet.engine.cohort import Cohort, ScanDataset, ScanLoader
 from lungdet.engine.health import HealthLog, health_record
 from lungdet.errors import LungdetError
 from lungdet.files import write_json
 from lungdet.output.exports import write_exports
+from lungdet.output.folder import RESULTS, clear
 from lungdet.output.journal import Journal
 from lungdet.output.pseudonyms import Pseudonyms
 from lungdet.output.report import write_detection_report, write_evaluation_report
@@ -24,38 +24,46 @@ from lungdet.output.results import write_evaluation, write_results
 from lungdet.records import Case, Result, Scan, Source
 from lungdet.scoring.evaluation import evaluate, summary
 from lungdet.settings import Settings
-from lungdet.tasks.networks import provenance
+from lungdet.tasks.inputs import cases_to_detect
+from lungdet.tasks.networks import provenance, trained_network
 
 log = logging.getLogger(__name__)
 
 RUN_FORMAT_VERSION = 1
 
 
-def detect(evaluator: DetectionEvaluator) -> None:
-    settings, recipe = evaluator.settings, evaluator.network.recipe
-    sources = [case.source for case in evaluator.cases]
+def plain_cohort(settings: Settings) -> Cohort:
+    """What configs/inference.json wires together, for a command line that overrides none of its parts."""
+    network = trained_network(settings)
+    loader = ScanLoader(ScanDataset(cases_to_detect(settings), settings, network))
+    return Cohort(settings, network, loader, settings.infer_patch_size, labelled=False)
+
+
+def detect(cohort: Cohort) -> None:
+    settings, recipe = cohort.settings, cohort.network.recipe
+    sources = [case.source for case in cohort.cases]
     names = Pseudonyms(settings.pseudonyms, sources) if settings.pseudonyms else None
-    if names and ranks.writes():
-        names.save()
-    window = evaluator.new_detector().window
-    about = provenance(evaluator.network, evaluator.precision, crop_to_lungs=settings.crop_to_lungs, window=window)
+    if ranks.writes():
+        if names:
+            names.save()
+        clear(settings.outputs, [*RESULTS, settings.output_filename])
+    window = cohort.new_detector().window
+    about = provenance(cohort.network, cohort.precision, crop_to_lungs=settings.crop_to_lungs, window=window)
 
     journal = Journal(settings.outputs / "journal")
-    entries = {case.source.scan_id: _entry_name(case, about) for case in ranks.share(evaluator.cases)}
+    entries = {case.source.scan_id: _entry_name(case, about) for case in ranks.share(cohort.cases)}
     if settings.resume:
         earlier = (journal.load(entries[source.scan_id], source) for source in ranks.share(sources))
         # What failed may have failed for want of memory, or of a disk that is now back.
-        evaluator.done = {r.source.scan_id: r for r in earlier if r is not None and r.status != "failed"}
-        log.info("%d scans were finished before.", len(evaluator.done))
+        cohort.done = {r.source.scan_id: r for r in earlier if r is not None and r.status != "failed"}
+        log.info("%d scans were finished before.", len(cohort.done))
     health = HealthLog(settings.outputs)
 
     with tqdm(
-        total=len(entries), initial=len(evaluator.done), unit="scan", disable=None if ranks.writes() else True
+        total=len(entries), initial=len(cohort.done), unit="scan", disable=None if ranks.writes() else True
     ) as bar:
 
-        @evaluator.on(Events.ITERATION_COMPLETED)
-        def record() -> None:
-            output = evaluator.state.output
+        def record(output: dict[str, Any]) -> None:
             shown = names.result(output["pred"]) if names else output["pred"]
             journal.save(entries[output["pred"].source.scan_id], shown)
             count, scan_id = len(shown.findings), shown.source.scan_id
@@ -66,15 +74,16 @@ def detect(evaluator: DetectionEvaluator) -> None:
                 health.add(event, scan_id=scan_id)
             bar.update()
 
-        evaluator.run()
+        cohort.after_scan = record
+        cohort.run()
 
     threshold = recipe.threshold if settings.threshold is None else settings.threshold
     settings = replace(settings, threshold=threshold, classes=recipe.classes)
     about["settings"] |= {"threshold": threshold, "classes": list(recipe.classes)}
-    results = [names.result(result) for result in evaluator.results] if names else evaluator.results
+    results = [names.result(result) for result in cohort.results] if names else cohort.results
     if ranks.writes():
-        cases = [replace(case, source=result.source) for case, result in zip(evaluator.cases, results, strict=True)]
-        write_outputs(settings, results, cases if evaluator.labelled else None, about, recipe.patients, sources)
+        cases = [replace(case, source=result.source) for case, result in zip(cohort.cases, results, strict=True)]
+        write_outputs(settings, results, cases if cohort.labelled else None, about, recipe.patients or None, sources)
     conclude(results, settings)
 
 
@@ -90,7 +99,7 @@ def write_outputs(
     results: Sequence[Result],
     cases: Sequence[Case] | None,
     about: dict[str, Any],
-    trained_on: Collection[str],
+    trained_on: Collection[str] | None,
     sources: Sequence[Source] = (),
 ) -> None:
     """`sources` are the scans' true places, where the results go under pseudonyms."""

@@ -16,17 +16,29 @@ from lungdet.settings import BUNDLE, Settings
 
 log = logging.getLogger(__name__)
 
-SHIPPED_SHA256 = ""  # by content, because training in a clone puts other weights in its place
+# Known by content, because training in a clone puts other weights in their place.
+SHIPPED_SHA256 = "e44aae08d83c1edae433d60b8fd6a563e285ac76576899044017b796b782f548"
 
 
 def weights_file(settings: Settings) -> Path:
+    if settings.weights == "shipped":
+        return shipped_file()
     if settings.weights:
         return download_zoo_weights() if settings.weights == "zoo" else Path(settings.weights).expanduser()
     own = settings.models / "model.pt"
     # Whoever names a folder, or has begun to train in it, means their own weights.
     if settings.ckpt_dir or own.exists() or (settings.models / "checkpoint.pt").exists():
         return own
-    return BUNDLE / "models" / "model.pt"
+    return shipped_file()
+
+
+def shipped_file() -> Path:
+    """In a clone, training may have moved the shipped weights aside."""
+    folder = BUNDLE / "models"
+    for path in sorted(folder.glob("model*.pt")):
+        if file_sha256(path) == SHIPPED_SHA256:
+            return path
+    raise LungdetError(f"The shipped weights are not in {folder}. Restore model.pt there, or give --weights FILE.")
 
 
 def trained_network(settings: Settings) -> RetinaNet:

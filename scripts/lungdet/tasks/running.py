@@ -1,8 +1,8 @@
-"""What surrounds every task: the check of its keys, its folders and log, and a clean last line on failure."""
+"""What surrounds every task: the check of its keys, its ranks, its folders and its log."""
 
 import logging
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib.util import find_spec
 
 from lungdet.errors import LungdetError
@@ -11,20 +11,6 @@ from lungdet.settings import KEYS, Settings
 from lungdet.tasks import inputs
 
 log = logging.getLogger(__name__)
-
-
-@contextmanager
-def exit_on_error() -> Iterator[None]:
-    """End with the message alone, which MONAI would wrap in tracebacks and errors of its own."""
-    try:
-        yield
-    except Exception as error:
-        cause: BaseException | None = error
-        while cause is not None and not isinstance(cause, LungdetError):
-            cause = cause.__cause__
-        if cause is None:
-            raise
-        raise SystemExit(f"lungdet: error: {' '.join(str(cause).splitlines())}") from None
 
 
 def check_keys(task: str, settings: Settings, given: Collection[str]) -> None:
@@ -58,6 +44,21 @@ def workspace(task: str, settings: Settings) -> Iterator[None]:
             stack.enter_context(claimed(folder))
         stack.enter_context(logged(settings.outputs))
         yield
+
+
+@contextmanager
+def on_every_rank(task: str, settings: Settings) -> Iterator[None]:
+    """For a task with a model: join any other ranks, and leave the folders and the log to the first."""
+    from lungdet.engine import ranks
+    from lungdet.engine.precision import choose_device
+
+    with ranks.joined(choose_device(settings.device), settings.rank_timeout_minutes):
+        if not ranks.writes():
+            logging.getLogger("lungdet").setLevel(logging.ERROR)
+        # The readers name the files that they pass over.
+        logging.getLogger("lungdet.data").setLevel(logging.ERROR if settings.pseudonyms else logging.NOTSET)
+        with workspace(task, settings) if ranks.writes() else nullcontext():
+            yield
 
 
 def run_without_model(task: str, settings: Settings) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from lungdet.engine import ranks
 from lungdet.engine.checkpoints import stopping_gently
-from lungdet.engine.evaluator import DetectionEvaluator, ScanDataset, ScanLoader
+from lungdet.engine.cohort import Cohort, ScanDataset, ScanLoader
 from lungdet.engine.intake import Split
 from lungdet.engine.progress import ProgressHandler
 from lungdet.engine.trainer import DetectionTrainer
@@ -72,7 +72,7 @@ def cross_validate(
         # Not read from the file, which only one rank may be able to see.
         network = ranks.gather([load_network(trainer.settings.models / "model.pt")] if ranks.writes() else [])[0]
         loader = ScanLoader(ScanDataset(split.test, settings, network))
-        evaluator = DetectionEvaluator(settings, network, loader, settings.val_patch_size)
+        evaluator = Cohort(settings, network, loader, settings.val_patch_size)
         evaluator.run()
         cases += split.test
         results += evaluator.results
