@@ -66,7 +66,7 @@ def guards_share(folder):
 
 def main():
     with tempfile.TemporaryDirectory() as name:
-        folder, steps = Path(name), random.Random(0).sample(range(1, 501), 50)
+        folder, steps = Path(name), random.Random(0).sample(range(1, 301), 30)
         poison = ",".join(overlay(folder, fault, steps[n::3]) for n, fault in enumerate(FAULTS))
         runs = {
             "Clean": {},

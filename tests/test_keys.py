@@ -23,6 +23,7 @@ from tests.running import ROOT, python, read_json, run
         ({"device": "cuda:99"}, "does not have"),
         ({"train#dataloader#num_worker": 1}, "num_worker"),
         ({"train#loader#num_workers": 1}, "loader"),
+        ({"data_list_file_path": None}, "no labelled scan to train on"),
         ({"input": "."}, "a key of detect"),
     ],
 )

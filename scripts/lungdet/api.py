@@ -31,7 +31,7 @@ class Model:
         device = choose_device(settings.device)
         network = trained_network(settings).to(device)
         self.classes: tuple[str, ...] = network.recipe.classes
-        self.threshold: float | None = network.recipe.threshold
+        self.threshold: float | None = network.recipe.threshold if settings.threshold is None else settings.threshold
         self._crop, self._precision = settings.crop_to_lungs, choose_precision(settings, device)
         self._detector = Detector(network, window=settings.infer_patch_size, exact=not self._crop)
 

@@ -15,7 +15,7 @@ LABELS = ("check", "train", "evaluate", "score")
 ALL = ("check", *MODEL, "score")
 POSITIVE, SHARE, NOT_NEGATIVE = (1e-30, math.inf), (0, 0.9), (0, math.inf)
 Size = tuple[int, int, int]
-SPLIT_FILE = "split.json"  # in ckpt_dir
+SPLIT_FILE, CHECKPOINT_FILE = "split.json", "checkpoint.pt"  # in ckpt_dir
 _PACKAGE = Path(__file__).resolve().parent
 BUNDLE = _PACKAGE / "bundle" if (_PACKAGE / "bundle").is_dir() else _PACKAGE.parents[1]  # in a wheel, or in a clone
 

@@ -16,12 +16,14 @@ from fire.parser import DefaultParseValue
 from monai.bundle import ConfigParser, ConfigWorkflow
 
 from lungdet.engine import ranks
+from lungdet.engine.trainer import NO_SCANS
 from lungdet.errors import LungdetError, exit_on_error, suggest
 from lungdet.model.network import RetinaNet
 from lungdet.model.weights import load_network
 from lungdet.output.folder import RESULTS, clear
 from lungdet.settings import BUNDLE, KEYS, Settings, is_text
 from lungdet.tasks.detect import detect
+from lungdet.tasks.inputs import require_sound_labels
 from lungdet.tasks.networks import starting_network, trained_network
 from lungdet.tasks.running import check_keys, on_every_rank, run_without_model
 from lungdet.tasks.train import cross_validate, train
@@ -77,8 +79,11 @@ def run(task: str) -> None:
 
 
 def _train(parser: ConfigParser, settings: Settings) -> None:
-    for part in ("network", "study"):  # these refuse bad input before anything is moved
-        _build(parser, part)
+    _build(parser, "network")  # bad input is refused before anything is moved
+    if not _build(parser, "study").training and not _build(parser, "train#dataset#data"):
+        raise LungdetError(NO_SCANS)
+    if settings.folds:
+        require_sound_labels(_build(parser, "study"))
     if ranks.writes():
         clear(settings.outputs, [name for name in RESULTS if name != "health.jsonl" or not settings.resume])
     if not settings.folds:

@@ -21,7 +21,7 @@ def test_no_real_nodule_is_lost_to_the_crop(real_data, real_dicom):
         voxels = to_voxels(boxes, crop.affine)
         assert (voxels[:, :3] > 0).all()
         assert (voxels[:, 3:] < crop.shape).all()
-    assert np.prod(crop.shape) < 0.65 * np.prod(whole.shape)
+    assert np.prod(crop.shape) < 0.5 * np.prod(whole.shape)
 
 
 def test_a_tumour_in_the_wall_is_kept_and_one_airless_lung_stops_the_crop():
@@ -35,8 +35,9 @@ def test_a_tumour_in_the_wall_is_kept_and_one_airless_lung_stops_the_crop():
     assert "no pair of lungs" in to_volume(scan, (2, 2, 2), (-1024, 400), (8, 8, 8), crop=True).note
 
 
-def test_bowel_gas_is_no_place_for_pasting():
+def test_gas_below_the_lungs_is_not_searched_and_gas_beside_them_is_not_pasted_into():
     hu = np.full((60, 60, 80), 40, np.int16)
-    hu[10:50, 10:50, 30:70], hu[20:32, 20:32, 5:17] = -850, -1000
+    hu[5:35, 10:50, 30:70], hu[20:32, 20:32, 5:17], hu[42:54, 20:32, 32:44] = -850, -1000, -1000
     scan = Scan(hu, np.diag([3.0, 3, 3, 1]))
-    assert lung_points(scan)[:, 2].min() < 60 < lung_points(scan, least_share=0.2)[:, 2].min()
+    assert lung_points(scan)[:, 2].min() > 60
+    assert lung_points(scan)[:, 0].max() > 120 > lung_points(scan, least_share=0.2)[:, 0].max()

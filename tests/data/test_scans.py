@@ -164,6 +164,19 @@ def test_a_few_nonfinite_voxels_are_filled_from_their_neighbours():
     json.dumps(scan.events[0].details, allow_nan=False)
 
 
+@pytest.mark.parametrize(("side", "status"), [(8, "recovered"), (9, "degenerate")])
+def test_a_hole_that_could_hide_a_large_nodule_is_degenerate(side, status):
+    hu = np.tile(chest(), (3, 3, 3)).astype(np.float32)
+    hu[10 : 10 + side, 10 : 10 + side, 10 : 10 + side] = np.nan
+    scan = checked_scan(hu, np.eye(4), "a")
+    assert kinds(scan.events) == [("nonfinite_voxels", status)]
+    assert np.isfinite(scan.hu).all()
+
+
+def test_a_spacing_in_centimetres_is_degenerate():
+    assert kinds(checked_scan(chest(), np.diag([0.07, 0.07, 0.25, 1]), "a").events) == [("odd_spacing", "degenerate")]
+
+
 def test_a_lost_slab_is_degenerate():
     hu = chest().astype(np.float32)
     hu[:, :, :3] = np.nan

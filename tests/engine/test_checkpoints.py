@@ -52,10 +52,18 @@ def test_weights_and_checkpoints_of_other_runs_are_kept(tiny, tmp_path):
     assert "is kept as model.1.pt" in (tmp_path / "eval/lungdet.log").read_text()
 
 
+def test_a_run_that_is_resumed_with_a_nearer_end_still_writes_its_weights(tiny, tmp_path):
+    assert run_apart("train", tiny, epochs=50, preset=overlay(tmp_path, "SIGTERM", [10])) == 1
+    run("train", tiny, resume=True)
+    assert (tmp_path / "models/model.pt").exists()
+
+
 def test_a_finished_run_can_be_extended_but_not_with_other_keys(tiny, tmp_path):
     run("train", tiny)
     with pytest.raises(SystemExit, match="a run with other seed"):
         run("train", tiny, resume=True, seed=1)
+    with pytest.raises(SystemExit, match="a run with other starting weights"):
+        run("train", tiny, resume=True, weights=str(SHIPPED))
     run("train", tiny, resume=True, epochs=3)
     assert torch.load(tmp_path / "models/checkpoint.pt")["learnt"]["steps"] == 12
     assert load_network(tmp_path / "models/checkpoint.pt").recipe.architecture == "compact"

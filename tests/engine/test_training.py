@@ -76,6 +76,21 @@ def test_mostly_bad_scans_stop_the_run(tiny, phantoms, tmp_path):
         run("train", tiny, data_list_file_path=edited_list(phantoms, tmp_path, spoil_scans(tmp_path, 3)))
 
 
+def test_mostly_unlabelled_scans_stop_the_run(tiny, phantoms, tmp_path):
+    def mistype(content):
+        for entry in content["training"][:3]:
+            entry["boxes"] = entry.pop("box"), entry.pop("label")
+
+    with pytest.raises(SystemExit, match="Most training scans"):
+        run("train", tiny, data_list_file_path=edited_list(phantoms, tmp_path, mistype))
+
+
+def test_a_run_that_learns_nothing_fails_but_keeps_its_weights(tiny, tmp_path):
+    with pytest.raises(SystemExit, match="finds none of the 4 validation nodules"):
+        run("train", tiny, learning_rate=1e-12, steps_per_epoch=50, batch_size=1, insertion=False)
+    assert (tmp_path / "models/model.pt").exists()
+
+
 def test_labels_in_the_wrong_convention_stop_the_run_with_the_cure(tiny, phantoms, tmp_path):
     def to_ras(content):
         for entry in content["training"]:

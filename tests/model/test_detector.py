@@ -68,6 +68,7 @@ def test_skipping_the_box_head_changes_nothing(network, monkeypatch):
         ("feature_extractor.body.fine.1.1.running_var", torch.nan, "nonfinite_weights"),
         ("feature_extractor.body.fine.1.1.running_var", torch.inf, "nonfinite_weights"),
         ("feature_extractor.body.fine.1.1.running_var", -1.0, "nonfinite_output"),
+        ("feature_extractor.body.fine.0.1.running_var", 1e30, "constant_scores"),
         ("classification_head.cls_logits.weight", 0.0, "constant_scores"),
         ("classification_head.cls_logits.bias", 50.0, "saturated_scores"),
         ("classification_head.cls_logits.bias", -90.0, "saturated_scores"),

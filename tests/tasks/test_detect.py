@@ -12,7 +12,7 @@ from benchmarks.sabotage import started
 from lungdet import cli
 from lungdet.data.phantoms import phantom, save_nifti
 from lungdet.records import Scan
-from tests.data.writing import PATIENT_ID, chest, ct_slices
+from tests.data.writing import PATIENT_ID, chest, ct_slices, write_volume
 from tests.running import SHIPPED, edited_list, events, python, read_csv, read_json, run, run_apart
 
 TUMOUR = (56.2, 86.3, -115.9)  # of LIDC-IDRI-0001
@@ -31,8 +31,9 @@ def test_evaluation_finds_the_phantoms_nodules_and_scoring_its_files_agrees(phan
     assert "shipped weights" in (tmp_path / "eval/lungdet.log").read_text()
     assert "shipped" in (tmp_path / "eval/report.html").read_text()
     predictions = str(tmp_path / "eval/detections.csv")
-    run("score", predictions=predictions, data_list_file_path=str(phantoms), output_dir=str(tmp_path / "again"))
-    assert read_json(tmp_path / "again/metrics.json")["sensitivity"] == metrics["sensitivity"]
+    run("score", predictions=predictions, data_list_file_path=str(phantoms), bundle_root=str(tmp_path))
+    assert read_json(tmp_path / "eval/metrics.json")["sensitivity"] == metrics["sensitivity"]
+    assert read_json(tmp_path / "eval/earlier.1/metrics.json") == metrics
 
 
 def test_the_command_spares_monais_import_and_gives_what_the_config_gives(phantoms, tmp_path):
@@ -126,14 +127,23 @@ def test_with_pseudonyms_no_name_reaches_the_outputs_or_the_terminal(tmp_path, c
     for n, dataset in enumerate(ct_slices(chest())):
         dataset.save_as(folder / str(n), enforce_file_format=True)
     (folder / "Roe-broken.nii").write_bytes(b"no scan")
+    write_volume(folder / "Ann Smith.mhd").with_suffix(".raw").unlink()
     with pytest.raises(SystemExit) as stop:
         detect(tmp_path / "scans", tmp_path / "out", pseudonyms=str(tmp_path / "key.json"), export="slicer")
     files = [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
     texts = [str(stop.value), *capfd.readouterr(), *map(str, files), *(path.read_text() for path in files)]
-    assert not [text[:200] for text in texts for secret in ("Jane", "Roe-", "Müller", PATIENT_ID) if secret in text]
+    assert not [
+        text[:200] for text in texts for secret in ("Jane", "Roe-", "Smith", "Müller", PATIENT_ID) if secret in text
+    ]
     key = {row["pseudonym"]: row["path"] for row in read_json(tmp_path / "key.json")["scans"]}
     assert [row["scan_id"] for row in read_csv(tmp_path / "out/scans.csv")] == list(key)
     assert all("Jane Roe" in path for path in key.values())
+
+
+def test_pseudonyms_are_refused_in_a_folder_that_holds_real_names(tmp_path):
+    detect(scan := write_volume(tmp_path / "a.mha"), tmp_path / "out")
+    with pytest.raises(SystemExit, match="holds real names"):
+        detect(scan, tmp_path / "out", pseudonyms=str(tmp_path / "key.json"))
 
 
 def test_every_format_and_axis_order_of_a_real_scan_gives_the_same_findings(real_dicom, tmp_path):

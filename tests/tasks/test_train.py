@@ -32,7 +32,16 @@ def test_a_spreadsheet_needs_no_list_and_evaluation_takes_the_share_that_was_kep
     run("evaluate", keys, bundle_root=str(tmp_path))
     metrics = read_json(tmp_path / "eval/metrics.json")
     assert (metrics["scans"], metrics["leakage"]["patients"]) == (2, 0)
-    assert len(read_json(tmp_path / "models/split.json")["training"]) == 6
+    split = read_json(tmp_path / "models/split.json")
+    assert len(split["training"]) == 6
+
+    keys |= {"data_list_file_path": None}
+    with pytest.raises(SystemExit, match="a run with other seed"):
+        run("train", tiny | keys, weights=str(SHIPPED), resume=True, seed=1)
+    assert read_json(tmp_path / "models/split.json") == split
+    (tmp_path / "nodules.csv").write_text("\n".join(["File;x;y;z;Diameter", *rows, "mistyped;0;0;0;5"]))
+    with pytest.raises(SystemExit, match="would falsify the figures"):
+        run("train", tiny | keys, folds=2)
 
 
 def test_evaluating_on_training_patients_is_flagged(tiny, phantoms, tmp_path):

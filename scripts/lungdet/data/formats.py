@@ -79,6 +79,8 @@ def _reading(path: Path) -> Iterator[None]:
         raise LungdetError(f"{path} does not fit in memory. Free some, or crop the scan to the chest.") from error
     except Exception as error:  # the libraries raise a dozen types for a damaged file
         cause = (str(error).strip().splitlines() or [type(error).__name__])[-1].strip(" -")
+        if cause.startswith("Reason:"):  # ITK quotes errno, which is often "Success"
+            cause = "its data is incomplete"
         raise LungdetError(
             f"{path} cannot be read ({cause}). It may be damaged or cut short: copy or export it again."
         ) from error

@@ -7,6 +7,7 @@ from lungdet.records import Event
 
 AIR = -1024
 DEGENERATE_SHARE = 0.02  # of voxels lost, above which a result is not whole
+FILL_DEPTH = 4  # voxels from the rim of a hole
 SAMPLE_SIZE = 200_000
 
 
@@ -93,21 +94,22 @@ def _fill_nonfinite(hu: np.ndarray, name: str) -> list[Event]:
     if share > 0.5:
         raise LungdetError(f"{what}. Export the scan again from its original.")
     details = {"voxels": count, "share": share}
-    if share > DEGENERATE_SHARE:
+    if share > DEGENERATE_SHARE or not _fill_inwards(hu, np.argwhere(lost)):
         # Not air but the lowest value, or the repair would make an image that is not CT look like one.
         hu[lost] = hu.min(where=~lost, initial=np.inf)
         message = f"{what}, and a nodule there cannot be found. Export the scan again from its original."
         return [Event("nonfinite_voxels", message, "degenerate", details)]
-    hu[lost] = _mean_of_neighbours(hu, lost)
     return [Event("nonfinite_voxels", f"{what}; they were filled in from their neighbours.", "recovered", details)]
 
 
-def _mean_of_neighbours(hu: np.ndarray, lost: np.ndarray) -> np.ndarray:
-    """For each lost voxel, the mean of the finite ones that share a face with it, or else the lowest value."""
-    voxels = np.argwhere(lost)
-    total, count = np.zeros(len(voxels)), np.zeros(len(voxels))
-    for step in (*np.eye(3, dtype=int), *-np.eye(3, dtype=int)):
-        values = hu[tuple(np.clip(voxels + step, 0, np.array(hu.shape) - 1).T)]
-        total += np.where(np.isfinite(values), values, 0)
-        count += np.isfinite(values)
-    return np.where(count > 0, total / np.maximum(count, 1), hu.min(where=~lost, initial=np.inf))
+def _fill_inwards(hu: np.ndarray, voxels: np.ndarray) -> bool:
+    """Give each lost voxel the mean of its finite neighbours, layer by layer. False if a hole is too deep for that."""
+    for _ in range(FILL_DEPTH):
+        total, count = np.zeros(len(voxels)), np.zeros(len(voxels))
+        for step in (*np.eye(3, dtype=int), *-np.eye(3, dtype=int)):
+            values = hu[tuple(np.clip(voxels + step, 0, np.array(hu.shape) - 1).T)]
+            total += np.where(np.isfinite(values), values, 0)
+            count += np.isfinite(values)
+        hu[tuple(voxels[count > 0].T)] = total[count > 0] / count[count > 0]
+        voxels = voxels[count == 0]
+    return not len(voxels)

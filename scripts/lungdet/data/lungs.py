@@ -20,7 +20,7 @@ _MARGIN_MM = 15.0  # the centre of a 30 mm tumour in the wall
 def lung_points(scan: Scan, *, least_share: float = 0.0) -> np.ndarray:
     """(N, 3) points in LPS mm, `MASK_MM` apart, that fill the air inside the body.
 
-    Pockets under `least_share` of the largest are left out. That drops the bowel, but may drop a collapsed lung.
+    Pockets under `least_share` of the largest are left out. That drops all bowel, but may drop a collapsed lung.
 
     Air is inside the body if its axial slice encloses it. Where the field of view cuts through a lung, that lung
     is open to the outside in some slices; it is recovered as air that is denser than the room's.
@@ -44,7 +44,12 @@ def lung_points(scan: Scan, *, least_share: float = 0.0) -> np.ndarray:
     pockets, _ = ndimage.label(ndimage.binary_opening(inside))
     volumes_ml = np.r_[0, np.bincount(pockets.ravel())[1:]] * MASK_MM**3 / 1000
     large = volumes_ml >= max(_MIN_POCKET_ML, least_share * volumes_ml.max())
-    return transform_points(np.argwhere(large[pockets]), grid.affine)
+    voxels = np.argwhere(large[pockets])
+    if len(voxels):  # a small pocket that lies mostly below both lungs is stomach or bowel
+        owners = pockets[tuple(voxels.T)]
+        base = voxels[volumes_ml[owners] >= 0.2 * volumes_ml.max(), 2].min()
+        voxels = voxels[np.bincount(owners, voxels[:, 2] - base)[owners] >= 0]
+    return transform_points(voxels, grid.affine)
 
 
 def crop_to_lungs(scan: Scan, grid: Grid, multiple: Sequence[int]) -> Grid | None:

@@ -71,4 +71,8 @@ def _checked(image: Image, name: str) -> Scan:
             f"Use a reconstruction of {THICK_SLICE_MM:g} mm or less if there is one."
         )
         events.append(Event("thick_slices", message, "ok", {"thickness_mm": round(thickness, 3)}))
+    extent_mm = float((image.grid.spacing * image.grid.shape).max())
+    if image.grid.spacing.min() <= 0.125 and extent_mm < 60:
+        message = f"{name} is only {extent_mm:.0f} mm across. Its spacing may be in centimetres: correct its header."
+        events.append(Event("odd_spacing", message, "degenerate"))
     return Scan(hu, image.grid.affine, (*image.events, *events))

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,8 +16,9 @@ from lungdet.engine import ranks
 from lungdet.engine.trainer import DetectionTrainer
 from lungdet.errors import LungdetError
 from lungdet.files import keep_aside
-from lungdet.model.network import nonfinite_entries
-from lungdet.model.weights import load_tensors, save_tensors, with_recipe
+from lungdet.model.network import RECIPE_KEY, nonfinite_entries
+from lungdet.model.weights import load_tensors, save_tensors, stored_recipe, with_recipe
+from lungdet.settings import CHECKPOINT_FILE
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +27,7 @@ _stop_requested = threading.Event()
 
 
 @contextmanager
-def stopping_gently() -> Iterator[None]:
+def stopping_gently() -> Iterator[threading.Event]:
     """Within this, SIGTERM and Ctrl-C end training after a checkpoint. A second signal ends it at once."""
     signals = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
 
@@ -35,7 +37,7 @@ def stopping_gently() -> Iterator[None]:
 
     before = {number: signal.signal(number, request) for number in signals}
     try:
-        yield
+        yield _stop_requested
     finally:
         _stop_requested.clear()
         for number, handler in before.items():
@@ -49,7 +51,7 @@ class CheckpointHandler:
     """
 
     def attach(self, trainer: DetectionTrainer) -> None:
-        self.trainer, self.path = trainer, trainer.settings.models / "checkpoint.pt"
+        self.trainer, self.path = trainer, trainer.settings.models / CHECKPOINT_FILE
         self.saved_at, self.owned = time.monotonic(), False
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
@@ -62,12 +64,15 @@ class CheckpointHandler:
         return {type(handler).__name__: handler for handler in self.trainer.handlers if hasattr(handler, "state_dict")}
 
     def _identity(self) -> dict[str, Any]:
-        trainer = self.trainer
+        trainer, cases = self.trainer, self.trainer.data_loader.dataset.cases
         return {
             "architecture": trainer.network.recipe.architecture,
             "seed": trainer.settings.seed,
             "steps in an epoch": trainer.state.epoch_length,
-            "training scans": [case.source.scan_id for case in trainer.data_loader.dataset.cases],
+            "starting weights": trainer.settings.weights is not None,
+            "training scans": [case.source.scan_id for case in cases],
+            # Rounded, as the last bits may differ on another machine.
+            "labels": [[case.nodules.boxes.round(2).tolist(), case.nodules.labels.tolist()] for case in cases],
         }
 
     def _after_step(self) -> None:
@@ -119,6 +124,8 @@ class CheckpointHandler:
                     f"or start a new run from it with --weights {self.path}."
                 )
         trainer.restore(content["learnt"])
+        seen = {*trainer.network.recipe.patients, *stored_recipe(self.path, content["model"][RECIPE_KEY]).patients}
+        trainer.network.recipe = replace(trainer.network.recipe, patients=tuple(sorted(seen)))
         asked, reached = content["precision"]
         if asked == trainer.first_precision:
             trainer.set_precision(reached)

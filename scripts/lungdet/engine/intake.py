@@ -17,7 +17,7 @@ from lungdet.files import keep_aside
 from lungdet.model.network import RetinaNet
 from lungdet.model.recipe import Recipe
 from lungdet.records import Case, Event
-from lungdet.settings import SPLIT_FILE, Settings
+from lungdet.settings import CHECKPOINT_FILE, SPLIT_FILE, Settings
 
 log = logging.getLogger(__name__)
 
@@ -94,14 +94,16 @@ class Split:
     def __init__(self, settings: Settings, network: RetinaNet, study: Study, fold_index: int | None = None) -> None:
         health = HealthLog(settings.outputs)
         pool, self.test = study.training, study.validation
-        if not pool:
-            raise LungdetError("There is no labelled scan to train on. Fill the data list's 'training' section.")
         if fold_index is not None and settings.folds:
             pool, self.test = fold(pool, fold_index, settings.folds, settings.seed)
         elif not study.listed:
             pool, self.test = hold_out(pool, settings.test_share, settings.seed)
         for event in (*study.problems, *overlap_problems(pool, self.test)):
             health.add(event)
+        evaluated = {case.source.scan_id for case in study.validation}
+        lost = [e for e in study.problems if e.kind == "no_labels" and e.details["scan_id"] not in evaluated]
+        if len(lost) > len(study.training):
+            raise LungdetError(f"Most training scans ({len(lost)}) have no usable labels. The first: {lost[0].message}")
         if unknown := sum(case.source.patient is None for case in pool):
             log.warning("%d scans name no patient, so each counts as one. A data list can give 'patient'.", unknown)
 
@@ -110,9 +112,10 @@ class Split:
         for name, cases in (("Training", self.training), ("Validation", self.validation), ("Kept back", self.test)):
             nodules, ids = sum(len(case.nodules) for case in cases), ", ".join(case.source.scan_id for case in cases)
             log.info("%s: %d scans, %d nodules. %s", name, len(cases), nodules, ids)
-        if not study.listed and ranks.writes():
-            path = settings.models / SPLIT_FILE
-            if not settings.resume:
-                keep_aside(path)
+        path = settings.models / SPLIT_FILE
+        # A resume has the split that began it, or is about to be refused.
+        resuming = settings.resume and path.exists() and (settings.models / CHECKPOINT_FILE).exists()
+        if not study.listed and not resuming and ranks.writes():
+            keep_aside(path)
             save_data_list(path, pool, self.test)
             log.info("The split is saved as the data list %s.", path)

@@ -14,7 +14,7 @@ from lungdet.engine.precision import wider
 from lungdet.engine.trainer import DetectionTrainer
 from lungdet.errors import LungdetError
 from lungdet.model.network import nonfinite_entries
-from lungdet.model.vitals import Vitals, score_faults
+from lungdet.model.vitals import Vitals, blindness, score_faults
 from lungdet.records import Event
 
 _CAUSES = ("forward", "statistics", "loss", "gradient")  # in the order in which one leads to the next
@@ -134,7 +134,8 @@ class SkipStepHandler:
         logits = trainer.average.classification_head(features)[0]
         if not logits.isfinite().all():
             return ["the network's output is not finite"]
-        return ["the network's scores are constant or saturated"] if score_faults([Vitals.of(logits)]) else []
+        faults = score_faults([Vitals.of(logits)]) or blindness(trainer.average)
+        return ["the network's scores are constant or saturated"] if faults else []
 
     def _escalate(self, reason: str) -> None:
         trainer = self.trainer

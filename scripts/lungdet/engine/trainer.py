@@ -25,7 +25,10 @@ from lungdet.model.loss import DetectionLoss
 from lungdet.model.network import RetinaNet
 from lungdet.settings import Settings
 
-log = logging.getLogger(__name__)
+NO_SCANS = (
+    "There is no labelled scan to train on. Give --data_list_file_path with a 'training' section, "
+    "or --dataset_dir with --annotations."
+)
 
 
 @dataclass
@@ -92,6 +95,8 @@ class DetectionTrainer(SupervisedTrainer):
             handler.attach(self)
 
     def run(self) -> None:  # type: ignore[override]
+        if not self.data_loader.dataset.cases:
+            raise LungdetError(NO_SCANS)
         self.clock = time.monotonic()
         if self.state.epoch < self.state.max_epochs:
             Workflow.run(self)  # not Trainer.run, which would replace the scaler

@@ -9,7 +9,9 @@ from ignite.engine import Events
 from lungdet.engine import ranks
 from lungdet.engine.evaluator import DetectionEvaluator
 from lungdet.engine.trainer import DetectionTrainer
+from lungdet.errors import LungdetError
 from lungdet.files import keep_aside
+from lungdet.model.detector import SCORE_THRESHOLD
 from lungdet.model.network import nonfinite_entries
 from lungdet.model.weights import file_sha256, save_tensors, with_recipe
 from lungdet.records import Event
@@ -18,6 +20,7 @@ from lungdet.scoring.froc import RATES
 log = logging.getLogger(__name__)
 
 _OPERATING_RATE = 1.0  # false positives a scan
+_TRIAL_STEPS, _TELLING_NODULES = 100, 3  # with fewer of either, finding nothing is only a warning
 
 
 class BestWeightsHandler:
@@ -28,6 +31,7 @@ class BestWeightsHandler:
         self.best: dict[str, Any] = {}  # cpm, epoch, weights
         self.written: str | None = None  # the hash of the model.pt that is this run's own
         self.history: list[dict[str, Any]] = []
+        self.finished = False
 
     def attach(self, trainer: DetectionTrainer) -> None:
         self.trainer, self.path = trainer, trainer.settings.models / "model.pt"
@@ -40,11 +44,29 @@ class BestWeightsHandler:
         vars(self).update(state)
 
     def _after_epoch(self) -> None:
-        trainer = self.trainer
-        if self.validator.cases and (trainer.in_last_epoch or trainer.state.epoch % trainer.settings.val_interval == 0):
+        if self.trainer.in_last_epoch:
+            self._finish()
+        elif self.validator.cases and self.trainer.state.epoch % self.trainer.settings.val_interval == 0:
             self._validate()
-        if not trainer.in_last_epoch:
-            return
+
+    def conclude(self) -> None:
+        """After a run, also one that was resumed at or past its end. Raises if the network has learnt nothing."""
+        if not self.finished:
+            self._finish()
+        nodules, steps = sum(len(case.nodules) for case in self.validator.cases), self.trainer.schedule.steps
+        if nodules and not self.best.get("cpm"):
+            message = (
+                f"After {steps} steps {self.path} finds none of the {nodules} validation nodules, so its empty results "
+                "mean nothing. Train for longer or with another --learning_rate, and run `lungdet check`."
+            )
+            self.trainer.health.add(Event("nothing_learnt", message), step=self.trainer.state.iteration)
+            if steps >= _TRIAL_STEPS and nodules >= _TELLING_NODULES:
+                raise LungdetError(message)
+
+    def _finish(self) -> None:
+        trainer, self.finished = self.trainer, True
+        if self.validator.cases and trainer.state.iteration not in [entry["step"] for entry in self.history]:
+            self._validate()
         if self.best:
             self._write(self.best["weights"])
             log.info("%s holds epoch %d, validation CPM %.3f.", self.path, self.best["epoch"], self.best["cpm"])
@@ -73,10 +95,12 @@ class BestWeightsHandler:
         if trainer.board and cpm is not None:
             trainer.board.add_scalar("validation/cpm", cpm, step)
         if best:
-            recipe = trainer.network.recipe
+            recipe, metrics = trainer.network.recipe, validator.metrics
+            # Short of the rate, the lowest mark would set a threshold as high as the surest nodule's score.
+            reached = metrics["false_positives"] >= _OPERATING_RATE * metrics["scans"]
             recipe = replace(
                 recipe,
-                threshold=validator.metrics["thresholds"][RATES.index(_OPERATING_RATE)],
+                threshold=metrics["thresholds"][RATES.index(_OPERATING_RATE)] if reached else SCORE_THRESHOLD,
                 patients=tuple(sorted({*recipe.patients, *(case.source.group for case in validator.cases)})),
             )
             self.best = {"cpm": cpm, "epoch": epoch, "weights": with_recipe(trainer.average.state_dict(), recipe)}

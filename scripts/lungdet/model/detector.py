@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from lungdet.model.network import RetinaNet, folded, nonfinite_entries
-from lungdet.model.vitals import MIN_SIDE, Vitals, box_faults, score_faults
+from lungdet.model.vitals import MIN_SIDE, Vitals, blindness, box_faults, score_faults
 from lungdet.model.windows import windows
 from lungdet.ops import AnchorGrid, nms, select_boxes
 from lungdet.records import Event
@@ -20,7 +21,7 @@ _QUIET_LOGIT = math.log(SCORE_THRESHOLD / (1 - SCORE_THRESHOLD)) - 0.1  # safely
 # For `compact` the context covers the receptive field, so windows cannot change the result. No context can do that
 # for `resnet50`, whose GroupNorm sees the whole window.
 _HALO = {"compact": (56, 56, 56), "resnet50": (16, 16, 8)}
-_WINDOW = {"compact": (384, 384, 384), "resnet50": (256, 256, 160)}
+_WINDOW = {"compact": (384, 384, 384), "resnet50": (448, 384, 128)}
 _ZOO_WINDOW, _ZOO_OVERLAP = (512, 512, 192), 0.25
 
 
@@ -83,12 +84,16 @@ class Detector:
         boxes, scores, labels = (torch.cat(column).cpu() for column in zip(*map(_best, chosen), strict=True))
 
         sides = boxes[:, 3:] - boxes[:, :3]
-        faults = self._nonfinite_faults(nonfinite) or score_faults(vitals)
+        faults = self._nonfinite_faults(nonfinite) or score_faults(vitals) or list(self._blindness)
         faults += box_faults(sides, scores, image.shape, self.recipe.spacing_mm)
         whole = (sides >= MIN_SIDE).all(1)
         boxes, scores, labels = (column[whole].to(self.device) for column in (boxes, scores, labels))
         kept = nms(boxes, scores, self.recipe.nms_iou, labels=labels, max_boxes=MAX_DETECTIONS)
         return Detections(boxes[kept].cpu(), scores[kept].cpu(), labels[kept].cpu(), tuple(faults))
+
+    @cached_property
+    def _blindness(self) -> list[Event]:
+        return blindness(self.network)
 
     def _tiled(self, image: Tensor, window: Sequence[int], dtype: torch.dtype) -> Iterator[_Part]:
         for spans in windows(image.shape, window, self.recipe.multiple, _HALO[self.recipe.architecture]):

@@ -7,9 +7,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from lungdet.model.network import RetinaNet
 from lungdet.records import Event
 
 _MIN_SPREAD = 1e-4  # of the logits over a scan
+_MIN_RESPONSE = 1e-6  # of the logits, to noise; an untrained `compact` gives about 3e-4
 _MIN_BEST_LOGIT = -20.0  # a score of 2e-9
 _MAX_FIRING = 0.25  # the share of anchors that score over 0.5; a 30 mm nodule in a 50 mm cube fills 0.11
 MIN_SIDE = 1.0  # in voxels; thinner boxes are dropped, as in MONAI
@@ -50,6 +52,17 @@ def score_faults(parts: Sequence[Vitals]) -> list[Event]:
             f"All {anchors} anchors score the same wherever they lie. Check that the scan shows a chest. {_RETRAIN}"
         )
         return [Event("constant_scores", message, "degenerate", {"anchors": anchors})]
+    return []
+
+
+@torch.no_grad()
+def blindness(network: RetinaNet) -> list[Event]:
+    """Whether a network in evaluation mode ignores its input. Its scores would still vary near a scan's edges."""
+    noise = torch.rand([2 * side for side in network.recipe.multiple], generator=torch.Generator().manual_seed(0))
+    images = torch.stack([noise, torch.zeros_like(noise)])[:, None].to(next(network.parameters()).device)
+    first, second = network.classification_head(network.feature_extractor(images)[0])
+    if (first - second).abs().max() < _MIN_RESPONSE:
+        return [Event("constant_scores", f"The network scores noise as it scores air. {_RETRAIN}", "degenerate")]
     return []
 
 

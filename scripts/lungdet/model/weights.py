@@ -58,7 +58,7 @@ def load_network(path: Path, *, anchor_offset: bool | None = None) -> RetinaNet:
     if isinstance(state.get("model"), dict):  # as MONAI's CheckpointSaver writes several objects
         state = state["model"]
     state = {str(name).removeprefix("module."): value for name, value in state.items()}
-    recipe = _stored_recipe(path, state.pop(RECIPE_KEY)) if RECIPE_KEY in state else _zoo_recipe(state)
+    recipe = stored_recipe(path, state.pop(RECIPE_KEY)) if RECIPE_KEY in state else _zoo_recipe(state)
     if anchor_offset is not None:
         recipe = replace(recipe, anchor_offset=anchor_offset)
     network = RetinaNet(recipe)
@@ -89,7 +89,7 @@ def download_zoo_weights() -> Path:
         ) from error
 
 
-def _stored_recipe(path: Path, entry: Tensor) -> Recipe:
+def stored_recipe(path: Path, entry: Tensor) -> Recipe:
     try:
         fields = json.loads(entry.numpy().tobytes())
         version = fields.pop("format_version")

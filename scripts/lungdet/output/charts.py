@@ -9,7 +9,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, StrMethodFormatter
 
 from lungdet.scoring.evaluation import CURVE_RATES, Evaluation
 from lungdet.scoring.froc import RATES
@@ -99,6 +99,8 @@ def _trace(axes: Axes, steps: np.ndarray, values: np.ndarray, base: int | None) 
     if base and len(positive) and positive.max() > base * positive.min():
         axes.set_yscale("log", base=base)
         axes.yaxis.set(major_formatter=StrMethodFormatter("{x:g}"))
+        if base == 10 and positive.max() < 300 * positive.min():
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.minorticks_off()
 
 

@@ -12,6 +12,7 @@ from lungdet.files import unused_name
 
 log = logging.getLogger(__name__)
 
+_LOG = "lungdet.log"
 SCORES = ("metrics.json", "outcomes.csv", "froc.pdf", "report.html")
 RESULTS = (*SCORES, "detections.json", "detections.csv", "scans.csv", "run.json", "health.jsonl", "slicer", "sr")
 
@@ -38,7 +39,7 @@ def claimed(folder: Path) -> Iterator[None]:
 @contextmanager
 def logged(folder: Path) -> Iterator[None]:
     """Copy the log to `folder`/lungdet.log."""
-    handler = logging.FileHandler(folder / "lungdet.log", encoding="utf-8", errors="backslashreplace")
+    handler = logging.FileHandler(folder / _LOG, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     logging.getLogger("lungdet").addHandler(handler)
     try:
@@ -46,6 +47,17 @@ def logged(folder: Path) -> Iterator[None]:
     finally:
         logging.getLogger("lungdet").removeHandler(handler)
         handler.close()
+
+
+def mark_pseudonymous(folder: Path, pseudonymous: bool) -> None:
+    """A folder is safe to share only if every run that wrote into it used pseudonyms."""
+    mark = folder / ".pseudonymous"
+    if not pseudonymous:
+        mark.unlink(missing_ok=True)
+    elif (folder / _LOG).exists() and not mark.exists():
+        raise LungdetError(f"{folder} holds real names from an earlier run. With pseudonyms, use a new --output_dir.")
+    else:
+        mark.touch()
 
 
 def clear(folder: Path, names: Iterable[str]) -> None:

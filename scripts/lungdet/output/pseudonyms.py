@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from filelock import FileLock
+
+from lungdet.data.scans import stored_files
 from lungdet.errors import LungdetError
 from lungdet.files import write_json
 from lungdet.records import Event, Result, Source
@@ -17,7 +20,11 @@ class Pseudonyms:
     """The key in `path` only ever grows, so a scan keeps its pseudonym from run to run."""
 
     def __init__(self, path: Path, sources: Sequence[Source]) -> None:
-        self.path = path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name(f".{path.name}.lock")):  # runs may share a key
+            self._extend(path, sources)
+
+    def _extend(self, path: Path, sources: Sequence[Source]) -> None:
         try:
             rows = json.loads(path.read_text())["scans"] if path.exists() else []
             self.names = {(row["scan_id"], row["path"]): row["pseudonym"] for row in rows}
@@ -30,10 +37,8 @@ class Pseudonyms:
         for source in sources:
             if _identity(source) not in self.names:
                 self.names[_identity(source)] = next(unused)
-
-    def save(self) -> None:
         rows = [{"pseudonym": name, "scan_id": scan_id, "path": path} for (scan_id, path), name in self.names.items()]
-        write_json(self.path, {"format_version": FORMAT_VERSION, "scans": rows})
+        write_json(path, {"format_version": FORMAT_VERSION, "scans": rows})
 
     def source(self, source: Source) -> Source:
         name = self.names[_identity(source)]
@@ -41,10 +46,10 @@ class Pseudonyms:
 
     def result(self, result: Result) -> Result:
         source, hidden = result.source, self.source(result.source)
-        paths = [source.path, *source.files]
+        paths = [source.path, *stored_files(source)]
         secrets = {source.scan_id, *(text for path in paths for text in (str(path), str(path.resolve()), path.name))}
-        # Messages also name the scan's neighbours, such as the .raw beside an .mhd.
-        beside = [rf"{re.escape(str(source.path.parent))}/\S*"] if source.path.parent != Path() else []
+        # Messages also name the scan's neighbours. As a name may hold spaces, the rest of the clause goes too.
+        beside = [rf"{re.escape(str(source.path.parent))}/.*?(?=[.,:] |$)"] if source.path.parent != Path() else []
         whole = [re.escape(text) for text in sorted(filter(None, secrets), key=len, reverse=True)]
         pattern = re.compile(rf"(?<!\w)({'|'.join([*whole, *beside])})(?!\w)")
 

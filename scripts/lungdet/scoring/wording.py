@@ -101,4 +101,5 @@ def with_interval(fields: Mapping[str, Any], name: str) -> str:
     value, interval = fields[name], fields[f"{name}_ci"]
     if value is None:
         return "undefined"
-    return f"{value:.3f}" + (f" (95% CI {interval[0]:.3f} to {interval[1]:.3f})" if interval else "")
+    has_width = interval and interval[0] < interval[1]  # one without would claim certainty
+    return f"{value:.3f}" + (f" (95% CI {interval[0]:.3f} to {interval[1]:.3f})" if has_width else "")

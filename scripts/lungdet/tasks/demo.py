@@ -21,6 +21,7 @@ def demo(keys: dict[str, Any], run: Callable[[str, dict[str, Any]], None]) -> No
     log.info("Making %d phantoms in %s.", _TRAINING + _VALIDATION, folder / "phantoms")
     data_list = write_phantoms(folder / "phantoms", training=_TRAINING, validation=_VALIDATION)
     model = {"ckpt_dir": keys.get("ckpt_dir", str(folder / "models"))}
+    model |= {name: keys[name] for name in ("device", "amp", "precision") if name in keys}
     data = {"data_list_file_path": str(data_list), **model}
     training = {"preset": "quick", "cache_dir": str(folder / "cache"), **keys, **data}
     run("train", training | {"output_dir": str(folder / "train")})

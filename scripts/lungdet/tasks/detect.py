@@ -42,10 +42,12 @@ def plain_cohort(settings: Settings) -> Cohort:
 def detect(cohort: Cohort) -> None:
     settings, recipe = cohort.settings, cohort.network.recipe
     sources = [case.source for case in cohort.cases]
-    names = Pseudonyms(settings.pseudonyms, sources) if settings.pseudonyms else None
+    if not sources:
+        raise LungdetError("No scans were given. Give a file or a folder with --input, or --data_list_file_path.")
+    names = None
+    if settings.pseudonyms:
+        names = ranks.gather([Pseudonyms(settings.pseudonyms, sources)] if ranks.writes() else [])[0]
     if ranks.writes():
-        if names:
-            names.save()
         clear(settings.outputs, [*RESULTS, settings.output_filename])
     window = cohort.new_detector().window
     about = provenance(cohort.network, cohort.precision, crop_to_lungs=settings.crop_to_lungs, window=window)

@@ -12,7 +12,7 @@ from lungdet.errors import LungdetError
 from lungdet.model.network import RetinaNet
 from lungdet.model.recipe import RECIPES
 from lungdet.model.weights import download_zoo_weights, file_sha256, load_network
-from lungdet.settings import BUNDLE, Settings
+from lungdet.settings import BUNDLE, CHECKPOINT_FILE, Settings
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def weights_file(settings: Settings) -> Path:
         return download_zoo_weights() if settings.weights == "zoo" else Path(settings.weights).expanduser()
     own = settings.models / "model.pt"
     # Whoever names a folder, or has begun to train in it, means their own weights.
-    if settings.ckpt_dir or own.exists() or (settings.models / "checkpoint.pt").exists():
+    if settings.ckpt_dir or own.exists() or (settings.models / CHECKPOINT_FILE).exists():
         return own
     return shipped_file()
 

@@ -4,9 +4,10 @@ import logging
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from importlib.util import find_spec
+from pathlib import Path
 
 from lungdet.errors import LungdetError
-from lungdet.output.folder import SCORES, claimed, clear, logged
+from lungdet.output.folder import SCORES, claimed, clear, logged, mark_pseudonymous
 from lungdet.settings import KEYS, Settings
 from lungdet.tasks import inputs
 
@@ -29,6 +30,8 @@ def check_keys(task: str, settings: Settings, given: Collection[str]) -> None:
         raise LungdetError("--export sr needs highdicom. Install it with `pip install highdicom`.")
     if "sr" in settings.export and settings.pseudonyms:
         raise LungdetError("A structured report names its patient, which pseudonyms forbids. Run the two apart.")
+    if Path(settings.output_filename).name != settings.output_filename:
+        raise LungdetError(f"output_filename is {settings.output_filename}. Give a name alone, and --output_dir.")
     if settings.output_filename in (*SCORES, "detections.csv", "scans.csv", "run.json", "health.jsonl"):
         raise LungdetError(
             f"output_filename is {settings.output_filename}, the name of another output. Choose another."
@@ -42,6 +45,7 @@ def workspace(task: str, settings: Settings) -> Iterator[None]:
     with ExitStack() as stack:
         for folder in folders:
             stack.enter_context(claimed(folder))
+        mark_pseudonymous(settings.outputs, settings.pseudonyms is not None)
         stack.enter_context(logged(settings.outputs))
         yield
 
@@ -78,7 +82,7 @@ def run_without_model(task: str, settings: Settings) -> None:
         with_scans = settings.data_list_file_path or settings.dataset_dir
         score(
             predictions=settings.predictions,
-            cases=inputs.cases_to_evaluate(settings) if with_scans else None,
+            cases=inputs.cases_to_score(settings) if with_scans else None,
             annotations=settings.annotations,
             excluded=None if with_scans else settings.excluded,
             scans=settings.scans,

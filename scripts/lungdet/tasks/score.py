@@ -9,6 +9,7 @@ from lungdet import __version__
 from lungdet.data.annotations import read_annotations
 from lungdet.data.scans import read_scan
 from lungdet.errors import LungdetError
+from lungdet.output.folder import SCORES, clear
 from lungdet.output.predictions import Predictions, read_predictions, read_scan_ids
 from lungdet.output.report import write_evaluation_report
 from lungdet.output.results import write_evaluation
@@ -17,8 +18,6 @@ from lungdet.scoring.evaluation import evaluate, summary
 from lungdet.scoring.wording import counted, named
 
 logger = logging.getLogger(__name__)
-
-OUTPUTS = ("metrics.json", "outcomes.csv", "froc.pdf", "report.html")
 
 
 def score(
@@ -59,6 +58,7 @@ def score(
     evaluation.metrics["warnings"] += warnings
     provenance = {"version": __version__, "settings": {key: str(path) for key, path in inputs.items() if path}}
     logger.info("%s", summary(evaluation))
+    clear(output_dir, SCORES)
     write_evaluation(output_dir, evaluation, provenance)
     write_evaluation_report(output_dir, evaluation, first.results, provenance, None if cases is None else read_scan)
     logger.info("The report is %s", output_dir / "report.html")
@@ -66,7 +66,7 @@ def score(
 
 def _protect(inputs: Sequence[Path], output_dir: Path) -> None:
     for path in inputs:
-        if any(path.resolve() == (output_dir / name).resolve() for name in OUTPUTS):
+        if any(path.resolve() == (output_dir / name).resolve() for name in SCORES):
             raise LungdetError(f"Scoring would overwrite its input {path}. Choose another --output_dir.")
 
 

@@ -13,7 +13,7 @@ from lungdet.engine.progress import ProgressHandler
 from lungdet.engine.trainer import DetectionTrainer
 from lungdet.engine.validation import BestWeightsHandler
 from lungdet.errors import LungdetError
-from lungdet.model.weights import load_network
+from lungdet.model.weights import file_sha256, load_network
 from lungdet.output.folder import RESULTS, clear
 from lungdet.output.report import write_training_report
 from lungdet.records import Case, Result
@@ -27,8 +27,13 @@ log = logging.getLogger(__name__)
 def train(trainer: DetectionTrainer) -> None:
     """Run to the end. The report is written even when the run is stopped, as that is when it is needed most."""
     try:
-        with stopping_gently():
+        with stopping_gently() as stop:
             trainer.run()
+            if trainer.settings.folds and any(ranks.gather([stop.is_set()])):
+                raise LungdetError("Stopped by a signal at the end of a fold. Go on with --resume True.")
+        for handler in trainer.handlers:
+            if isinstance(handler, BestWeightsHandler):
+                handler.conclude()
     except LungdetError:
         _report(trainer)
         raise
@@ -61,6 +66,7 @@ def cross_validate(
     cases: list[Case] = []
     results: list[Result] = []
     seen: set[str] = set()
+    paths = []
     for index in range(settings.folds or 0):
         name = f"fold-{index + 1}"
         log.info("Fold %d of %d.", index + 1, settings.folds)
@@ -70,14 +76,17 @@ def cross_validate(
         trainer, split = build_fold(index, folders)
         train(trainer)
         # Not read from the file, which only one rank may be able to see.
-        network = ranks.gather([load_network(trainer.settings.models / "model.pt")] if ranks.writes() else [])[0]
+        paths.append(trainer.settings.models / "model.pt")
+        network = ranks.gather([load_network(paths[-1])] if ranks.writes() else [])[0]
         loader = ScanLoader(ScanDataset(split.test, settings, network))
         evaluator = Cohort(settings, network, loader, settings.val_patch_size)
         evaluator.run()
         cases += split.test
         results += evaluator.results
         seen |= {case.source.group for case in split.test} & set(network.recipe.patients)
-    about = provenance(trainer.network, evaluator.precision, folds=settings.folds, seed=settings.seed)
     if ranks.writes():
-        write_outputs(replace(settings, pseudonyms=None), results, cases, about, trained_on=seen)
+        hashes = [file_sha256(path) for path in paths]
+        keys = {"folds": settings.folds, "seed": settings.seed, "started_from": trainer.network.origin.get("weights")}
+        about = provenance(network, evaluator.precision, **keys, fold_weights_sha256=hashes)
+        write_outputs(replace(settings, classes=network.recipe.classes), results, cases, about, trained_on=seen)
     conclude(results, settings)
