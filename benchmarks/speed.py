@@ -1,6 +1,6 @@
 """Time and memory on LIDC-IDRI-0001 beside stock MONAI in the model zoo's settings, as Markdown tables.
 
-python -m benchmarks.speed ../shared/data [--device cuda] [--parts processes,network,patches]
+python -m benchmarks.speed ../shared/data [--device cuda] [--parts processes,network,rounding,patches]
 """
 
 import os
@@ -28,6 +28,7 @@ from lungdet.engine.inferer import prepare
 from lungdet.engine.plan import make_plan
 from lungdet.engine.precision import DTYPES, choose_device, choose_precision
 from lungdet.model.detector import Detector
+from lungdet.model.network import RetinaNet
 from lungdet.model.weights import load_network
 from lungdet.records import Scan
 from lungdet.settings import BUNDLE, Settings
@@ -98,10 +99,33 @@ def network(folder, series, scan, device):
     for name, path in (("The zoo's network", folder / "zoo.pt"), ("The shipped model", SHIPPED)):
         detector = Detector(load_network(path).to(device))
         image = prepare(scan, detector.recipe, crop=True).image
-        with FlopCounterMode(display=False) as counter:  # also the warm-up
-            detector(image, DTYPES[precision])
-        work, taken = counter.get_total_flops(), seconds(detector, image, DTYPES[precision])
+        detector(image[:64, :64, :64], DTYPES[precision])
+        taken = seconds(detector, image, DTYPES[precision])
+        with FlopCounterMode(display=False) as counter:
+            for spans in detector.windows(image.shape):
+                RetinaNet(detector.recipe).to("meta")(
+                    torch.empty(1, 1, *(s.stop - s.start for s in spans), device="meta")
+                )
+        work = counter.get_total_flops()
         print(f"| {name} | {taken:.2f} | {work / 1e12:.2f} | {work / taken / peak:.0%} |")
+
+
+def rounding(folder, series, scan, device):
+    """On one small window, as nothing but the rounding is to differ."""
+    start = load_network(folder / "zoo.pt").to(choose_device(device))
+    image = prepare(scan, start.recipe, crop=True).image[None, None, 64:160, 64:160, 96:144].to(choose_device(device))
+
+    @torch.inference_mode()
+    def scores(exact, dtype):
+        network = Detector(start, exact=exact).network
+        with torch.autocast(image.device.type, dtype, enabled=dtype != torch.float32):
+            return network(image)[0, :3].float().sigmoid()
+
+    reference = scores(True, torch.float32)
+    print("| The zoo's network in bf16 | Mean change of a score from fp32 | Largest |\n|---|---|---|")
+    for name, exact in (("Direct convolutions", True), ("As it runs by default", False)):
+        change = (scores(exact, torch.bfloat16) - reference).abs()
+        print(f"| {name} | {change.mean():.4f} | {change.max():.4f} |")
 
 
 def patches(folder, series, scan, device):
@@ -121,7 +145,7 @@ def patches(folder, series, scan, device):
     print(f"| The peer | {peer:.2f} | 1.0 |\n| lungdet | {taken:.2f} | {peer / taken:.1f} |")
 
 
-def main(data, device="cpu", parts=("processes", "network", "patches")):
+def main(data, device="cpu", parts=("processes", "network", "rounding", "patches")):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         with tarfile.open(Path(data, "dicom", "LIDC-IDRI-0001.tar.xz")) as archive:
@@ -129,7 +153,7 @@ def main(data, device="cpu", parts=("processes", "network", "patches")):
         source, scan = load_image(folder / "dicom")
         # Every window has candidates with these weights, so the box tower is never skipped.
         torch.save(stock.seeded_zoo_network().state_dict(), folder / "zoo.pt")
-        for part in (processes, network, patches):
+        for part in (processes, network, rounding, patches):
             if part.__name__ in parts:
                 part(folder, source.path, scan, device)
                 print(flush=True)

@@ -1,6 +1,7 @@
 """The `lungdet` command. It imports torch and MONAI, which take seconds, only where they are needed."""
 
 import logging.config
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if words == ["--version"]:
         print(__version__)
         return
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's large tensors: fewer page faults
     with exit_on_error():
         if task is None:
             raise LungdetError(

@@ -11,7 +11,8 @@ from torch.nn.functional import pad
 
 from lungdet.model.network import RetinaNet, folded, nonfinite_entries
 from lungdet.model.vitals import MIN_SIDE, Vitals, blindness, box_faults, score_faults
-from lungdet.model.windows import windows
+from lungdet.model.windows import Span, windows
+from lungdet.model.winograd import use_winograd
 from lungdet.ops import AnchorGrid, nms, select_boxes
 from lungdet.records import Event
 
@@ -60,6 +61,8 @@ class Detector:
         self.broken = nonfinite_entries(network.state_dict())
         self.network = folded(network)
         self.device = next(network.parameters()).device
+        if self.device.type == "cpu" and not exact:
+            use_winograd(self.network)
 
     @torch.inference_mode()
     def __call__(self, image: Tensor, dtype: torch.dtype = torch.float32, *, shrink: int = 1) -> Detections:
@@ -91,12 +94,15 @@ class Detector:
         kept = nms(boxes, scores, self.recipe.nms_iou, labels=labels, max_boxes=MAX_DETECTIONS)
         return Detections(boxes[kept].cpu(), scores[kept].cpu(), labels[kept].cpu(), tuple(faults))
 
+    def windows(self, shape: Sequence[int], limit: Sequence[int] | None = None) -> list[tuple[Span, ...]]:
+        return windows(shape, limit or self.window, self.recipe.multiple, _HALO[self.recipe.architecture])
+
     @cached_property
     def _blindness(self) -> list[Event]:
         return blindness(self.network)
 
     def _tiled(self, image: Tensor, window: Sequence[int], dtype: torch.dtype) -> Iterator[_Part]:
-        for spans in windows(image.shape, window, self.recipe.multiple, _HALO[self.recipe.architecture]):
+        for spans in self.windows(image.shape, window):
             patch = image[tuple(slice(span.start, span.stop) for span in spans)]
             maps = self._heads(self._padded(patch), dtype, lazy=True)
             for level, (logits, deltas) in enumerate(maps):
