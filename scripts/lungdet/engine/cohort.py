@@ -5,7 +5,7 @@ Nothing here imports MONAI, which would take longer than a scan does.
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -65,11 +65,18 @@ class ScanLoader(DataLoader):
 
     def __iter__(self) -> Iterator[tuple[Case, Volume | Result]]:  # type: ignore[override]
         items = super().__iter__()
-        with ThreadPoolExecutor(1) as reader:
-            coming = reader.submit(next, items, None)
-            while (item := coming.result()) is not None:
-                coming = reader.submit(next, items, None)
-                yield item
+
+        def read_next() -> Future:
+            # A thread for each scan: while a second one holds an OpenMP team, the network's runs far slower.
+            reader = ThreadPoolExecutor(1)
+            future = reader.submit(next, items, None)
+            reader.shutdown(wait=False)
+            return future
+
+        coming = read_next()
+        while (item := coming.result()) is not None:
+            coming = read_next()
+            yield item
 
 
 class Cohort:
