@@ -146,9 +146,11 @@ def patches(folder, series, scan, device):
 
 
 def main(data, device="cpu", parts=("processes", "network", "rounding", "patches")):
+    if not (packed := Path(data, "dicom", "LIDC-IDRI-0001.tar.xz")).exists():
+        sys.exit(f"{packed} does not exist. Give the folder that holds that DICOM series, packed; to make, as DATA.")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        with tarfile.open(Path(data, "dicom", "LIDC-IDRI-0001.tar.xz")) as archive:
+        with tarfile.open(packed) as archive:
             archive.extractall(folder / "dicom", filter="data")
         source, scan = load_image(folder / "dicom")
         # Every window has candidates with these weights, so the box tower is never skipped.

@@ -9,6 +9,7 @@ from ignite.engine import Events
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lungdet.engine.plan import make_plan
+from lungdet.engine.validation import operating_threshold
 from lungdet.model.recipe import RECIPES
 from lungdet.model.weights import load_network
 from lungdet.records import Event, Result, patient_hash
@@ -118,6 +119,12 @@ def test_a_degenerate_validation_never_becomes_the_best(tiny, tmp_path):
     best = load_network(tmp_path / "models/model.pt")
     assert identical(best.state_dict(), averages[1])
     assert 0 < best.recipe.threshold < 1
+
+
+@pytest.mark.parametrize(("scans", "false_positives", "expected"), [(20, 50, 0.96), (2, 50, 0.5), (20, 19, 0.02)])
+def test_the_operating_threshold_is_high_only_on_good_evidence(scans, false_positives, expected):
+    metrics = {"scans": scans, "false_positives": false_positives, "thresholds": [1, 1, 1, 0.96, 0.1, 0.1, 0.1]}
+    assert operating_threshold(metrics) == expected
 
 
 def test_fine_tuning_with_a_frozen_backbone_changes_only_the_rest(tiny, tmp_path):

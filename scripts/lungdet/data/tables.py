@@ -125,6 +125,8 @@ def read_table(
                 f"{path}, line {line}: {len(row)} cells under {width} headings. If commas mark both cells and "
                 "decimals, save the file with decimal points or with semicolons between the cells."
             )
+        if row[0].strip(" :").lower() in ("total", "totals", "sum", "grand total"):
+            raise LungdetError(f"{path}, line {line}: '{row[0]}' looks like a row of sums, not like a scan. Delete it.")
         table.lines.append(line)
         for append, place in columns:
             append(row[place].strip())

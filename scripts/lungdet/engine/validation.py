@@ -20,6 +20,7 @@ from lungdet.scoring.froc import RATES
 log = logging.getLogger(__name__)
 
 _OPERATING_RATE = 1.0  # false positives a scan
+_FEW_SCANS, _CAUTIOUS_THRESHOLD = 10, 0.5
 _TRIAL_STEPS, _TELLING_NODULES = 100, 3  # with fewer of either, finding nothing is only a warning
 
 
@@ -95,12 +96,10 @@ class BestWeightsHandler:
         if trainer.board and cpm is not None:
             trainer.board.add_scalar("validation/cpm", cpm, step)
         if best:
-            recipe, metrics = trainer.network.recipe, validator.metrics
-            # Short of the rate, the lowest mark would set a threshold as high as the surest nodule's score.
-            reached = metrics["false_positives"] >= _OPERATING_RATE * metrics["scans"]
+            recipe = trainer.network.recipe
             recipe = replace(
                 recipe,
-                threshold=metrics["thresholds"][RATES.index(_OPERATING_RATE)] if reached else SCORE_THRESHOLD,
+                threshold=operating_threshold(validator.metrics),
                 patients=tuple(sorted({*recipe.patients, *(case.source.group for case in validator.cases)})),
             )
             self.best = {"cpm": cpm, "epoch": epoch, "weights": with_recipe(trainer.average.state_dict(), recipe)}
@@ -113,3 +112,12 @@ class BestWeightsHandler:
             keep_aside(self.path)
         save_tensors(self.path, weights)
         self.written = file_sha256(self.path)
+
+
+def operating_threshold(metrics: dict[str, Any]) -> float:
+    """The score at one false positive a scan. In doubt it errs towards showing a finding."""
+    if metrics["false_positives"] < _OPERATING_RATE * metrics["scans"]:
+        return SCORE_THRESHOLD  # not the lowest mark's score, which may be the surest nodule's
+    threshold = metrics["thresholds"][RATES.index(_OPERATING_RATE)] or SCORE_THRESHOLD
+    # In a scan or two, a single unlabelled nodule would set it.
+    return min(threshold, _CAUTIOUS_THRESHOLD) if metrics["scans"] < _FEW_SCANS else threshold
