@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if argv is None else argv)
     task = words[0] if words and words[0] in TASKS else None
     if not words or {"-h", "--help"} & set(words):
-        print(usage(task))
+        sys.stdout.write(usage(task) + "\n")  # in one piece, so that `| head` breaks no pipe
         return
     if words == ["--version"]:
         print(__version__)
