@@ -17,7 +17,7 @@ from lungdet.settings import BUNDLE, CHECKPOINT_FILE, Settings
 log = logging.getLogger(__name__)
 
 # Known by content, because training in a clone puts other weights in their place.
-SHIPPED_SHA256 = "e44aae08d83c1edae433d60b8fd6a563e285ac76576899044017b796b782f548"
+SHIPPED_SHA256 = "3d7f84adcee3f3371e5e5d470ef396c05e641d5e27fd31b7ca52737f984ba6cc"
 
 
 def weights_file(settings: Settings) -> Path:
