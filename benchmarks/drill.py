@@ -202,7 +202,9 @@ def after_evaluation(ours, folder, entry, suffix, value, precision):
         (found,) = plain_loop.evaluate(detector, [entry], precision)
     except Exception as error:
         return f"Aborts: {brief(error)}"
-    return f"Reports {len(found['box']) or 'no'} nodules"
+    return {0: "Reports no nodules", 1: "Reports one nodule"}.get(
+        count := len(found["box"]), f"Reports {count} nodules"
+    )
 
 
 def quietly(task, keys):

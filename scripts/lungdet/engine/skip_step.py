@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 from ignite.engine import Events
 from monai.engines import IterationEvents
+from torch import Tensor
 
 from lungdet.engine import ranks
 from lungdet.engine.diagnosis import first_nonfinite_layer
@@ -34,6 +35,7 @@ class SkipStepHandler:
         self.rollbacks = self.searches = 0
         self.cause = ""
         self.unresolved = False  # it has escalated, and no step has been taken since
+        self.probe: Tensor | None = None  # the last healthy batch
         self.lost_scans: set[str] = set()
         trainer.add_event_handler(Events.STARTED, self._start)
         trainer.add_event_handler(Events.ITERATION_STARTED, self._remember)
@@ -67,7 +69,7 @@ class SkipStepHandler:
         if not any(anywhere):
             self.recent.append(False)
             self.epoch_losses.append(loss)
-            self.unresolved = False
+            self.unresolved, self.probe = False, trainer.state.batch.images
             return
         cause = next(cause for cause, share in zip(_CAUSES, anywhere, strict=True) if share)
         self._skip(cause, bool(failed[_CAUSES.index(cause)]), nonfinite.tolist())
@@ -128,14 +130,16 @@ class SkipStepHandler:
             return [f"{broken[0]} is not finite"]
         if losses and (loss := statistics.median(losses)) > _DIVERGED_LOSS:
             return [f"the loss has diverged to {loss:.3g}"]
-        # Not the last batch, which may be the very one that was poisoned.
-        images = trainer.data_loader.dataset[0].images.to(trainer.state.device)
-        features = trainer.average.eval().feature_extractor(images[:1])[0]
+        if self.probe is None:
+            return []
+        x, y, z = (3 * side for side in trainer.network.recipe.multiple)  # a corner is enough, and costs little
+        features = trainer.average.eval().feature_extractor(self.probe[:1, :, :x, :y, :z].to(trainer.state.device))[0]
         logits = trainer.average.classification_head(features)[0]
         if not logits.isfinite().all():
             return ["the network's output is not finite"]
-        faults = score_faults([Vitals.of(logits)]) or blindness(trainer.average)
-        return ["the network's scores are constant or saturated"] if faults else []
+        # That corner may rightly score low and even, so only firing everywhere counts against it.
+        saturated = any(event.details.get("firing") for event in score_faults([Vitals.of(logits)]))
+        return ["the network's scores are constant or saturated"] if saturated or blindness(trainer.average) else []
 
     def _escalate(self, reason: str) -> None:
         trainer = self.trainer

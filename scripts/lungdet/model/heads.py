@@ -71,5 +71,6 @@ class Predictions:
 
     def nonfinite(self) -> tuple[Tensor, ...]:
         """For each level, a (B, anchors) mask of those with a non-finite output. It never waits for the device."""
-        finite = self.logits.isfinite().all(-1) & self.deltas.isfinite().all(-1)
-        return (~finite).split([len(grid) for grid in self.grids], dim=1)
+        # Times zero, only a non-finite value stays NaN. This is several times faster than isfinite and all.
+        tainted = (self.logits.detach() * 0).sum(-1) + (self.deltas.detach() * 0).sum(-1)
+        return tainted.isnan().split([len(grid) for grid in self.grids], dim=1)

@@ -59,4 +59,4 @@ def folded(network: RetinaNet) -> RetinaNet:
 
 def nonfinite_entries(state: dict[str, Tensor]) -> list[str]:
     """The names in a state dict that hold NaN or infinity."""
-    return [name for name, value in state.items() if not value.isfinite().all()]
+    return [name for name, value in state.items() if (value * 0).sum().isnan()]  # faster than isfinite
