@@ -181,7 +181,8 @@ def after_training(ours, fault, keys, folder):
         outcome = "Finishes" if all(value.isfinite().all() for value in weights.values()) else "Ends with NaN weights"
     health = Path(keys["bundle_root"], "eval", "health.jsonl")
     kinds = [json.loads(line)["kind"] for line in health.read_text().splitlines()] if health.exists() else []
-    kinds = [kind for kind in dict.fromkeys(kinds) if kind not in ("stopped", "loss_scale_search")]
+    routine = ("stopped", "loss_scale_search", "nothing_learnt")  # runs this short learn nothing, fault or no fault
+    kinds = [kind for kind in dict.fromkeys(kinds) if kind not in routine]
     return outcome + (f"; logs `{'`, `'.join(kinds)}`" if kinds else "")
 
 
