@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lungdet.data.geometry import transform_points
 from lungdet.errors import LungdetError
 
 LARGEST_SCAN = (1024, 1024, 2000)  # limits the number of voxels, not each side
@@ -24,7 +25,7 @@ class Grid:
         return np.linalg.norm(self.affine[:3, :3], axis=0)
 
     def to_world(self, indices: np.ndarray) -> np.ndarray:
-        return indices @ self.affine[:3, :3].T + self.affine[:3, 3]
+        return transform_points(indices, self.affine)
 
     def to_indices(self, points: np.ndarray) -> np.ndarray:
         return (points - self.affine[:3, 3]) @ np.linalg.inv(self.affine[:3, :3]).T

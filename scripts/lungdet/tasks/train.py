@@ -75,8 +75,8 @@ def cross_validate(
         folders = {"ckpt_dir": str(settings.models / name), "output_dir": str(settings.outputs / name)}
         trainer, split = build_fold(index, folders)
         train(trainer)
-        # Not read from the file, which only one rank may be able to see.
         paths.append(trainer.settings.models / "model.pt")
+        # Read by one rank and passed on, as the others may not be able to see the file.
         network = ranks.gather([load_network(paths[-1])] if ranks.writes() else [])[0]
         loader = ScanLoader(ScanDataset(split.test, settings, network))
         evaluator = Cohort(settings, network, loader, settings.val_patch_size)
