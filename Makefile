@@ -19,7 +19,7 @@ lint: $(call needs,has-tests)
 
 gpu-check: $(call needs,has-tests)
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
-	$(PYTHON) -m pytest -k cuda tests/ops tests/engine/test_on_gpu.py
+	$(PYTHON) -m pytest -k cuda tests/ops tests/training/test_on_gpu.py
 	$(PYTHON) -m benchmarks.ops --device cuda
 	$(PYTHON) -m benchmarks.speed $(DATA) --device cuda
 

@@ -24,7 +24,7 @@ import torch
 from benchmarks import plain_loop
 from benchmarks.sabotage import overlay, started
 from lungdet import cli
-from lungdet.data.phantoms import write_phantoms
+from lungdet.scans.phantoms import write_phantoms
 from lungdet.settings import BUNDLE
 
 KEYS = {

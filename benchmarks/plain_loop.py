@@ -17,7 +17,7 @@ from monai.utils import set_determinism
 
 from benchmarks import stock
 from benchmarks.sabotage import strike
-from lungdet.engine.precision import DTYPES
+from lungdet.devices import DTYPES
 
 
 def small_detector():

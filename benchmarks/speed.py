@@ -20,19 +20,19 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import stock
 from lungdet.api import load_image
-from lungdet.data.geometry import RAS_TO_LPS
-from lungdet.data.phantoms import save_nifti
-from lungdet.data.resampling import covering_grid, resample
-from lungdet.engine.batches import PatchDataset
-from lungdet.engine.inferer import prepare
-from lungdet.engine.plan import make_plan
-from lungdet.engine.precision import DTYPES, choose_device, choose_precision
-from lungdet.model.detector import Detector
+from lungdet.devices import DTYPES, choose_device, choose_precision
+from lungdet.geometry import RAS_TO_LPS
+from lungdet.inference.detector import Detector
+from lungdet.inference.inferer import prepare
 from lungdet.model.network import RetinaNet
 from lungdet.model.weights import load_network
+from lungdet.preprocess.resampling import covering_grid, resample
 from lungdet.records import Scan
+from lungdet.scans.phantoms import save_nifti
 from lungdet.settings import BUNDLE, Settings
 from lungdet.tasks.networks import starting_network
+from lungdet.training.batches import PatchDataset
+from lungdet.training.plan import make_plan
 
 SHIPPED = BUNDLE / "models" / "model.pt"
 TUMOUR = [56.2, 86.3, -115.9, 23.4, 23.4, 23.4]

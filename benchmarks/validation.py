@@ -11,7 +11,7 @@ import fire
 import numpy as np
 
 import lungdet
-from lungdet.data.study import load_study
+from lungdet.labels.study import load_study
 from lungdet.model.weights import load_network, save_tensors, with_recipe
 from lungdet.scoring.froc import RATES
 from lungdet.scoring.matching import Outcome, match

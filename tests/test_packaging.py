@@ -10,7 +10,8 @@ import lungdet
 from tests.running import ROOT, python, read_json
 
 # Each may import those before it.
-LAYERS = ["errors", "records", "files", "settings", "ops", "data", "model", "scoring", "output", "engine", "tasks"]
+LAYERS = ["errors", "records", "files", "settings", "geometry", "distributed", "devices", "ops", "scans", "labels"]
+LAYERS += ["preprocess", "augment", "model", "scoring", "output", "inference", "training", "tasks"]
 LAYERS += ["api", "monai_label", "wiring", "cli", "__main__", "__init__"]
 
 

@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from lungdet.data.discovery import find_scans
-from lungdet.data.geometry import RAS_TO_LPS
-from lungdet.data.scans import checked_scan, read_scan
-from lungdet.engine.inferer import infer, prepare
-from lungdet.engine.precision import choose_device, choose_precision
+from lungdet.devices import choose_device, choose_precision
 from lungdet.errors import LungdetError
-from lungdet.model.detector import Detector
+from lungdet.geometry import RAS_TO_LPS
+from lungdet.inference.detector import Detector
+from lungdet.inference.inferer import infer, prepare
 from lungdet.records import Result, Scan, Source
+from lungdet.scans.discovery import find_scans
+from lungdet.scans.reading import checked_scan, read_scan
 from lungdet.settings import Settings
 from lungdet.tasks.networks import trained_network
 

@@ -8,12 +8,12 @@ from monai.data import MetaTensor
 from monai.transforms import Compose
 
 from lungdet.api import load_image
-from lungdet.data.volume import Volume
-from lungdet.engine.inferer import infer, prepare
-from lungdet.engine.precision import choose_precision
+from lungdet.devices import choose_precision
 from lungdet.errors import LungdetError
-from lungdet.model.detector import Detector
+from lungdet.inference.detector import Detector
+from lungdet.inference.inferer import infer, prepare
 from lungdet.model.network import RetinaNet
+from lungdet.preprocess.volume import Volume
 from lungdet.records import Source
 from lungdet.settings import Settings
 

@@ -73,6 +73,11 @@ class Source:
         """The patient or, where that is unknown, the scan itself: what a split never divides."""
         return self.patient or patient_hash(self.scan_id)
 
+    @property
+    def identities(self) -> set[str]:
+        """Every hash by which a weights file may know this scan's patient."""
+        return {self.group}
+
 
 @dataclass(frozen=True, eq=False)
 class Scan:
@@ -105,6 +110,11 @@ class Result:
         """The worst that any event says."""
         worst_first: tuple[Status, ...] = ("failed", "degenerate", "recovered")
         return next((status for status in worst_first if any(e.status == status for e in self.events)), "ok")
+
+    @property
+    def warnings(self) -> list[str]:
+        """What limits the result, or was repaired, without making it unusable."""
+        return [event.message for event in self.events if event.status in ("ok", "recovered")]
 
     @property
     def error(self) -> str:

@@ -37,6 +37,11 @@ class Settings:
     annotations: Path | None = key(None, LABELS, "A spreadsheet of nodules, or a folder of markups or masks")
     excluded: Path | None = key(None, LABELS, "Findings that are neither nodule nor background, in the same forms")
     unlisted: Literal["healthy", "unlabelled"] = key("healthy", LABELS, "What a scan without an annotation is")
+    min_readers: int | None = key(None, LABELS, "How many readers must mark a nodule; with fewer it is excluded",
+                                  (1, math.inf), shown="3 where four read each scan, else 1")
+    structures: tuple[str, ...] | None = key(None, LABELS, "The names of the structures or segments that are nodules")
+    coordinates: Literal["lps", "ras", "voxel"] | None = key(None, LABELS, "The convention of the labels' coordinates",
+                                                             shown="as the file says, else lps")
     predictions: Path | None = key(None, ("score",), "Marks to score: LUNA16's CSV or the model zoo's JSON")
     scans: Path | None = key(None, ("score",), "A file of the scan ids that count, one a line")
     compare: Path | None = key(None, ("score",), "A second set of marks, for a paired comparison")
@@ -67,7 +72,7 @@ class Settings:
 
     architecture: Literal["compact", "resnet50"] | None = key(None, MODEL, "The network",
                                                               shown="the weights', else compact")
-    classes: tuple[str, ...] | None = key(None, TRAIN, "A name for each label", shown="the weights', else nodule")
+    classes: tuple[str, ...] | None = key(None, LABELS, "A name for each label", shown="the weights', else nodule")
     epochs: int | None = key(None, TRAIN, "How long to train", POSITIVE, shown="100; resnet50: 300")
     max_minutes: float | None = key(None, TRAIN, "A time budget; the learning rate decays to fit it", POSITIVE)
     steps_per_epoch: int | None = key(None, TRAIN, "Steps in an epoch", POSITIVE,

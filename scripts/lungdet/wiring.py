@@ -15,18 +15,18 @@ from typing import Any, TypeVar
 from fire.parser import DefaultParseValue
 from monai.bundle import ConfigParser, ConfigWorkflow
 
-from lungdet.engine import ranks
-from lungdet.engine.trainer import NO_SCANS
+from lungdet import distributed
 from lungdet.errors import LungdetError, exit_on_error, suggest
 from lungdet.model.network import RetinaNet
 from lungdet.model.weights import load_network
-from lungdet.output.folder import RESULTS, clear
+from lungdet.output.folder import RESULTS, archive
 from lungdet.settings import BUNDLE, KEYS, Settings, is_text
 from lungdet.tasks.detect import detect
 from lungdet.tasks.inputs import require_sound_labels
 from lungdet.tasks.networks import starting_network, trained_network
 from lungdet.tasks.running import check_keys, on_every_rank, run_without_model
 from lungdet.tasks.train import cross_validate, train
+from lungdet.training.trainer import NO_SCANS
 
 T = TypeVar("T")
 
@@ -84,8 +84,8 @@ def _train(parser: ConfigParser, settings: Settings) -> None:
         raise LungdetError(NO_SCANS)
     if settings.folds:
         require_sound_labels(_build(parser, "study"))
-    if ranks.writes():
-        clear(settings.outputs, [name for name in RESULTS if name != "health.jsonl" or not settings.resume])
+    if distributed.is_main_process():
+        archive(settings.outputs, [name for name in RESULTS if name != "health.jsonl" or not settings.resume])
     if not settings.folds:
         train(_build(parser, "train#trainer"))
         return

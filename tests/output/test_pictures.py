@@ -9,7 +9,7 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from lungdet.errors import LungdetError
-from lungdet.output.pictures import MAX_PICTURES, MAX_SCANS, PIXELS, Spot, picture, take_pictures
+from lungdet.output.report.pictures import MAX_PICTURES, MAX_SCANS, PIXELS, Spot, picture, take_pictures
 from lungdet.records import Scan, Source
 
 CENTRE = np.array([30.0, -50, 100])

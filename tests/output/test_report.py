@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from lungdet.errors import LungdetError
-from lungdet.output.report import (
+from lungdet.output.report.pages import (
     write_detection_report,
     write_evaluation_report,
     write_label_report,
@@ -147,7 +147,8 @@ def test_a_run_that_hardly_began_has_a_page(tmp_path, steps):
 
 def test_detection_needs_no_matplotlib_and_scoring_no_torch(tmp_path):
     program = (
-        f"import pathlib, sys; sys.path[:] = {sys.path!r}; import lungdet.tasks.score, lungdet.output.report as r;"
+        f"import pathlib, sys; sys.path[:] = {sys.path!r};"
+        "import lungdet.tasks.score, lungdet.output.report.pages as r;"
         "r.write_detection_report(pathlib.Path(), [], {}, None, None);"
         "print({'matplotlib', 'torch', 'monai'} & set(sys.modules))"
     )

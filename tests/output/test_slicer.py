@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import SimpleITK
 
-from lungdet.data.markups import read_markups
 from lungdet.errors import LungdetError
-from lungdet.output.slicer import write_markups
+from lungdet.labels.markups import read_markups
+from lungdet.output.viewers.slicer import write_markups
 from lungdet.records import Event, Findings, Result, Source
 
 SOURCE = Source("a", Path("a.nii"))

@@ -9,11 +9,11 @@ import numpy as np
 import pydicom
 import pytest
 
-from lungdet.data.discovery import find_scans
 from lungdet.errors import LungdetError
-from lungdet.output.structured_report import write_structured_report
+from lungdet.output.viewers.structured_report import write_structured_report
 from lungdet.records import Event, Findings, Result
-from tests.data.writing import (
+from lungdet.scans.discovery import find_scans
+from tests.writing import (
     MARK_MM,
     PATIENT_ID,
     PATIENT_NAME,

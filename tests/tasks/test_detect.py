@@ -10,10 +10,10 @@ import torch
 
 from benchmarks.sabotage import started
 from lungdet import cli
-from lungdet.data.phantoms import phantom, save_nifti
 from lungdet.records import Scan
-from tests.data.writing import PATIENT_ID, chest, ct_slices, write_volume
+from lungdet.scans.phantoms import phantom, save_nifti
 from tests.running import SHIPPED, edited_list, events, python, read_csv, read_json, run, run_apart
+from tests.writing import PATIENT_ID, chest, ct_slices, write_volume
 
 TUMOUR = (56.2, 86.3, -115.9)  # of LIDC-IDRI-0001
 

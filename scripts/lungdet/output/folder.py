@@ -60,7 +60,7 @@ def mark_pseudonymous(folder: Path, pseudonymous: bool) -> None:
         mark.touch()
 
 
-def clear(folder: Path, names: Iterable[str]) -> None:
+def archive(folder: Path, names: Iterable[str]) -> None:
     """Move earlier results to a folder of their own, where they are neither lost nor taken for this run's."""
     if earlier := [folder / name for name in dict.fromkeys(names) if (folder / name).exists()]:
         archive = unused_name(folder / "earlier")

@@ -10,12 +10,12 @@ from typing import Any, cast, get_args
 
 import numpy as np
 
-from lungdet.data.annotations import ALIASES
-from lungdet.data.formats import stem
-from lungdet.data.tables import read_table, read_text
 from lungdet.errors import LungdetError
+from lungdet.labels.annotations import ALIASES
+from lungdet.labels.tables import read_table, read_text
 from lungdet.output.results import FORMAT_VERSION, MARK_COLUMNS, from_text
 from lungdet.records import Event, Findings, Result, Source, Status
+from lungdet.scans.formats import stem
 
 logger = logging.getLogger(__name__)
 

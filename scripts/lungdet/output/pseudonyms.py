@@ -8,10 +8,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from lungdet.data.scans import stored_files
 from lungdet.errors import LungdetError
 from lungdet.files import write_json
 from lungdet.records import Event, Result, Source
+from lungdet.scans.reading import stored_files
 
 FORMAT_VERSION = 1
 

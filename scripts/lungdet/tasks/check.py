@@ -6,14 +6,23 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from lungdet.data.checks import box_problems, empty_box_problems, overlap_problems
-from lungdet.data.scans import read_scan
-from lungdet.data.study import Study, Unlabelled
 from lungdet.errors import LungdetError
-from lungdet.output.report import write_label_report
+from lungdet.labels.checks import box_problems, empty_box_problems, overlap_problems
+from lungdet.labels.study import Study, Unlabelled
+from lungdet.output.folder import archive
+from lungdet.output.report.pages import write_label_report
 from lungdet.records import Case, Event
+from lungdet.scans.reading import read_scan
+from lungdet.settings import Settings
+from lungdet.tasks import inputs
 
 logger = logging.getLogger(__name__)
+
+
+def run(settings: Settings) -> None:
+    study = inputs.study(settings)
+    archive(settings.outputs, ["report.html"])
+    check(study, settings.outputs)
 
 
 def check(study: Study, output_dir: Path) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lungdet.data.phantoms import write_phantoms
+from lungdet.scans.phantoms import write_phantoms
 from lungdet.scoring.froc import RATES
 from lungdet.settings import Settings
 

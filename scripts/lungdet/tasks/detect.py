@@ -8,20 +8,20 @@ from typing import Any
 
 from tqdm import tqdm
 
-from lungdet.data.cache import fingerprint
-from lungdet.data.scans import read_scan
-from lungdet.engine import ranks
-from lungdet.engine.cohort import Cohort, ScanDataset, ScanLoader
-from lungdet.engine.health import HealthLog, health_record
+from lungdet import distributed
 from lungdet.errors import LungdetError
 from lungdet.files import write_json
-from lungdet.output.exports import write_exports
-from lungdet.output.folder import RESULTS, clear
+from lungdet.inference.cohort import Cohort, ScanDataset, ScanLoader
+from lungdet.output.folder import RESULTS, archive
+from lungdet.output.health import HealthLog, health_record
 from lungdet.output.journal import Journal
 from lungdet.output.pseudonyms import Pseudonyms
-from lungdet.output.report import write_detection_report, write_evaluation_report
+from lungdet.output.report.pages import write_detection_report, write_evaluation_report
 from lungdet.output.results import write_evaluation, write_results
+from lungdet.output.viewers.exports import write_exports
+from lungdet.preprocess.cache import fingerprint
 from lungdet.records import Case, Result, Scan, Source
+from lungdet.scans.reading import read_scan
 from lungdet.scoring.evaluation import evaluate, summary
 from lungdet.settings import Settings
 from lungdet.tasks.inputs import cases_to_detect
@@ -46,23 +46,28 @@ def detect(cohort: Cohort) -> None:
         raise LungdetError("No scans were given. Give a file or a folder with --input, or --data_list_file_path.")
     names = None
     if settings.pseudonyms:
-        names = ranks.gather([Pseudonyms(settings.pseudonyms, sources)] if ranks.writes() else [])[0]
-    if ranks.writes():
-        clear(settings.outputs, [*RESULTS, settings.output_filename])
+        names = distributed.all_gather(
+            [Pseudonyms(settings.pseudonyms, sources)] if distributed.is_main_process() else []
+        )[0]
+    if distributed.is_main_process():
+        archive(settings.outputs, [*RESULTS, settings.output_filename])
     window = cohort.new_detector().window
     about = provenance(cohort.network, cohort.precision, crop_to_lungs=settings.crop_to_lungs, window=window)
 
     journal = Journal(settings.outputs / "journal")
-    entries = {case.source.scan_id: _entry_name(case, about) for case in ranks.share(cohort.cases)}
+    entries = {case.source.scan_id: _entry_name(case, about) for case in distributed.shard(cohort.cases)}
     if settings.resume:
-        earlier = (journal.load(entries[source.scan_id], source) for source in ranks.share(sources))
+        earlier = (journal.load(entries[source.scan_id], source) for source in distributed.shard(sources))
         # What failed may have failed for want of memory, or of a disk that is now back.
         cohort.done = {r.source.scan_id: r for r in earlier if r is not None and r.status != "failed"}
         log.info("%d scans were finished before.", len(cohort.done))
     health = HealthLog(settings.outputs)
 
     with tqdm(
-        total=len(entries), initial=len(cohort.done), unit="scan", disable=None if ranks.writes() else True
+        total=len(entries),
+        initial=len(cohort.done),
+        unit="scan",
+        disable=None if distributed.is_main_process() else True,
     ) as bar:
 
         def record(output: dict[str, Any]) -> None:
@@ -83,7 +88,7 @@ def detect(cohort: Cohort) -> None:
     settings = replace(settings, threshold=threshold, classes=recipe.classes)
     about["settings"] |= {"threshold": threshold, "classes": list(recipe.classes)}
     results = [names.result(result) for result in cohort.results] if names else cohort.results
-    if ranks.writes():
+    if distributed.is_main_process():
         cases = [replace(case, source=result.source) for case, result in zip(cohort.cases, results, strict=True)]
         write_outputs(settings, results, cases if cohort.labelled else None, about, recipe.patients or None, sources)
     conclude(results, settings)

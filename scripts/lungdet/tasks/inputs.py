@@ -3,10 +3,10 @@
 import logging
 from pathlib import Path
 
-from lungdet.data.discovery import find_scans
-from lungdet.data.study import Study, load_study
 from lungdet.errors import LungdetError
+from lungdet.labels.study import Study, load_study
 from lungdet.records import Case
+from lungdet.scans.discovery import find_scans
 from lungdet.settings import SPLIT_FILE, Settings
 
 log = logging.getLogger(__name__)

@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 from lungdet.errors import LungdetError
-from lungdet.output.folder import SCORES, claimed, clear, logged, mark_pseudonymous
+from lungdet.output.folder import SCORES, claimed, logged, mark_pseudonymous
 from lungdet.settings import KEYS, Settings
-from lungdet.tasks import inputs
 
 log = logging.getLogger(__name__)
 
@@ -53,41 +53,20 @@ def workspace(task: str, settings: Settings) -> Iterator[None]:
 @contextmanager
 def on_every_rank(task: str, settings: Settings) -> Iterator[None]:
     """For a task with a model: join any other ranks, and leave the folders and the log to the first."""
-    from lungdet.engine import ranks
-    from lungdet.engine.precision import choose_device
+    from lungdet import distributed
+    from lungdet.devices import choose_device
 
-    with ranks.joined(choose_device(settings.device), settings.rank_timeout_minutes):
-        if not ranks.writes():
+    with distributed.process_group(choose_device(settings.device), settings.rank_timeout_minutes):
+        if not distributed.is_main_process():
             logging.getLogger("lungdet").setLevel(logging.ERROR)
         # The readers name the files that they pass over.
-        logging.getLogger("lungdet.data").setLevel(logging.ERROR if settings.pseudonyms else logging.NOTSET)
-        with workspace(task, settings) if ranks.writes() else nullcontext():
+        for name in ("lungdet.scans", "lungdet.labels"):
+            logging.getLogger(name).setLevel(logging.ERROR if settings.pseudonyms else logging.NOTSET)
+        with workspace(task, settings) if distributed.is_main_process() else nullcontext():
             yield
 
 
 def run_without_model(task: str, settings: Settings) -> None:
     """`check` and `score`, which need neither torch nor MONAI."""
     with workspace(task, settings):
-        if task == "check":
-            from lungdet.tasks.check import check
-
-            study = inputs.study(settings)
-            clear(settings.outputs, ["report.html"])
-            check(study, settings.outputs)
-            return
-        from lungdet.tasks.score import score
-
-        if settings.predictions is None:
-            raise LungdetError("There is nothing to score. Give a CSV or JSON file of marks with --predictions.")
-        with_scans = settings.data_list_file_path or settings.dataset_dir
-        score(
-            predictions=settings.predictions,
-            cases=inputs.cases_to_score(settings) if with_scans else None,
-            annotations=settings.annotations,
-            excluded=None if with_scans else settings.excluded,
-            scans=settings.scans,
-            compare=settings.compare,
-            output_dir=settings.outputs,
-            seed=settings.seed,
-            threshold=settings.threshold,
-        )
+        import_module(f"lungdet.tasks.{task}").run(settings)

@@ -6,18 +6,37 @@ from dataclasses import replace
 from pathlib import Path
 
 from lungdet import __version__
-from lungdet.data.annotations import read_annotations
-from lungdet.data.scans import read_scan
 from lungdet.errors import LungdetError
-from lungdet.output.folder import SCORES, clear
+from lungdet.labels.annotations import read_annotations
+from lungdet.output.folder import SCORES, archive
 from lungdet.output.predictions import Predictions, read_predictions, read_scan_ids
-from lungdet.output.report import write_evaluation_report
+from lungdet.output.report.pages import write_evaluation_report
 from lungdet.output.results import write_evaluation
 from lungdet.records import Case, Findings, Source
+from lungdet.scans.reading import read_scan
 from lungdet.scoring.evaluation import evaluate, summary
 from lungdet.scoring.wording import counted, named
+from lungdet.settings import Settings
+from lungdet.tasks import inputs
 
 logger = logging.getLogger(__name__)
+
+
+def run(settings: Settings) -> None:
+    if settings.predictions is None:
+        raise LungdetError("There is nothing to score. Give a CSV or JSON file of marks with --predictions.")
+    with_scans = settings.data_list_file_path or settings.dataset_dir
+    score(
+        predictions=settings.predictions,
+        cases=inputs.cases_to_score(settings) if with_scans else None,
+        annotations=settings.annotations,
+        excluded=None if with_scans else settings.excluded,
+        scans=settings.scans,
+        compare=settings.compare,
+        output_dir=settings.outputs,
+        seed=settings.seed,
+        threshold=settings.threshold,
+    )
 
 
 def score(
@@ -33,9 +52,9 @@ def score(
     threshold: float | None,
 ) -> None:
     """Score `predictions` against `cases` or, without them, against the `annotations` and `excluded` tables."""
-    inputs = {"predictions": predictions, "compare": compare}
-    inputs |= {"annotations": annotations, "excluded": excluded, "scans": scans}
-    _protect([path for path in inputs.values() if path], output_dir)
+    files = {"predictions": predictions, "compare": compare}
+    files |= {"annotations": annotations, "excluded": excluded, "scans": scans}
+    _protect([path for path in files.values() if path], output_dir)
     first, second = read_predictions(predictions), read_predictions(compare) if compare else None
     listed = read_scan_ids(scans) if scans else None
     nodules = read_annotations(annotations) if annotations and cases is None else {}
@@ -56,9 +75,9 @@ def score(
     other = second.results if second else None
     evaluation = evaluate(first.results, chosen, seed=seed, threshold=threshold, compare=other)
     evaluation.metrics["warnings"] += warnings
-    provenance = {"version": __version__, "settings": {key: str(path) for key, path in inputs.items() if path}}
+    provenance = {"version": __version__, "settings": {key: str(path) for key, path in files.items() if path}}
     logger.info("%s", summary(evaluation))
-    clear(output_dir, SCORES)
+    archive(output_dir, SCORES)
     write_evaluation(output_dir, evaluation, provenance)
     write_evaluation_report(output_dir, evaluation, first.results, provenance, None if cases is None else read_scan)
     logger.info("The report is %s", output_dir / "report.html")

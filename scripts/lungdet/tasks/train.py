@@ -5,21 +5,21 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
-from lungdet.engine import ranks
-from lungdet.engine.checkpoints import stopping_gently
-from lungdet.engine.cohort import Cohort, ScanDataset, ScanLoader
-from lungdet.engine.intake import Split
-from lungdet.engine.progress import ProgressHandler
-from lungdet.engine.trainer import DetectionTrainer
-from lungdet.engine.validation import BestWeightsHandler
+from lungdet import distributed
 from lungdet.errors import LungdetError
+from lungdet.inference.cohort import Cohort, ScanDataset, ScanLoader
 from lungdet.model.weights import file_sha256, load_network
-from lungdet.output.folder import RESULTS, clear
-from lungdet.output.report import write_training_report
+from lungdet.output.folder import RESULTS, archive
+from lungdet.output.report.pages import write_training_report
 from lungdet.records import Case, Result
 from lungdet.settings import Settings
 from lungdet.tasks.detect import conclude, write_outputs
 from lungdet.tasks.networks import provenance
+from lungdet.training.handlers.checkpoints import stopping_gently
+from lungdet.training.handlers.progress import ProgressHandler
+from lungdet.training.handlers.validation import BestWeightsHandler
+from lungdet.training.intake import Split
+from lungdet.training.trainer import DetectionTrainer
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def train(trainer: DetectionTrainer) -> None:
     try:
         with stopping_gently() as stop:
             trainer.run()
-            if trainer.settings.folds and any(ranks.gather([stop.is_set()])):
+            if trainer.settings.folds and any(distributed.all_gather([stop.is_set()])):
                 raise LungdetError("Stopped by a signal at the end of a fold. Go on with --resume True.")
         for handler in trainer.handlers:
             if isinstance(handler, BestWeightsHandler):
@@ -44,7 +44,7 @@ def train(trainer: DetectionTrainer) -> None:
 
 
 def _report(trainer: DetectionTrainer) -> None:
-    if not ranks.writes():
+    if not distributed.is_main_process():
         return
     handlers = {type(handler): handler for handler in trainer.handlers}
     steps = handlers[ProgressHandler].steps() if ProgressHandler in handlers else []
@@ -70,21 +70,21 @@ def cross_validate(
     for index in range(settings.folds or 0):
         name = f"fold-{index + 1}"
         log.info("Fold %d of %d.", index + 1, settings.folds)
-        if ranks.writes() and not settings.resume:
-            clear(settings.outputs / name, RESULTS)
+        if distributed.is_main_process() and not settings.resume:
+            archive(settings.outputs / name, RESULTS)
         folders = {"ckpt_dir": str(settings.models / name), "output_dir": str(settings.outputs / name)}
         trainer, split = build_fold(index, folders)
         train(trainer)
         paths.append(trainer.settings.models / "model.pt")
         # Read by one rank and passed on, as the others may not be able to see the file.
-        network = ranks.gather([load_network(paths[-1])] if ranks.writes() else [])[0]
+        network = distributed.all_gather([load_network(paths[-1])] if distributed.is_main_process() else [])[0]
         loader = ScanLoader(ScanDataset(split.test, settings, network))
         evaluator = Cohort(settings, network, loader, settings.val_patch_size)
         evaluator.run()
         cases += split.test
         results += evaluator.results
         seen |= {case.source.group for case in split.test} & set(network.recipe.patients)
-    if ranks.writes():
+    if distributed.is_main_process():
         hashes = [file_sha256(path) for path in paths]
         keys = {"folds": settings.folds, "seed": settings.seed, "started_from": trainer.network.origin.get("weights")}
         about = provenance(network, evaluator.precision, **keys, fold_weights_sha256=hashes)

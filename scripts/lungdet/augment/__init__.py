@@ -1,0 +1,1 @@
+"""Training patches, their augmentation and pasted nodules."""

@@ -1,0 +1,205 @@
+"""Pasting nodules, and decoys, into a patch of lung."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from scipy import ndimage
+from scipy.spatial.transform import Rotation
+
+from lungdet.augment.stamps import LUNG_HU, Stamp, cut_out
+from lungdet.augment.synthetic import direction, gas_pocket, synthetic_band, synthetic_nodule, synthetic_vessel
+from lungdet.geometry import ellipsoid
+from lungdet.preprocess.resampling import sample
+
+_TISSUE_HU = 40.0
+_SOLID_HU, _AERATED_HU = -250.0, -500.0
+_MIN_VISIBLE = 0.5  # of a pasted nodule must replace lung, not wall
+_FWHM = 2.355
+_ATTEMPTS = 4
+
+
+@dataclass(eq=False)
+class Host:
+    """A patch that is being pasted into. Places are in its voxels."""
+
+    hu: np.ndarray
+    spacing_mm: np.ndarray
+    resolution_mm: np.ndarray
+    lung_voxels: np.ndarray  # (N, 3)
+    taken: list[np.ndarray]  # centre-and-size boxes to keep clear of
+    boxes: list[np.ndarray] = field(default_factory=list)  # of the pasted nodules
+    labels: list[int] = field(default_factory=list)
+
+
+class Inserter:
+    """Draws from real stamps and, if `synthetic`, from drawn ones."""
+
+    def __init__(self, stamps: Sequence[Stamp], *, synthetic: bool) -> None:
+        self.stamps, self.synthetic = stamps, synthetic
+        weights = np.array([stamp.weight for stamp in stamps])
+        self.chances = weights / weights.sum() if stamps else None
+        # A few real nodules pasted over and over would be learnt by heart.
+        self.real_share = min(0.8, len(stamps) / 50) if synthetic else 1.0
+
+    def __call__(self, host: Host, rng: np.random.Generator) -> None:
+        if len(host.lung_voxels) >= 10:
+            noise = _noise_hu(host)
+            for _ in range(rng.integers(2, 7)):
+                _place(self._nodule(rng), host, noise, rng)
+            # Decoys have the same seams as nodules, so that a seam alone predicts nothing.
+            kind = rng.random()
+            decoy = (
+                synthetic_vessel(rng) if kind < 0.25 else synthetic_band(rng) if kind < 0.4 else _parenchyma(host, rng)
+            )
+            if decoy is not None:
+                _place(decoy, host, noise, rng)
+        # A few chests show too little bowel and skin to teach that a lump in plain air is no nodule.
+        for find_air in (_room_air, _carve_gas):
+            if rng.random() < 0.4 and len(air := find_air(host, rng)):
+                _place(replace(self._nodule(rng), label=None), replace(host, lung_voxels=air), 10.0, rng)
+
+    def _nodule(self, rng: np.random.Generator) -> Stamp:
+        if rng.random() >= self.real_share:
+            return synthetic_nodule(rng)
+        stamp = self.stamps[rng.choice(len(self.stamps), p=self.chances)]
+        # Ground glass is rare and easily missed, so solid nodules lend it their shapes.
+        if self.synthetic and rng.random() < 0.12 and stamp.diameter_mm > 6 and stamp.excess.max() > 700:
+            return replace(stamp, excess=stamp.excess.clip(max=900) * rng.uniform(0.18, 0.5))
+        return stamp
+
+
+def _place(stamp: Stamp, host: Host, noise: float, rng: np.random.Generator) -> None:
+    scale = rng.uniform(0.85, 1.3) * np.exp(rng.normal(0, 0.1, 3))
+    if stamp.label is not None and 7 < stamp.diameter_mm < 16 and rng.random() < 0.12:
+        scale *= rng.uniform(1.2, 1.7)  # large tumours are too few
+    radius_mm = stamp.diameter_mm * scale.mean() / 2
+    on_wall = rng.random() < (0.85 if stamp.wall is not None else 0.15 + radius_mm / 30)
+    for _ in range(_ATTEMPTS):
+        centre = host.lung_voxels[rng.integers(len(host.lung_voxels))] + rng.uniform(-2, 2, 3)
+        turn = Rotation.from_euler("zx", [rng.uniform(0, 2 * np.pi), rng.normal(0, 0.3) + np.pi * rng.integers(2)])
+        if on_wall and (wall := _nearest_wall(host, centre, rng)) is not None:
+            surface, normal = wall
+            centre = surface - normal * radius_mm * rng.uniform(0.3, 1.0) / host.spacing_mm
+            if stamp.wall is not None:
+                turn = Rotation.align_vectors(normal, turn.apply(stamp.wall))[0] * turn
+        elif rng.random() < 0.35:
+            centre = _densest(host, centre) + direction(rng) * radius_mm * rng.uniform(0.3, 1.1) / host.spacing_mm
+        taken = np.reshape(host.taken, (-1, 6))
+        clear = (np.abs(centre - taken[:, :3]) > taken[:, 3:] / 2 + (radius_mm + 3) / host.spacing_mm).any(1).all()
+        if clear and paste(stamp, host, centre, turn.as_matrix() * scale, noise, rng):
+            # Real tumours pull in vessels and scars, which a stamp's outline cuts off.
+            for _ in range(rng.integers(1, 4) if radius_mm > 4 and rng.random() < 0.35 else 0):
+                tail = synthetic_vessel(rng) if rng.random() < 0.6 else synthetic_band(rng)
+                root = centre + direction(rng) * 0.6 * radius_mm / host.spacing_mm
+                paste(tail, host, root, np.eye(3) * np.clip(radius_mm / 9, 0.6, 1.4), noise, rng)
+            return
+
+
+def paste(
+    stamp: Stamp, host: Host, centre: np.ndarray, warp: np.ndarray, noise: float, rng: np.random.Generator
+) -> bool:
+    """Paste `stamp`, turned and scaled by `warp`, if enough of it would show. Its box joins the host's."""
+    to_host = warp * stamp.spacing_mm / host.spacing_mm[:, None]
+    middle = _centroid(stamp.core)
+    half = (
+        np.sqrt(to_host**2 @ np.maximum(middle, stamp.core.shape - middle) ** 2) + host.resolution_mm / host.spacing_mm
+    )
+    low = np.floor(centre - half).clip(0).astype(int)
+    region = host.hu[tuple(map(slice, low, np.ceil(centre + half).clip(0).astype(int)))]
+    if not region.size:
+        return False
+    to_stamp = np.eye(4)
+    to_stamp[:3, :3] = np.linalg.inv(to_host)
+    to_stamp[:3, 3] = middle + to_stamp[:3, :3] @ (low - centre)
+
+    visible = sample(stamp.core, to_stamp, region.shape, outside=0)[0].numpy() * (region < _AERATED_HU)
+    whole = stamp.core.sum() * abs(np.linalg.det(to_host))
+    if visible.sum() < _MIN_VISIBLE * whole:
+        return False
+    excess = sample(stamp.excess, to_stamp, region.shape, outside=0)[0].numpy()
+    # A scanner blurs by a little more than its voxel. A real stamp has had part of that blur already.
+    missing = ((1.4 * host.resolution_mm) ** 2 - (1.4 * stamp.resolution_mm) ** 2).clip(0)
+    excess = ndimage.gaussian_filter(excess, np.sqrt(missing) / _FWHM / host.spacing_mm * rng.uniform(0.6, 1.1))
+    # Tissue replaces air, so density adds up only until the voxel is full. The host's noise shows through.
+    full = np.maximum(excess + LUNG_HU, _TISSUE_HU) + noise * rng.standard_normal(region.shape, np.float32)
+    region[:] = np.minimum(region + excess, np.maximum(region, full))
+
+    volume_mm3 = (visible.sum() + whole) / 2 * host.spacing_mm.prod()
+    box = np.r_[low + _centroid(visible), np.cbrt(6 / np.pi * volume_mm3) / host.spacing_mm]
+    host.taken.append(box)
+    if stamp.label is not None:
+        host.boxes.append(box)
+        host.labels.append(stamp.label)
+    return True
+
+
+def _centroid(mass: np.ndarray) -> np.ndarray:
+    profiles = (mass.sum(others) for others in ((1, 2), (0, 2), (0, 1)))
+    return np.array([profile @ np.arange(len(profile)) / profile.sum() for profile in profiles])
+
+
+def _at(host: Host, places: np.ndarray) -> np.ndarray:
+    """The HU nearest to each of (..., 3) places."""
+    return host.hu[tuple(np.moveaxis(places.round().astype(int).clip(0, np.array(host.hu.shape) - 1), -1, 0))]
+
+
+def _noise_hu(host: Host) -> float:
+    """From the median difference between neighbours in the lung, which vessels hardly move."""
+    return float(np.median(np.abs(_at(host, host.lung_voxels) - _at(host, host.lung_voxels + 1))))
+
+
+def _densest(host: Host, near: np.ndarray) -> np.ndarray:
+    places = near + np.indices((5, 5, 5)).reshape(3, -1).T * 2 - 4
+    return places[_at(host, places).argmax()]
+
+
+def _nearest_wall(host: Host, start: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray] | None:
+    """Where the shortest of some rays from `start` enters 8 mm of tissue, and that ray's direction."""
+    rays = rng.normal(size=(48, 3))
+    rays /= np.linalg.norm(rays, axis=1, keepdims=True)
+    places = start + rays[:, None] * np.arange(48)[:, None] / host.spacing_mm
+    thick = np.lib.stride_tricks.sliding_window_view(_at(host, places) > _SOLID_HU, 8, axis=1).all(2)
+    if not thick.any():
+        return None
+    depth, ray = np.argwhere(thick.T)[0]
+    return places[ray, depth], rays[ray]
+
+
+def _room_air(host: Host, rng: np.random.Generator) -> np.ndarray:
+    """Some voxels outside the body: amid plain air, and far from the lungs, whose emphysema can be as dark."""
+    places = rng.uniform(6, np.array(host.hu.shape) - 6, (16, 3))
+    plain = (_at(host, places[:, None] + rng.uniform(-5, 5, (12, 3))) < -950).all(1)
+    distances_mm = np.linalg.norm((places[:, None] - host.lung_voxels) * host.spacing_mm, axis=2)
+    return places[plain & (distances_mm.min(1, initial=np.inf) > 20)]
+
+
+def _carve_gas(host: Host, rng: np.random.Generator) -> np.ndarray:
+    """Put a pocket of gas into soft tissue, clear of the lung and of labels, and return its voxels."""
+    places = rng.uniform(0, host.hu.shape, (8, 3))
+    probes = _at(host, places[:, None] + rng.uniform(-12, 12, (24, 3)) / host.spacing_mm)
+    soft = (np.abs(probes) < 200).mean(1)
+    if soft.max() < 0.9:
+        return np.empty((0, 3))
+    centre, half = places[soft.argmax()], rng.uniform(12, 26, 3) / host.spacing_mm
+    taken = np.reshape(host.taken, (-1, 6))
+    if (np.abs(centre - taken[:, :3]) < taken[:, 3:] / 2 + 0.6 * half).all(1).any():
+        return np.empty((0, 3))
+    low = (centre - half).clip(0).astype(int)
+    region = host.hu[tuple(map(slice, low, (centre + half).astype(int)))]
+    gas = gas_pocket(rng, region.shape) & ~ndimage.maximum_filter(region < _SOLID_HU, 7)
+    share = ndimage.gaussian_filter(gas.astype(np.float32), np.maximum(host.resolution_mm / host.spacing_mm / 2, 0.8))
+    region += share * (rng.uniform(5, 25) * rng.standard_normal(region.shape, np.float32) - 990 - region)
+    return np.argwhere(gas) + low
+
+
+def _parenchyma(host: Host, rng: np.random.Generator) -> Stamp | None:
+    """A ball of plain lung, cut out as a real nodule is. A ball of vessel would be a nodule in all but name."""
+    radii = rng.uniform(2, 5) / host.spacing_mm
+    centre = host.lung_voxels[rng.integers(len(host.lung_voxels))]
+    low = (centre - radii - 3).clip(0).astype(int)
+    crop = host.hu[tuple(map(slice, low, (centre + radii + 4).astype(int)))]
+    outline = ellipsoid(crop.shape, centre - low, radii)
+    if not outline.any() or crop[outline].max() > -600:
+        return None
+    return cut_out(crop, outline, host.spacing_mm, host.resolution_mm, label=None)

@@ -1,0 +1,104 @@
+"""Nodules and decoys drawn from nothing."""
+
+import numpy as np
+from scipy import ndimage
+
+from lungdet.augment.stamps import Stamp, trimmed
+
+KINDS = {
+    "solid": 0.3,
+    "lobulated": 0.18,
+    "spiculated": 0.12,
+    "part-solid": 0.1,
+    "ground-glass": 0.16,
+    "calcified": 0.06,
+    "cavitary": 0.08,
+}
+MIN_MM, MAX_MM = 3.0, 30.0
+
+
+def direction(rng: np.random.Generator) -> np.ndarray:
+    vector = rng.normal(size=3)
+    return vector / np.linalg.norm(vector)
+
+
+def synthetic_nodule(rng: np.random.Generator, kind: str | None = None, diameter_mm: float | None = None) -> Stamp:
+    """Sharp and free of noise: the scan that it is pasted into lends it both."""
+    kind = kind or str(rng.choice(list(KINDS), p=list(KINDS.values())))
+    smallest = {"solid": MIN_MM, "calcified": MIN_MM, "cavitary": 8.0}.get(kind, 5.0)
+    radius = (diameter_mm or smallest * (MAX_MM / smallest) ** (rng.random() ** 1.5)) / 2
+    step = float(np.clip(radius / 6, 0.5, 1.25))
+    points = _points(radius * (2.0 if kind == "spiculated" else 1.6) + 3, step)
+
+    axes = np.exp(rng.normal(0, 0.13, 3)).clip(0.8, 1.25)
+    reach = np.linalg.norm(points / (radius * axes / np.cbrt(axes.prod())).astype(np.float32), axis=-1)
+    roughness = 0.06 if kind in ("solid", "calcified") else 0.15
+    reach *= 1 + roughness * _texture(rng, reach.shape, 0.45 * radius / step).clip(-2, 2)
+    edge = 0.3 * radius if kind in ("ground-glass", "part-solid") else step
+    filled = ((1 - reach) * radius / edge + 0.5).clip(0, 1)
+
+    solid = rng.uniform(720, 940)
+    if kind in ("ground-glass", "part-solid"):
+        excess = filled * rng.uniform(110, 420) * (1 + 0.2 * _texture(rng, reach.shape, 1.5 / step))
+        if kind == "part-solid":
+            excess = np.maximum(excess, solid * ((rng.uniform(0.3, 0.65) - reach) * radius / step + 0.5).clip(0, 1))
+    else:
+        excess = filled * solid
+    if kind == "calcified":
+        excess += rng.uniform(300, 1200) * filled * (reach < rng.uniform(0.4, 1.1))
+    if kind == "cavitary":
+        cavity = ((rng.uniform(0.4, 0.85) - reach) * radius / step + 0.5).clip(0, 1)
+        wall = (rng.uniform(0.5, 1) + 0.25 * _texture(rng, reach.shape, 0.4 * radius / step)).clip(0.2, 1)
+        excess = excess * wall * (1 - cavity) - 100 * cavity
+    if kind == "spiculated":
+        for _ in range(rng.integers(5, 14)):
+            spike = _strand(points, direction(rng) * radius * rng.uniform(1.4, 2.0), rng.uniform(0.8, 1.6), 0.1, step)
+            excess = np.maximum(excess, solid * spike)
+    return Stamp(*trimmed(excess, reach <= 1), np.full(3, step), np.zeros(3))
+
+
+def synthetic_vessel(rng: np.random.Generator) -> Stamp:
+    """A decoy: a forked strand, as dense and as smooth as a drawn nodule."""
+    points = _points(18, 1.0)
+    trunk, radius = direction(rng), rng.uniform(0.6, 1.8)
+    ends = [-trunk] + [trunk + 0.6 * direction(rng) for _ in range(2)]
+    filled = np.max([_strand(points, 17 * end / np.linalg.norm(end), radius, 0.3, 1.0) for end in ends], axis=0)
+    return Stamp(*trimmed(filled * rng.uniform(720, 940), filled > 0.3), np.ones(3), np.zeros(3), label=None)
+
+
+def synthetic_band(rng: np.random.Generator) -> Stamp:
+    """A decoy: a thin, wavy sheet, like a scar or a plate of collapsed lung."""
+    points = _points(16, 1.0)
+    taper = (1 - (points**2 @ (1 / rng.uniform(8, 16, 3) ** 2))).clip(0, 1)
+    height = points @ direction(rng) + 1.5 * _texture(rng, taper.shape, 5)
+    filled = (rng.uniform(0.7, 1.6) * taper**0.5 - np.abs(height) + 0.5).clip(0, 1) * (4 * taper).clip(0, 1)
+    return Stamp(*trimmed(filled * rng.uniform(400, 900), filled > 0.3), np.ones(3), np.zeros(3), label=None)
+
+
+def gas_pocket(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    """A mask of gas around lumps, as in the bowel, that fills much of `shape`."""
+    grain = rng.uniform(1.5, 4)
+    lumps = _texture(rng, tuple(side // 2 + 1 for side in shape), grain).repeat(2, 0).repeat(2, 1).repeat(2, 2)
+    x, y, z = (np.linspace(-1, 1, side, dtype=np.float32) ** 2 for side in shape)
+    reach = x[:, None, None] + y[:, None] + z
+    return (reach < 1) & (lumps[tuple(map(slice, shape))] + 2 * reach < rng.uniform(0.8, 2))
+
+
+def _points(half_mm: float, step: float) -> np.ndarray:
+    along = np.arange(-np.ceil(half_mm / step), np.ceil(half_mm / step) + 1, dtype=np.float32) * step
+    return np.stack(np.meshgrid(along, along, along, indexing="ij"), axis=-1)
+
+
+def _texture(rng: np.random.Generator, shape: tuple[int, ...], grain: float) -> np.ndarray:
+    """Smooth noise of unit variance."""
+    noise = ndimage.gaussian_filter(rng.standard_normal(shape, np.float32), grain, mode="wrap", truncate=2.5)
+    return (noise - noise.mean()) / noise.std()
+
+
+def _strand(points: np.ndarray, end: np.ndarray, first_mm: float, last_mm: float, step: float) -> np.ndarray:
+    """How much of each voxel a cone from the origin to `end` fills."""
+    length = float(np.linalg.norm(end))
+    along = points @ (end / length).astype(np.float32)
+    nearest = along.clip(0, length)
+    distance = np.sqrt((np.einsum("...i,...i", points, points) - 2 * along * nearest + nearest**2).clip(0))
+    return ((first_mm + (last_mm - first_mm) * nearest / length - distance) / step + 0.5).clip(0, 1)

@@ -1,0 +1,61 @@
+"""Working together under torchrun. In a single process each of these does the obvious nothing."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def is_main_process() -> bool:
+    """Whether this is the one rank that writes files."""
+    return rank() == 0
+
+
+def shard(items: Sequence[T]) -> Sequence[T]:
+    """This rank's items: no item twice, and possibly none."""
+    return items[rank() :: world_size()]
+
+
+def all_gather(items: Sequence[T]) -> list[T]:
+    """Every rank's items, on every rank."""
+    if world_size() == 1:
+        return list(items)
+    parts: list[Sequence[T]] = [[] for _ in range(world_size())]
+    dist.all_gather_object(parts, items)
+    return [item for part in parts for item in part]
+
+
+def all_mean(values: Tensor) -> Tensor:
+    if world_size() > 1:
+        dist.all_reduce(values)
+    return values / world_size()
+
+
+@contextmanager
+def process_group(device: torch.device, timeout_minutes: float) -> Iterator[None]:
+    """Join the other ranks, if torchrun started any."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
+        yield
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(minutes=timeout_minutes))
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()

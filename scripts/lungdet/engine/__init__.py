@@ -1,1 +1,0 @@
-"""The Ignite trainer and evaluator, and their handlers."""

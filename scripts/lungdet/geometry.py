@@ -1,0 +1,71 @@
+"""The one place that converts between voxels and millimetres.
+
+In files a box is centre and size in LPS millimetres. In the model it is corners in voxels. An affine takes the index
+of a voxel's centre to LPS millimetres, as in the model zoo.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])  # and back
+
+
+def transform_points(points: np.ndarray, affine: np.ndarray) -> np.ndarray:
+    return points @ affine[:3, :3].T + affine[:3, 3]
+
+
+def to_indices(points_mm: np.ndarray, affine: np.ndarray) -> np.ndarray:
+    return transform_points(points_mm, np.linalg.inv(affine))
+
+
+def voxel_spacing(affine: np.ndarray) -> np.ndarray:
+    """The length of a voxel along each of the array's axes."""
+    return np.linalg.norm(affine[:3, :3], axis=0)
+
+
+def voxel_extent(affine: np.ndarray) -> np.ndarray:
+    """The length of a voxel along each of the patient's axes."""
+    return np.linalg.norm(affine[:3, :3], axis=1)
+
+
+def grid_corners(shape: Sequence[int], affine: np.ndarray, margin: float = 0.0) -> np.ndarray:
+    """(8, 3): the centres of a grid's corner voxels or, with a `margin` of 0.5, the corners of the grid itself."""
+    indices = itertools.product(*((-margin, side - 1 + margin) for side in shape))
+    return transform_points(np.array(list(indices)), affine)
+
+
+def transform_sizes(sizes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """The size of the box around the ellipsoid inside each box, after a 3 x 3 `matrix`.
+
+    The box around the rotated corners would make a round nodule up to 1.7 times too large.
+    """
+    return np.sqrt(sizes**2 @ (matrix**2).T)
+
+
+def transform_boxes(boxes: np.ndarray, affine: np.ndarray) -> np.ndarray:
+    """Centre-and-size boxes under any affine."""
+    return np.hstack([transform_points(boxes[:, :3], affine), transform_sizes(boxes[:, 3:], affine[:3, :3])])
+
+
+def corners(boxes: np.ndarray) -> np.ndarray:
+    return np.hstack([boxes[:, :3] - boxes[:, 3:] / 2, boxes[:, :3] + boxes[:, 3:] / 2])
+
+
+def from_corners(boxes: np.ndarray) -> np.ndarray:
+    return np.hstack([(boxes[:, :3] + boxes[:, 3:]) / 2, boxes[:, 3:] - boxes[:, :3]])
+
+
+def to_voxels(boxes_mm: np.ndarray, affine: np.ndarray) -> np.ndarray:
+    return corners(transform_boxes(boxes_mm, np.linalg.inv(affine)))
+
+
+def to_world(boxes: np.ndarray, affine: np.ndarray) -> np.ndarray:
+    return transform_boxes(from_corners(boxes.astype(np.float64)), affine)
+
+
+def ellipsoid(shape: tuple[int, ...], centre: np.ndarray, radii: np.ndarray) -> np.ndarray:
+    """A mask of `shape`. The centre and the radii are in voxels."""
+    x, y, z = ((np.arange(shape[axis]) - centre[axis]) / radii[axis] for axis in range(3))
+    return x[:, None, None] ** 2 + y[:, None] ** 2 + z**2 <= 1

@@ -1,0 +1,1 @@
+"""Annotations in every format, data lists, splits and the label checks."""

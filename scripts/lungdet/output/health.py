@@ -1,0 +1,52 @@
+"""health.jsonl: one JSON object for each event."""
+
+import json
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from lungdet import distributed
+from lungdet.files import write_text
+from lungdet.records import Event
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+def health_record(event: Event, **context: Any) -> dict[str, Any]:
+    fixed = {"format_version": FORMAT_VERSION, "kind": event.kind, "status": event.status, "message": event.message}
+    return fixed | context | event.details
+
+
+class HealthLog:
+    """Appends as things happen, so that a killed run leaves its events behind."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "health.jsonl"
+
+    def add(self, event: Event, **context: Any) -> None:
+        """Every rank calls this with the same event, and one writes it."""
+        if not distributed.is_main_process():
+            return
+        log.log(logging.INFO if event.kind == "loss_scale_search" else logging.WARNING, "%s", event.message)
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("a") as stream:
+                stream.write(json.dumps(health_record(event, **context)) + "\n")
+        except OSError as error:  # a full disk is for the next checkpoint to report, with a remedy
+            log.warning("%s could not be written: %s", self.path, error.strerror)
+
+    def replace(self, records: Iterable[dict[str, Any]]) -> None:
+        write_text(self.path, "".join(json.dumps(record) + "\n" for record in records))
+
+    def read(self) -> list[dict[str, Any]]:
+        """All but the lines that a kill cut short."""
+        records = []
+        for line in self.path.read_text().splitlines() if self.path.exists() else []:
+            try:
+                records.append(json.loads(line))
+            except ValueError:
+                continue
+        return records

@@ -1,0 +1,1 @@
+"""Resampling, the lung crop and the cache of resampled scans."""

@@ -1,0 +1,1 @@
+"""Finding and reading scans, and checking whether they can be trusted."""

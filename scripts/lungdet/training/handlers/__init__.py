@@ -1,0 +1,1 @@
+"""Ignite handlers for training, one job a file."""

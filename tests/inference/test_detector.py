@@ -1,0 +1,123 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lungdet.inference.detector import Detector
+from lungdet.inference.inferer import infer, prepare
+from lungdet.inference.windows import windows
+from lungdet.model import detector as detector_module
+from lungdet.model.weights import load_network
+from lungdet.records import Source
+from lungdet.scans.phantoms import phantom
+from tests.running import SHIPPED
+
+SOURCE = Source("a", Path("a"))
+
+
+@pytest.fixture
+def network():
+    return load_network(SHIPPED).requires_grad_(False)
+
+
+def volume_of(network, extent_mm=(90, 70, 50)):
+    return prepare(phantom(1, extent_mm=extent_mm, nodules=min(4, extent_mm[0] // 22))[0], network.recipe, crop=False)
+
+
+@given(length=st.integers(1, 900), limit=st.integers(1, 400), halo=st.integers(1, 60))
+def test_windows_own_every_voxel_once_and_give_it_context(length, limit, halo):
+    spans = [span for (span,) in windows([length], [limit], [8], [halo])]
+    assert [voxel for span in spans for voxel in range(span.own_start, span.own_stop)] == list(range(length))
+    for span in spans:
+        assert span.stop - span.start <= max(limit, 3 * (halo + 7))
+        assert span.start <= max(span.own_start - halo, 0)
+        assert span.stop >= min(span.own_stop + halo, length)
+
+
+def test_compact_gives_the_same_boxes_however_the_scan_is_cut(network):
+    image = volume_of(network, (330, 70, 40)).image
+    whole, cut = (Detector(network, window=window)(image) for window in ([400] * 3, [168] * 3))
+    assert len(whole.boxes) >= 3
+    torch.testing.assert_close(cut.boxes, whole.boxes, atol=1e-3, rtol=0)
+    torch.testing.assert_close(cut.scores, whole.scores, atol=1e-5, rtol=0)
+
+
+def test_anchors_in_padding_are_not_reported(network):
+    network.classification_head.cls_logits.weight.zero_()
+    network.regression_head.bbox_reg.weight.zero_()
+    network.classification_head.cls_logits.bias.fill_(-2)
+    network.regression_head.bbox_reg.bias[::6] = -1  # would move the padding's boxes into the scan
+    found = Detector(network)(torch.rand(9, 9, 9))
+    assert found.faults[0].details["anchors"] == 3 * (3**3 + 2**3)
+    assert found.boxes.max() <= 9
+
+
+def test_skipping_the_box_head_changes_nothing(network, monkeypatch):
+    image = volume_of(network).image
+    lazy = Detector(network)(image)
+    monkeypatch.setattr(detector_module, "_QUIET_LOGIT", -torch.inf)
+    assert torch.equal(Detector(network)(image).boxes, lazy.boxes)
+
+
+@pytest.mark.parametrize(
+    ("entry", "value", "kind"),
+    [
+        ("feature_extractor.body.fine.1.1.running_var", torch.nan, "nonfinite_weights"),
+        ("feature_extractor.body.fine.1.1.running_var", torch.inf, "nonfinite_weights"),
+        ("feature_extractor.body.fine.1.1.running_var", -1.0, "nonfinite_output"),
+        ("feature_extractor.body.fine.0.1.running_var", 1e30, "constant_scores"),
+        ("classification_head.cls_logits.weight", 0.0, "constant_scores"),
+        ("classification_head.cls_logits.bias", 50.0, "saturated_scores"),
+        ("classification_head.cls_logits.bias", -90.0, "saturated_scores"),
+        ("regression_head.bbox_reg.bias", -30.0, "collapsed_boxes"),
+        ("regression_head.bbox_reg.bias", 4.0, "absurd_boxes"),
+    ],
+)
+def test_unusable_output_is_degenerate(network, entry, value, kind):
+    network.state_dict()[entry].fill_(value)
+    result = infer(Detector(network), SOURCE, volume_of(network), "fp32")
+    assert (result.status, result.events[0].kind) == ("degenerate", kind)
+    assert np.isfinite(result.findings.boxes).all()
+
+
+def test_a_healthy_lung_is_ok(network):
+    volume = prepare(phantom(2, extent_mm=(90, 70, 50), nodules=0)[0], network.recipe, crop=False)
+    assert infer(Detector(network), SOURCE, volume, "fp32").status == "ok"
+
+
+def test_a_few_nonfinite_anchors_leave_the_other_boxes_listed(network):
+    volume, detector = volume_of(network), Detector(network)
+    healthy = infer(detector, SOURCE, volume, "fp32")
+
+    def spoil(_module, _inputs, logits):
+        logits[0, 0, 0, 0, 0] = torch.nan
+
+    detector.network.classification_head.register_forward_hook(spoil)
+    result = infer(detector, SOURCE, volume, "fp32")
+    assert (result.status, result.events[0].details["levels"]) == ("degenerate", [1, 1])
+    assert np.array_equal(result.findings.boxes, healthy.findings.boxes)
+
+
+def test_a_real_fp16_overflow_is_rerun_in_fp32(network):
+    head = network.classification_head  # the same function, with weights that fp16 cannot hold
+    head.conv[0].weight[0] = head.conv[0].bias[0] = 0
+    head.cls_logits.weight[:, 0] = 1e5
+    volume = volume_of(network, (40, 32, 24))
+    result, exact = (infer(Detector(network), SOURCE, volume, precision) for precision in ("fp16", "fp32"))
+    assert (result.status, [event.kind for event in result.events]) == ("recovered", ["precision_rerun"])
+    assert exact.status == "ok"
+    assert np.array_equal(result.findings.scores, exact.findings.scores)
+
+
+@pytest.mark.parametrize(("longest", "status"), [(200, "recovered"), (50, "failed")])
+def test_running_out_of_memory_is_retried_with_smaller_windows(network, longest, status):
+    def limit(_module, inputs):
+        if inputs[0].shape[2] > longest:
+            raise torch.OutOfMemoryError
+
+    detector = Detector(network)
+    detector.network.feature_extractor.register_forward_pre_hook(limit)
+    assert infer(detector, SOURCE, volume_of(network, (260, 50, 30)), "fp32").status == status

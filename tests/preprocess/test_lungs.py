@@ -1,0 +1,43 @@
+import numpy as np
+
+from lungdet.geometry import to_voxels
+from lungdet.labels.study import load_study
+from lungdet.preprocess.lungs import crop_to_lungs, lung_points
+from lungdet.preprocess.resampling import covering_grid
+from lungdet.preprocess.volume import to_volume
+from lungdet.records import Scan
+from lungdet.scans.discovery import find_scans
+from lungdet.scans.phantoms import phantom
+from lungdet.scans.reading import read_scan
+
+
+def test_no_real_nodule_is_lost_to_the_crop(real_data, real_dicom):
+    study = load_study(data_list=real_data / "scans/datalist.json")
+    pairs = [(case.source, case.nodules.boxes) for case in study.training + study.validation if len(case.nodules)]
+    pairs.append((find_scans(real_dicom / "LIDC-IDRI-0001")[0], np.array([[56.2, 86.3, -115.9, 23.4, 23.4, 23.4]])))
+    for source, boxes in pairs:
+        scan = read_scan(source)
+        crop = crop_to_lungs(scan, whole := covering_grid(scan, (1, 1, 1)), (8, 8, 8))
+        voxels = to_voxels(boxes, crop.affine)
+        assert (voxels[:, :3] > 0).all()
+        assert (voxels[:, 3:] < crop.shape).all()
+    assert np.prod(crop.shape) < 0.5 * np.prod(whole.shape)
+
+
+def test_a_tumour_in_the_wall_is_kept_and_one_airless_lung_stops_the_crop():
+    chest = phantom(0, extent_mm=(300, 190, 130), nodules=0)[0]
+    scan = Scan(np.pad(chest.hu, 20, constant_values=-1000), chest.affine)
+    volume = to_volume(scan, (2, 2, 2), (-1024, 400), (8, 8, 8), crop=True)
+    assert volume.note.startswith("lungs")
+    outermost = scan.affine @ [20 + 0.115 * chest.hu.shape[0], 0, 0, 1]
+    assert volume.affine[0, 3] - 2 * len(volume.image) < outermost[0] - 12
+    scan.hu[len(scan.hu) // 2 :] = 40
+    assert "no pair of lungs" in to_volume(scan, (2, 2, 2), (-1024, 400), (8, 8, 8), crop=True).note
+
+
+def test_gas_below_the_lungs_is_not_searched_and_gas_beside_them_is_not_pasted_into():
+    hu = np.full((60, 60, 80), 40, np.int16)
+    hu[5:35, 10:50, 30:70], hu[20:32, 20:32, 5:17], hu[42:54, 20:32, 32:44] = -850, -1000, -1000
+    scan = Scan(hu, np.diag([3.0, 3, 3, 1]))
+    assert lung_points(scan)[:, 2].min() > 60
+    assert lung_points(scan)[:, 0].max() > 120 > lung_points(scan, least_share=0.2)[:, 0].max()
