@@ -1,7 +1,12 @@
-"""The values that pass between the layers. All geometry here is in LPS millimetres."""
+"""The data types that the packages share. All geometry here is in LPS millimetres."""
 
 import hashlib
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -10,15 +15,32 @@ from numpy.typing import ArrayLike
 
 Status = Literal["ok", "recovered", "degenerate", "failed"]
 
+_UID = re.compile(r"[012]\.\d+\.[\d.]{16,}\d")
+_LIDC_PATIENT = re.compile(r"LIDC[-_ ]IDRI[-_ ](\d{4})(?!\d)", re.IGNORECASE)
+
+
+def text_hash(text: str) -> str:
+    """The hash of an id exactly as it is spelled. Weights files store these instead of patient ids."""
+    return hashlib.sha256(text.strip().encode(errors="backslashreplace")).hexdigest()[:16]
+
 
 def patient_hash(name: str) -> str:
-    """What stands for a patient in splits and weights files."""
-    return hashlib.sha256(name.strip().encode(errors="backslashreplace")).hexdigest()[:16]
+    """The value of `Source.patient` for a patient id: several `text_hash` values, joined by "+".
+
+    The first is of the id as it is spelled. The second is of the id without differences of case or Unicode form. The
+    others are of its usual other spellings, because older weights store only the spelling that they were trained with.
+    Do not compare two of these values: compare `Source.group` or `Source.identities`.
+    """
+    normalised = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name).casefold())
+    cases = (name, normalised, normalised.upper(), normalised.title())
+    others = {unicodedata.normalize(form, text) for text in cases for form in ("NFC", "NFD")} - {name, normalised}
+    spellings = [name] if name == normalised and not others else [name, normalised, *sorted(others)]
+    return "+".join(map(text_hash, spellings))
 
 
 @dataclass(frozen=True, eq=False)
 class Findings:
-    """The boxes of one scan: labelled ones, which all score 1, or detected ones, best first."""
+    """The boxes of one scan: labels, which all have the score 1, or detections, highest score first."""
 
     boxes: np.ndarray  # (N, 6) float64: centre, then size
     labels: np.ndarray  # (N,) int64 class indices
@@ -51,17 +73,17 @@ class Findings:
 
 @dataclass(frozen=True)
 class Event:
-    """Something a user should know about: one line of health.jsonl."""
+    """A warning or an error that the user should see. Each is one line of health.jsonl."""
 
     kind: str
     message: str
-    status: Status = "ok"  # what it makes of its scan; "ok" is a warning
+    status: Status = "ok"  # the status that it gives its scan; "ok" and "recovered" are warnings
     details: dict[str, Any] = field(default_factory=dict)  # plain, finite JSON values
 
 
 @dataclass(frozen=True)
 class Source:
-    """Where a scan lies. Finding one reads no voxels."""
+    """The id and the files of a scan, without its voxels."""
 
     scan_id: str
     path: Path  # the file, or the folder of a DICOM series
@@ -70,13 +92,55 @@ class Source:
 
     @property
     def group(self) -> str:
-        """The patient or, where that is unknown, the scan itself: what a split never divides."""
-        return self.patient or patient_hash(self.scan_id)
+        """One hash for all spellings of the patient's id, or of the scan's id if the patient is unknown."""
+        spelled, *others = self.patient_hashes
+        return others[0] if others else spelled
+
+    @property
+    def patient_hashes(self) -> list[str]:
+        """The parts of the `patient_hash`. An older split.json gives only the first."""
+        return (self.patient or patient_hash(self.scan_id)).split("+")
 
     @property
     def identities(self) -> set[str]:
-        """Every hash by which a weights file may know this scan's patient."""
-        return {self.group}
+        """Every hash that a weights file may store for this scan's patient. Two scans that share one overlap.
+
+        They come from the patient's id, from a UID in the scan's id, and from an LIDC-IDRI patient or series that is
+        named in the scan's id or path.
+        """
+        hashes = {*self.patient_hashes, *map(text_hash, _UID.findall(self.scan_id))}
+        # Many patients may share a folder, so only the nearest name counts, and only if LIDC-IDRI has it.
+        candidates = sorted(hashes)
+        for name in (self.scan_id, *reversed(self.path.parts)):
+            lidc_ids = [f"LIDC-IDRI-{number}" for number in _LIDC_PATIENT.findall(name)]
+            candidates += map(text_hash, [*_UID.findall(name), *lidc_ids])
+        lidc = _lidc_patients()
+        return hashes.union(next((lidc[candidate] for candidate in candidates if candidate in lidc), ()))
+
+
+def patient_groups(sources: Sequence[Source]) -> list[str]:
+    """A key for each scan. Scans of one patient share it, however the patient's id is spelled.
+
+    The key is the hash of one of the spellings in use, not `Source.group`. Splits and bootstrap samples follow the
+    sorted keys, and must stay the same for a given seed so that older checkpoints can resume.
+    """
+    known = {part: source.group for source in sources if len(parts := source.patient_hashes) > 1 for part in parts}
+    groups = [s.group if len(s.patient_hashes) > 1 else known.get(s.group, s.group) for s in sources]
+    spellings = defaultdict(set)
+    for group, source in zip(groups, sources, strict=True):
+        spellings[group].add(source.patient_hashes[0])
+    return [min(spellings[group]) for group in groups]
+
+
+@cache
+def _lidc_patients() -> dict[str, set[str]]:
+    """From the hash of an LIDC-IDRI patient id or series UID to the hashes of that patient's id and series."""
+    patients = defaultdict(set)
+    for line in Path(__file__).with_name("lidc_series.txt").read_text(encoding="utf-8").splitlines():
+        if not line.startswith("#"):
+            number, series = line.split()
+            patients[number] |= {text_hash(f"LIDC-IDRI-{number}"), series}
+    return {one: hashes for hashes in patients.values() for one in hashes}
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +163,7 @@ class Case:
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """What the detector made of one scan. Read `status` before `findings`."""
+    """The detections and events of one scan. Check `status` and `warnings` before you use `findings`."""
 
     source: Source
     findings: Findings = field(default_factory=Findings.of)
@@ -107,14 +171,23 @@ class Result:
 
     @property
     def status(self) -> Status:
-        """The worst that any event says."""
+        """The worst status of its events."""
         worst_first: tuple[Status, ...] = ("failed", "degenerate", "recovered")
         return next((status for status in worst_first if any(e.status == status for e in self.events)), "ok")
 
     @property
+    def usable(self) -> bool:
+        """False for a degenerate or failed scan, in which no findings does not mean no nodules."""
+        return self.status in ("ok", "recovered")
+
+    @property
+    def warning_events(self) -> list[Event]:
+        return [event for event in self.events if event.status in ("ok", "recovered")]
+
+    @property
     def warnings(self) -> list[str]:
-        """What limits the result, or was repaired, without making it unusable."""
-        return [event.message for event in self.events if event.status in ("ok", "recovered")]
+        """Messages about what limits the result or was repaired. The result is still usable."""
+        return [event.message for event in self.warning_events]
 
     @property
     def error(self) -> str:

@@ -1,37 +1,42 @@
-"""Dividing cases by patient, so that each part has its share of those with nodules."""
+"""Splits by patient, stratified by whether the patient has a nodule."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from lungdet.errors import LungdetError
-from lungdet.records import Case
+from lungdet.records import Case, patient_groups
 
 
 def hold_out(cases: Sequence[Case], share: float, seed: int) -> tuple[list[Case], list[Case]]:
-    """(kept, held out). With a share over 0 and two patients or more, neither is empty."""
-    sick, healthy = _shuffled_patients(cases, seed)
-    patients = len(sick) + len(healthy)
-    wanted = min(max(round(share * patients), 1), patients - 1) if share > 0 and patients > 1 else 0
-    # A held-out part without a nodule measures nothing, but the only nodule is needed more for training.
-    from_sick = min(max(round(wanted * len(sick) / max(patients, 1)), 1), max(len(sick) - 1, 0), wanted)
-    return _divided(cases, {*sick[:from_sick], *healthy[: wanted - from_sick]})
+    """Return (remaining cases, held-out cases). With a share over 0 and two patients or more, neither is empty."""
+    groups = patient_groups([case.source for case in cases])
+    positive, negative = _shuffled_patients(cases, groups, seed)
+    patients = len(positive) + len(negative)
+    count = min(max(round(share * patients), 1), patients - 1) if share > 0 and patients > 1 else 0
+    # Hold out at least one patient with a nodule, unless that would leave none for training.
+    proportional = max(round(count * len(positive) / max(patients, 1)), 1)
+    positives = min(proportional, max(len(positive) - 1, 0), count)
+    return _split(cases, groups, {*positive[:positives], *negative[: count - positives]})
 
 
 def fold(cases: Sequence[Case], index: int, folds: int, seed: int) -> tuple[list[Case], list[Case]]:
-    """(the other folds, fold number `index`)."""
-    sick, healthy = _shuffled_patients(cases, seed)
-    if len(sick) + len(healthy) < folds:
-        raise LungdetError(f"--folds {folds} needs as many patients, and there are {len(sick + healthy)}. Lower it.")
-    return _divided(cases, set((sick + healthy)[index::folds]))
+    """Return (the cases of the other folds, the cases of fold `index`)."""
+    groups = patient_groups([case.source for case in cases])
+    positive, negative = _shuffled_patients(cases, groups, seed)
+    patients = positive + negative
+    if len(patients) < folds:
+        raise LungdetError(f"--folds {folds} needs as many patients, and there are {len(patients)}. Use fewer folds.")
+    return _split(cases, groups, set(patients[index::folds]))
 
 
-def _shuffled_patients(cases: Sequence[Case], seed: int) -> tuple[list[str], list[str]]:
-    """Those with a nodule, and those without."""
-    sick = {case.source.group for case in cases if len(case.nodules)}
-    patients = np.random.default_rng(seed).permutation(sorted({case.source.group for case in cases})).tolist()
-    return [p for p in patients if p in sick], [p for p in patients if p not in sick]
+def _shuffled_patients(cases: Sequence[Case], groups: Sequence[str], seed: int) -> tuple[list[str], list[str]]:
+    """Return (patients with a nodule, patients without), each in random order."""
+    positive = {group for case, group in zip(cases, groups, strict=True) if len(case.nodules)}
+    patients = np.random.default_rng(seed).permutation(sorted(set(groups))).tolist()
+    return [p for p in patients if p in positive], [p for p in patients if p not in positive]
 
 
-def _divided(cases: Sequence[Case], held: set[str]) -> tuple[list[Case], list[Case]]:
-    return [c for c in cases if c.source.group not in held], [c for c in cases if c.source.group in held]
+def _split(cases: Sequence[Case], groups: Sequence[str], held_out: set[str]) -> tuple[list[Case], list[Case]]:
+    pairs = list(zip(cases, groups, strict=True))
+    return [case for case, g in pairs if g not in held_out], [case for case, g in pairs if g in held_out]

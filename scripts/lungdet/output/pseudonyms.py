@@ -42,7 +42,9 @@ class Pseudonyms:
 
     def source(self, source: Source) -> Source:
         name = self.names[_identity(source)]
-        return Source(name, Path(name), patient=source.group)
+        # The leakage check needs the identities that came from the real id and path.
+        hashes = [source.patient_hashes[0], source.group, *sorted(source.identities)]
+        return Source(name, Path(name), patient="+".join(hashes))
 
     def result(self, result: Result) -> Result:
         source, hidden = result.source, self.source(result.source)

@@ -47,7 +47,7 @@ def write_results(output_dir: Path, results: Sequence[Result], filename: str = "
 
 def write_evaluation(output_dir: Path, evaluation: Evaluation, provenance: Mapping[str, Any]) -> None:
     """Write metrics.json, outcomes.csv and froc.pdf."""
-    from lungdet.output import charts  # matplotlib is slow to import, and detection does without it
+    from lungdet.output.report import charts  # matplotlib is slow to import, and detection does without it
 
     write_json(output_dir / "metrics.json", {**evaluation.metrics, "provenance": dict(provenance)})
     with _table(output_dir / "outcomes.csv", OUTCOME_COLUMNS) as add:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lungdet.errors import LungdetError
-from lungdet.records import Case, Result, Status
+from lungdet.records import Case, Result, Status, patient_groups
 from lungdet.scoring import wording
 from lungdet.scoring.bootstrap import Bootstrap, Estimate
 from lungdet.scoring.coco import KEYS, coco_by_class
@@ -46,7 +46,7 @@ def evaluate(
     is a second set of results for a paired difference. With `resamples=0` there are no intervals.
     """
     matches = _match_all(results, cases)
-    groups = [case.source.group for case in cases]
+    groups = patient_groups([case.source for case in cases])
     bootstrap = Bootstrap(groups, seed, resamples)
     froc = Froc(matches)
     undefined = _why_no_curve(matches)
@@ -60,8 +60,8 @@ def evaluate(
     found = sum(int((m.hits >= 0).sum()) for m in matches)
     nodules = sum(len(case.nodules) for case in cases)
     outcomes = np.bincount(np.concatenate([m.outcomes for m in matches]), minlength=len(Outcome))
-    seen = set(trained_on or ())
-    leaked = [case.source for case in cases if case.source.group in seen]
+    seen = {part for patient in trained_on or () for part in patient.split("+")}
+    leaked = [case.source for case in cases if not seen.isdisjoint(case.source.identities)]
     metrics = {
         "format_version": FORMAT_VERSION,
         **_field("cpm", cpm),
@@ -77,7 +77,7 @@ def evaluate(
         "missed": nodules - found,
         "false_positives": int(outcomes[Outcome.FALSE_POSITIVE]),
         "marks": {outcome.name.lower(): int(outcomes[outcome]) for outcome in Outcome},
-        "leakage": {"patients": len({s.group for s in leaked}), "scans": [s.scan_id for s in leaked]}
+        "leakage": {"patients": len(set(patient_groups(leaked))), "scans": [s.scan_id for s in leaked]}
         if trained_on is not None
         else None,
         "operating_point": None if threshold is None else _operating_point(matches, threshold, bootstrap),

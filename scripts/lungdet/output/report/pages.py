@@ -29,7 +29,7 @@ def write_evaluation_report(
     provenance: Mapping[str, Any],
     read: Reader | None,
 ) -> None:
-    from lungdet.output import charts  # matplotlib is slow to import, and detection does without it
+    from lungdet.output.report import charts  # matplotlib is slow to import, and detection does without it
 
     point = evaluation.metrics["operating_point"]
     threshold = point["threshold"] if point else -np.inf
