@@ -9,14 +9,14 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from lungdet.errors import LungdetError
-from lungdet.output.report.pictures import MAX_PICTURES, MAX_SCANS, PIXELS, Spot, picture, take_pictures
+from lungdet.output.report.pictures import MAX_PICTURES, MAX_SCANS, PIXELS, Location, picture, render_pictures
 from lungdet.records import Scan, Source
 
 CENTRE = np.array([30.0, -50, 100])
 
 
-def spot(name="a", centre=CENTRE):
-    return Spot(Source(name, Path(name)), mark=np.append(centre, [6, 6, 6]))
+def location(name="a", centre=CENTRE):
+    return Location(Source(name, Path(name)), detection=np.append(centre, [6, 6, 6]))
 
 
 def scan_with_ball(axes, offset):
@@ -39,8 +39,8 @@ def scan_with_ball(axes, offset):
     ("panel", "offset", "right_and_down"),
     [(1, (10, 15, 0), (10, 15)), (2, (10, 0, 15), (10, -15)), (3, (0, 10, 15), (10, -15))],
 )
-def test_left_is_on_the_right_and_the_head_is_up_however_the_voxels_lie(axes, panel, offset, right_and_down):
-    made = picture(scan_with_ball(axes, offset), spot())
+def test_left_is_on_the_right_and_the_head_is_up_for_any_voxel_orientation(axes, panel, offset, right_and_down):
+    made = picture(scan_with_ball(axes, offset), location())
     pixels = np.hsplit(np.asarray(Image.open(io.BytesIO(made.jpeg))), 4)[panel]
     pixels_per_mm = made.panels[panel].scale_pixels / made.panels[panel].scale_mm
     place = (np.array(ndimage.center_of_mass(pixels > 150))[::-1] + 0.5 - PIXELS / 2) / pixels_per_mm
@@ -48,7 +48,9 @@ def test_left_is_on_the_right_and_the_head_is_up_however_the_voxels_lie(axes, pa
 
 
 def test_every_outline_surrounds_its_finding_without_touching_it():
-    made = picture(scan_with_ball(np.eye(3), (12, -9, 5)), Spot(spot().source, np.array([42.0, -59, 105, 8, 8, 8])))
+    made = picture(
+        scan_with_ball(np.eye(3), (12, -9, 5)), Location(location().source, np.array([42.0, -59, 105, 8, 8, 8]))
+    )
     for panel, pixels in zip(made.panels, np.hsplit(np.asarray(Image.open(io.BytesIO(made.jpeg))), 4), strict=True):
         left, top, right, bottom = panel.outlines["nodule"]
         rows, columns = np.nonzero(pixels > 150)
@@ -56,9 +58,9 @@ def test_every_outline_surrounds_its_finding_without_touching_it():
         assert gaps.min() > 3 and np.ptp(gaps) < 3
 
 
-def test_a_spot_outside_the_scan_says_so():
+def test_a_location_outside_the_scan_says_so():
     scan = scan_with_ball(np.eye(3), 0)
-    assert [picture(scan, spot(centre=CENTRE + shift)).outside for shift in (30, 31, -31)] == [False, True, True]
+    assert [picture(scan, location(centre=CENTRE + shift)).outside for shift in (30, 31, -31)] == [False, True, True]
 
 
 @pytest.mark.parametrize("scans", [10, 100])
@@ -73,7 +75,7 @@ def test_scans_are_read_once_one_at_a_time_and_within_the_limits(scans):
         held.add(scan := Scan(np.zeros((2, 2, 2), np.int16), np.eye(4)))
         return scan
 
-    pictures = take_pictures([spot(str(n % scans)) for n in range(500)], read)
+    pictures = render_pictures([location(str(n % scans)) for n in range(500)], read)
     assert names == [str(n) for n in range(min(scans, MAX_SCANS))]
     assert len(pictures) == MAX_PICTURES
     assert {(s.source.scan_id, made) for s, made in pictures.items() if isinstance(made, str)} == {

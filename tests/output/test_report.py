@@ -67,15 +67,15 @@ def test_a_page_is_self_contained_repeatable_and_keeps_text_as_text(tmp_path, ki
     assert (tmp_path / "report.html").read_bytes() == (tmp_path / "again" / "report.html").read_bytes()
 
 
-def test_evaluation_shows_hits_misses_and_false_positives_with_the_caveats(tmp_path):
+def test_evaluation_shows_hits_misses_and_false_positives_with_the_warnings(tmp_path):
     cases = [case("a", (0, 7), (20, 12), (40, 17)), case("b", (0, 5))]
     results = [result("a", (0, 0.9), (80, 0.7), (20, 0.2)), result("b", status="failed")]
     evaluation = evaluate(results, cases, threshold=0.5, trained_on=[cases[0].source.group], resamples=50)
     write_evaluation_report(tmp_path, evaluation, results, {}, read)
     page = Page(tmp_path)
-    headline, misses, false, hits, health = re.split("Misses|The worst false|Hits|Numerical health", page.text)
+    headline, misses, false, hits, health = re.split("Misses|The worst false|Hits|Scan statuses", page.text)
     assert "Leakage" in headline and headline.count("1 failed") == 4
-    assert re.search("17.0 mm No mark.*5.0 mm Scan failed.*12.0 mm Score 0.200 Below the threshold", misses)
+    assert re.search("17.0 mm No detection.*5.0 mm Scan failed.*12.0 mm Score 0.200 Below the threshold", misses)
     assert "Score 0.700" in false and "7.0 mm Score 0.900" in hits and "It is failed." in health
     assert page.tags.count("image") == 5
 
@@ -89,7 +89,7 @@ def test_an_undefined_evaluation_says_why(tmp_path, nodules, reason, threshold):
     assert f"Undefined: the listed scans have {reason}" in text and not re.search(r"\b(None|nan)\b", text)
 
 
-def test_broken_scans_come_first_and_never_read_as_clear(tmp_path):
+def test_unusable_scans_come_first_and_never_read_as_healthy(tmp_path):
     results = [result("clear", (0, 0.1)), result("found", (0, 0.9))]
     results += [result("odd", status="degenerate"), result("lost", status="failed")]
     write_detection_report(tmp_path, results, {}, None, 0.5)
@@ -98,7 +98,53 @@ def test_broken_scans_come_first_and_never_read_as_clear(tmp_path):
     assert text.count("No findings") == 1
 
 
-def test_an_unreadable_scan_costs_only_its_picture(tmp_path):
+def warned_cohort(scans):
+    """Crops of different sizes without findings, of which the last is also noisy."""
+    cases = [case(f"s{n}", (0, 10)) for n in range(scans)]
+    events = [(Event("crop", f"{one.source.path} is a crop of {40 + n} mm."),) for n, one in enumerate(cases)]
+    events[-1] += (Event("heavy_noise", "The noise is 200 HU."),)
+    return [Result(one.source, events=own) for one, own in zip(cases, events, strict=True)], cases
+
+
+def test_no_findings_is_never_stated_without_the_scans_warning(tmp_path):
+    results, _ = warned_cohort(2)
+    write_detection_report(tmp_path, [result("clear"), *results], {}, None, 0.5)
+    text = Page(tmp_path).text
+    assert "Usable scans with warnings 2 2 of them without findings" in text
+    assert "clear ok No findings clear.nii.gz" in text
+    assert "s0 ok Warning: crop No findings, but see the warning s0.nii.gz is a crop of 40 mm." in text
+    assert "s1 ok Warning: crop Warning: heavy noise No findings, but see the warnings" in text
+
+
+@pytest.mark.parametrize("kind", ["detection", "evaluation"])
+def test_a_shared_warning_is_summarised_once_and_does_not_hide_a_rare_one(tmp_path, kind):
+    results, cases = warned_cohort(300)
+    if kind == "detection":
+        write_detection_report(tmp_path, results, {}, None, 0.5)
+    else:
+        write_evaluation_report(tmp_path, evaluate(results, cases, resamples=0), results, {}, None)
+    text = Page(tmp_path).text.partition("By their highest score")[0]
+    assert "300 scans This scan is a crop of 40 mm. s0, s1, s2 and 297 more" in text
+    assert text.count("is a crop") == 1
+    assert "1 scan The noise is 200 HU. s299" in text
+
+
+def test_a_miss_shows_the_warning_of_its_scan(tmp_path):
+    results, cases = warned_cohort(2)
+    write_evaluation_report(tmp_path, evaluate(results, cases, resamples=0), results, {}, None)
+    text = Page(tmp_path).text
+    assert "warnings for 2 of 2 scans" in text and "No detection Warning: crop Warning: heavy noise" in text
+
+
+def test_a_comparison_shows_both_sets_on_the_shared_scans(tmp_path):
+    cases = [case(name, (0, 10)) for name in "abcd"]
+    first = [result("a", (0, 0.9)), result("b", (0, 0.9)), result("c"), result("d")]
+    write_evaluation_report(tmp_path, evaluate(first, cases, compare=first[:2], resamples=20), first, {}, None)
+    pattern = r"On 2 scans with 2 nodules.*first set 1\.000.*second set 1\.000.*First minus second \+0\.000"
+    assert re.search(pattern, Page(tmp_path).text)
+
+
+def test_an_unreadable_scan_loses_only_its_picture(tmp_path):
     def flaky(source):
         if source.scan_id == "a":
             raise LungdetError("It has moved.")
@@ -116,7 +162,7 @@ def test_the_shipped_model_is_named_with_its_limits(tmp_path, shipped):
 
 
 def test_a_thousand_scans_fit_a_small_page(tmp_path):
-    results, _ = random_cohort(0, scans=1000, false_marks=100)
+    results, _ = random_cohort(0, scans=1000, false_detections=100)
     write_detection_report(tmp_path, results, {}, read, None)
     assert Page(tmp_path).tags.count("details") == 1000
     assert (tmp_path / "report.html").stat().st_size < 6e6
@@ -125,7 +171,7 @@ def test_a_thousand_scans_fit_a_small_page(tmp_path):
 def test_labels_with_problems_come_first_even_without_a_scan(tmp_path):
     problems = {"b": [Event("odd", "Too large.")], "gone": [Event("lost", "No such file.", "failed")]}
     write_label_report(tmp_path, [case("a", (0, 10)), case("b", (-50, 90))], problems, read)
-    assert re.search("gone 1 problem No such file.* b 1 problem.*Outside the scan.* a 1 nodule", Page(tmp_path).text)
+    assert re.search("gone 1 problem No such file.* b 1 warning.*Outside the scan.* a 1 nodule", Page(tmp_path).text)
 
 
 def test_a_long_training_run_fits_a_small_page(tmp_path):
@@ -140,7 +186,7 @@ def test_a_long_training_run_fits_a_small_page(tmp_path):
 
 
 @pytest.mark.parametrize("steps", [[], [step(1, loss=None, skipped="overflow")], [step(1, loss=0.0)]])
-def test_a_run_that_hardly_began_has_a_page(tmp_path, steps):
+def test_a_run_of_one_step_or_none_has_a_report(tmp_path, steps):
     write_training_report(tmp_path, steps, [], [], {})
     assert "There was no validation" in Page(tmp_path).text
 

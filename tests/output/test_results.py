@@ -23,7 +23,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def test_the_three_files(tmp_path):
+def test_results_are_written_as_json_and_two_tables(tmp_path):
     write_results(tmp_path, [result("a", (-1.5, 0.9), status="recovered"), result("b", status="failed")], "own.json")
     first, second = json.loads((tmp_path / "own.json").read_text())
     assert first == {
@@ -36,9 +36,21 @@ def test_the_three_files(tmp_path):
         ["a", "-1.5", "0.0", "0.0", "0.9"],
     ]
     assert rows(tmp_path / "scans.csv") == [
-        ["scan_id", "path", "status", "error"],
-        ["a", "a.nii.gz", "recovered", ""],
-        ["b", "b.nii.gz", "failed", "It is failed."],
+        ["scan_id", "path", "status", "error", "warnings"],
+        ["a", "a.nii.gz", "recovered", "", "It is recovered."],
+        ["b", "b.nii.gz", "failed", "It is failed.", ""],
+    ]
+
+
+def test_warnings_are_the_last_column_of_the_scans_table(tmp_path):
+    warnings = (Event("crop", "=It is a crop."), Event("noise", "It is noisy."))
+    unusable = (*warnings, Event("blank", "Slices are blank.", "degenerate"))
+    source = result("a").source
+    write_results(tmp_path, [Result(source), Result(source, events=warnings), Result(source, events=unusable)])
+    assert [row[2:] for row in rows(tmp_path / "scans.csv")[1:]] == [
+        ["ok", "", ""],
+        ["ok", "", "'=It is a crop. It is noisy."],
+        ["degenerate", "Slices are blank.", "'=It is a crop. It is noisy."],
     ]
 
 
@@ -59,9 +71,9 @@ def test_equal_results_give_equal_bytes(tmp_path):
     assert (tmp_path / "first" / "froc.pdf").read_bytes().startswith(b"%PDF")
 
 
-def test_every_nodule_and_mark_has_its_outcome(tmp_path):
-    marks = result("=a", (1, 0.9), (2, 0.8), (50, 0.7), (-70, 0.6))
-    write_evaluation(tmp_path, evaluate([marks], [case("=a", (0, 8), (20, 6), excluded=[(50, 4)])]), {})
+def test_every_nodule_and_detection_has_its_outcome(tmp_path):
+    detections = result("=a", (1, 0.9), (2, 0.8), (50, 0.7), (-70, 0.6))
+    write_evaluation(tmp_path, evaluate([detections], [case("=a", (0, 8), (20, 6), excluded=[(50, 4)])]), {})
     assert [",".join(row) for row in rows(tmp_path / "outcomes.csv")] == [
         "scan_id,status,kind,index,coordX,coordY,coordZ,diameter_mm,label,score,outcome,hit_by",
         "'=a,ok,nodule,0,0.0,0.0,0.0,8.0,0,0.9,found,0",
@@ -78,9 +90,9 @@ def test_every_nodule_and_mark_has_its_outcome(tmp_path):
 @example("'=1")
 @example(" a ")
 @example("a '")
-def test_text_stays_text_and_reads_back_unchanged(tmp_path_factory, text):
-    folder, marks = tmp_path_factory.mktemp("text"), result("a", (0, 0.9)).findings
-    write_results(folder, [Result(Source(text, folder / "a"), marks, (Event("trial", text, "degenerate"),))])
+def test_text_is_never_a_formula_and_reads_back_unchanged(tmp_path_factory, text):
+    folder, detections = tmp_path_factory.mktemp("text"), result("a", (0, 0.9)).findings
+    write_results(folder, [Result(Source(text, folder / "a"), detections, (Event("trial", text, "degenerate"),))])
     cells = [rows(folder / "detections.csv")[1][0], *rows(folder / "scans.csv")[1]]
     assert not any(cell.lstrip().startswith(("=", "+", "-", "@")) for cell in cells)
     for name in ("detections.csv", "detections.json"):
@@ -126,7 +138,7 @@ def test_an_entry_with_an_error_and_no_status_has_failed(tmp_path):
         ([GOOD | {"format_version": 2}], "Update lungdet"),
     ],
 )
-def test_bad_json_is_refused_with_its_place_and_cause(tmp_path, entries, message):
+def test_bad_json_is_refused_with_its_entry_and_cause(tmp_path, entries, message):
     (tmp_path / "bad.json").write_text(json.dumps(entries))
     with pytest.raises(LungdetError, match=rf"bad\.json.*{message}"):
         read_predictions(tmp_path / "bad.json")
@@ -143,6 +155,6 @@ def test_bad_json_is_refused_with_its_place_and_cause(tmp_path, entries, message
         "sep=,\n# Fold 0\na,checked\n007\tseen twice\n",
     ],
 )
-def test_scan_lists_as_people_save_them(tmp_path, text):
+def test_scan_lists_are_read_in_their_common_forms(tmp_path, text):
     (tmp_path / "ids.csv").write_bytes(text.encode())
     assert read_scan_ids(tmp_path / "ids.csv") == ["a", "007"]

@@ -21,7 +21,7 @@ RESULTS = {
     "degenerate": Result(SOURCE, events=(Event("nonfinite_output", "", "degenerate"),)),
 }
 
-# Loads each file with Slicer's own reader, then turns the first ROI by a quarter and saves it with Slicer's writer.
+# Loads each file with Slicer's own reader, then turns the first ROI by 90 degrees and saves it with Slicer's writer.
 IN_SLICER = """
 import json, sys, slicer, vtk
 scene, application, logic = slicer.vtkMRMLScene(), slicer.vtkSlicerApplicationLogic(), slicer.vtkSlicerMarkupsLogic()
@@ -56,7 +56,7 @@ def test_each_finding_is_an_roi_in_lps(files):
     assert markups[1]["name"] == "mass 2: 6.0 mm, score 0.50"
 
 
-def test_an_export_serves_as_labels_unless_it_is_not_whole(files):
+def test_an_export_serves_as_labels_unless_the_scan_is_unusable(files):
     np.testing.assert_allclose(read_markups(files["found"]).boxes, FINDINGS.boxes)
     assert len(read_markups(files["healthy"])) == 0
     assert "INCOMPLETE" in files["degenerate"].read_text()
@@ -64,7 +64,21 @@ def test_an_export_serves_as_labels_unless_it_is_not_whole(files):
         read_markups(files["degenerate"])
 
 
-def test_an_roi_lands_on_the_real_tumour(files, real_data):
+@pytest.mark.parametrize(
+    ("findings", "status", "first"),
+    [(FINDINGS[:0], "ok", "No finding"), (FINDINGS[:1], "ok", "nodule 1"), (FINDINGS[:0], "failed", "INCOMPLETE")],
+)
+def test_each_warning_is_a_markup_without_points_or_paths(tmp_path, findings, status, first):
+    source = Source("a", Path("/data/Jane Roe/a.nii"))
+    events = (Event("crop", f"{source.path} is a crop."), Event("other", "It is noisy.", status))
+    write_markups(tmp_path / "a.mrk.json", Result(source, findings, events), ["nodule"])
+    head, *warnings = json.loads((tmp_path / "a.mrk.json").read_text())["markups"]
+    expected = ["WARNING: This scan is a crop.", "WARNING: It is noisy."][: 2 if status == "ok" else 1]
+    assert head["name"].startswith(first)
+    assert [(markup["name"], markup["controlPoints"]) for markup in warnings] == [(name, []) for name in expected]
+
+
+def test_an_roi_is_on_the_real_tumour(files, real_data):
     image = SimpleITK.ReadImage(real_data / "scans" / "LIDC-IDRI-0001.nii.gz")
     x, y, z = json.loads(files["found"].read_text())["markups"][0]["center"]
     assert image[image.TransformPhysicalPointToIndex((x, y, z))] > -100

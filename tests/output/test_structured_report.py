@@ -2,7 +2,6 @@
 
 import shutil
 import subprocess
-import sys
 import warnings
 
 import numpy as np
@@ -77,7 +76,7 @@ def test_a_finding_in_an_enhanced_file_names_its_frame(tmp_path):
     ("status", "summary", "flag"),
     [("ok", "111222", "COMPLETE"), ("degenerate", "111223", "PARTIAL"), ("failed", "111224", "PARTIAL")],
 )
-def test_only_a_whole_result_reads_as_no_findings(tmp_path, status, summary, flag):
+def test_only_a_usable_result_reads_as_no_findings(tmp_path, status, summary, flag):
     write_series(tmp_path / "ct")
     report = write(tmp_path / "ct", tmp_path / "sr.dcm", events=(Event("something", "", status),))
     assert (codes(report, SUMMARY), report.CompletionFlag) == ([summary], flag)
@@ -108,14 +107,18 @@ def test_a_scan_that_is_not_dicom_is_refused(tmp_path):
         write(write_volume(tmp_path / "a.nii"), tmp_path / "sr.dcm")
 
 
-def test_without_highdicom_the_error_says_what_to_install(tmp_path, monkeypatch):
-    write_series(tmp_path / "ct")
-    monkeypatch.setitem(sys.modules, "highdicom", None)
-    with pytest.raises(LungdetError, match="pip install highdicom"):
-        write(tmp_path / "ct", tmp_path / "sr.dcm")
+def test_a_warning_is_in_the_summary_without_the_path_and_changes_the_uid(tmp_path):
+    write_series(folder := tmp_path / "Jane Roe")
+    plain = write(folder, tmp_path / "sr.dcm")
+    warned = write(folder, tmp_path / "sr.dcm", events=(Event("cut_off", f"{folder} cuts off the lungs \u2264 5 mm."),))
+    (comment,) = items(warned, "121106")
+    assert comment.TextValue.startswith("0 candidate(s)")
+    assert comment.TextValue.endswith("WARNING: This scan cuts off the lungs \u2264 5 mm.")
+    assert "WARNING" not in items(plain, "121106")[0].TextValue
+    assert (warned.CompletionFlag, warned.SOPInstanceUID != plain.SOPInstanceUID) == ("COMPLETE", True)
 
 
-def test_the_rectangle_lands_on_the_real_tumour(real_dicom, tmp_path):
+def test_the_rectangle_is_on_the_real_tumour(real_dicom, tmp_path):
     folder = real_dicom / "LIDC-IDRI-0001"
     reference, low, high = rectangle(write(folder, tmp_path / "sr.dcm", [TUMOUR]))
     images = map(pydicom.dcmread, folder.iterdir())

@@ -18,9 +18,9 @@ def monai_coco(results, cases, classes):
     return metric(matching_batch(box_iou, metric.iou_thresholds, *predicted, boxes, labels))[0]
 
 
-@pytest.mark.parametrize(("seed", "classes", "false_marks"), [(0, 1, 8), (1, 1, 300), (2, 2, 8), (3, 3, 500)])
-def test_equals_monai(seed, classes, false_marks):
-    results, cases = random_cohort(seed, classes=classes, false_marks=false_marks)
+@pytest.mark.parametrize(("seed", "classes", "false_detections"), [(0, 1, 8), (1, 1, 300), (2, 2, 8), (3, 3, 500)])
+def test_equals_monai(seed, classes, false_detections):
+    results, cases = random_cohort(seed, classes=classes, false_detections=false_detections)
     m, expected = evaluate(results, cases, resamples=0).metrics, monai_coco(results, cases, classes)
     by_class = {f"{label}_{key}": value for label, row in m["coco_by_class"].items() for key, value in row.items()}
     assert m["coco"] | by_class == pytest.approx(expected, abs=1e-6)
@@ -34,13 +34,13 @@ def test_equals_monai_where_recall_falls_exactly_on_a_step():
         assert value == pytest.approx(expected[key], abs=1e-6)
 
 
-def test_a_class_without_nodules_does_not_drag_the_mean_down():
-    marks = result("a", (0, 0.9), (50, 0.95))
-    marks.findings.labels[1] = 1
-    assert set(evaluate([marks], [case("a", (0, 10))]).metrics["coco"].values()) == {1}
+def test_a_class_without_nodules_is_left_out_of_the_mean():
+    detections = result("a", (0, 0.9), (50, 0.95))
+    detections.findings.labels[1] = 1
+    assert set(evaluate([detections], [case("a", (0, 10))]).metrics["coco"].values()) == {1}
 
 
-def test_marks_without_sizes_have_no_overlap_figures():
+def test_detections_without_sizes_have_no_overlap_metrics():
     m = evaluate([result("a", (0, 0.9), size=0)], [case("a", (0, 10))]).metrics
     assert set(m["coco"].values()) == {None} and m["diameter_error_mm"] is None
     assert "no sizes" in m["undefined"]["coco"]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from lungdet.errors import LungdetError
-from lungdet.records import patient_hash
+from lungdet.records import Event, patient_hash, text_hash
 from lungdet.scoring.bootstrap import Bootstrap
 from lungdet.scoring.evaluation import evaluate, summary
 from lungdet.scoring.froc import RATES, Froc
@@ -46,10 +46,10 @@ def test_the_operating_point():
     cases = [case("a", (0, 10), (20, 10)), case("b", (0, 10)), case("c"), case("d"), case("e"), case("f")]
     results = [
         result("a", (0, 0.5), (20, 0.4)),
-        result("b", (50, 0.9)),  # flagged, but in the wrong place
+        result("b", (50, 0.9)),  # flagged, but in the wrong position
         result("c", (50, 0.49)),
         result("d", (50, 0.5), (70, 0.6)),
-        result("e", status="failed"),  # no marks, but no all-clear either
+        result("e", status="failed"),  # no detections, but not a true negative
         result("f", status="recovered"),
     ]
     point = evaluate(results, cases, threshold=0.5).metrics["operating_point"]
@@ -61,8 +61,8 @@ def test_the_operating_point():
 
 def test_a_size_on_an_edge_belongs_to_the_larger_class():
     scan = case("a", (0, 5.9), (20, 6), (40, 8), (60, 14.9), (80, 15))
-    marks = result("a", (20, 0.9), (200, 0.8), (40, 0.3))
-    rows = evaluate([marks], [scan], threshold=0.5).metrics["by_size"]
+    detections = result("a", (20, 0.9), (200, 0.8), (40, 0.3))
+    rows = evaluate([detections], [scan], threshold=0.5).metrics["by_size"]
     counts = [(row["nodules"], row["found"], row["found_at_threshold"]) for row in rows]
     assert counts == [(1, 0, 0), (1, 1, 1), (2, 1, 0), (1, 0, 0)]
     assert rows[2]["sensitivity_at_rates"] == [0, 0, 0, 0.5, 0.5, 0.5, 0.5]
@@ -75,7 +75,7 @@ def test_centre_and_size_errors_are_those_of_the_best_hits():
 
 
 @pytest.mark.parametrize("status", ["degenerate", "failed"])
-def test_a_broken_scan_earns_no_hit_and_keeps_its_false_positives(status):
+def test_an_unusable_scan_has_no_hits_and_keeps_its_false_positives(status):
     results = [result("a", (0, 0.9), status="recovered"), result("b", (0, 0.9), (50, 0.1), status=status)]
     evaluation = evaluate(results, [case("a", (0, 10)), case("b", (0, 10))])
     m = evaluation.metrics
@@ -105,7 +105,7 @@ def test_what_is_undefined_is_null_with_a_reason(results, cases, field, reason):
 def test_leakage_is_flagged_beside_the_cpm():
     cases = [case("a", (0, 10), patient="p"), case("b", patient="p"), case("c"), case("d", patient="q")]
     results = [result("a", (0, 0.9))]
-    evaluation = evaluate(results, cases, resamples=0, trained_on=["p", patient_hash("c"), "other"])
+    evaluation = evaluate(results, cases, resamples=0, trained_on=["p", text_hash("c"), "other"])
     assert evaluation.metrics["leakage"] == {"patients": 2, "scans": ["a", "b", "c"]}
     assert "Leakage" in summary(evaluation).splitlines()[1]
     assert "Leakage" not in summary(evaluate(results, cases, resamples=0, trained_on=["other"]))
@@ -138,3 +138,82 @@ def test_a_comparison_is_paired():
 def test_an_empty_or_repeating_list_is_refused(cases, message):
     with pytest.raises(LungdetError, match=message):
         evaluate([], cases)
+
+
+def test_two_results_for_one_scan_are_refused():
+    with pytest.raises(LungdetError, match="more than one result: 'a'"):
+        evaluate([result("a", (0, 0.9)), result("a")], [case("a", (0, 10))])
+
+
+@pytest.mark.parametrize(("first", "second"), [(3, 7), (7, 3), (3, 5)])
+def test_a_comparison_uses_only_the_scans_in_both_sets(first, second):
+    cases = [case(str(n), (0, 10), (20, 10)) for n in range(7)]
+    results = [result(str(n), (0, 0.9)) for n in range(7)]
+    evaluation = evaluate(results[:first], cases, compare=results[:second], resamples=50)
+    other = evaluation.metrics["comparison"]
+    assert (other["first_cpm"], other["cpm"], other["difference"], other["difference_ci"]) == (0.5, 0.5, 0, [0, 0])
+    assert (other["scans"], other["nodules"], other["left_out"]) == (3, 6, ["3", "4", "5", "6"])
+    assert "only the 3 scans" in summary(evaluation)
+
+
+def test_an_empty_result_keeps_a_scan_in_the_comparison():
+    cases, first = [case("a", (0, 10)), case("b", (0, 10))], [result("a", (0, 0.9)), result("b", (0, 0.9))]
+    other = evaluate(first, cases, compare=[first[0], result("b")], resamples=0).metrics["comparison"]
+    assert (other["difference"], other["left_out"]) == (0.5, [])
+
+
+def test_sets_without_a_shared_scan_are_refused():
+    with pytest.raises(LungdetError, match="no scan in common"):
+        evaluate([result("a", (0, 0.9))], [case("a", (0, 10)), case("b", (0, 10))], compare=[result("b", (0, 0.9))])
+
+
+def test_a_difference_caused_by_failed_scans_has_a_warning():
+    cases, first = [case("a", (0, 10)), case("b", (0, 10))], [result("a", (0, 0.9)), result("b", (0, 0.9))]
+    evaluation = evaluate(first, cases, compare=[first[0], result("b", status="failed")], resamples=0)
+    assert "second set has 1 degenerate or failed scan" in summary(evaluation)
+
+
+def test_a_scan_whose_findings_are_all_over_the_limit_is_not_a_true_negative():
+    results = [result("tied", *[(50, 0.9)] * 101), result("excluded", (50, 0.9)), result("low", (50, 0.1))]
+    cases = [case("tied"), case("excluded", excluded=[(50, 10)]), case("low")]
+    assert evaluate(results, cases, threshold=0.5, resamples=0).metrics["operating_point"]["scan_specificity"] == 2 / 3
+
+
+def test_a_nodule_without_a_size_gives_no_diameter_error():
+    results = [result("a", (0, 0.9), (40, 0.9), size=20)]
+    m = evaluate(results, [case("a", (0, -1), (40, 19))], resamples=0).metrics
+    assert (m["found"], m["diameter_error_mm"]["mean"]) == (2, 1)
+    assert "No size is given for 1 nodule" in " ".join(m["warnings"])
+    m = evaluate(results, [case("a", (0, -1))], resamples=0).metrics
+    assert "no measured size" in m["undefined"]["diameter_error_mm"]
+
+
+@pytest.mark.parametrize(("patients", "warned"), [(9, True), (10, False)])
+def test_many_nodules_from_few_patients_get_a_warning(patients, warned):
+    cases = [case(str(n), (0, 10), patient=f"p{n % patients}") for n in range(40)]
+    m = evaluate([result(str(n), (0, 0.9)) for n in range(40)], cases, resamples=5).metrics
+    assert m["warnings"] == ["The nodules are from only 9 patients: the intervals are too narrow."] * warned
+
+
+def test_spellings_of_a_patient_id_are_resampled_together():
+    def metrics(spell):
+        cases = [case(str(n), (0, 10), patient=patient_hash(spell(f"Ünal{n // 2}", n))) for n in range(12)]
+        return evaluate([result(str(n), (n // 6 * 50, 0.9)) for n in range(12)], cases).metrics
+
+    same, mixed = metrics(lambda name, n: name), metrics(lambda name, n: name.upper() if n % 2 else name)
+    assert (mixed["patients"], mixed["cpm_ci"]) == (6, pytest.approx(same["cpm_ci"], abs=0.02))
+
+
+def test_leakage_is_found_by_series_uid_and_in_another_case():
+    series = "1.3.6.1.4.1.14519.5.2.1.6279.6001.619372068417051974713149104919"  # of LIDC-IDRI-0002
+    cases = [case(series, patient=patient_hash("anonymous")), case("lidc-idri-0004"), case("LIDC-IDRI-0001")]
+    trained_on = [text_hash("LIDC-IDRI-0002"), text_hash("LIDC-IDRI-0004")]
+    leakage = evaluate([], cases, resamples=0, trained_on=trained_on).metrics["leakage"]
+    assert leakage == {"patients": 2, "scans": [series, "lidc-idri-0004"]}
+
+
+def test_scans_with_warnings_are_counted_beside_the_cpm():
+    results = [replace(result("a", (0, 0.9)), events=(Event("crop", "A crop."),)), result("b")]
+    evaluation = evaluate(results, [case("a", (0, 10)), case("b")], resamples=0)
+    assert (evaluation.metrics["scans_with_warnings"], evaluation.metrics["cpm"]) == (1, 1)
+    assert "warnings for 1 of 2 scans" in summary(evaluation)

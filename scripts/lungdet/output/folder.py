@@ -1,25 +1,37 @@
-"""The output folder: its log, and what earlier runs left in it."""
+"""The output folder: its lock, its log, and the results of earlier runs."""
 
 import logging
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from lungdet.errors import LungdetError, WriteError
 from lungdet.files import unused_name
+from lungdet.labels.common import read_json
+from lungdet.output.ownership import written_by_lungdet
 
 log = logging.getLogger(__name__)
 
 _LOG = "lungdet.log"
 SCORES = ("metrics.json", "outcomes.csv", "froc.pdf", "report.html")
-RESULTS = (*SCORES, "detections.json", "detections.csv", "scans.csv", "run.json", "health.jsonl", "slicer", "sr")
+DETECTIONS = ("detections.csv", "scans.csv", "run.json", "health.jsonl", "report.html")  # and the output_filename
+EXPORTS = ("slicer", "sr")
+RESULTS = tuple(dict.fromkeys((*SCORES, "detections.json", *DETECTIONS, *EXPORTS)))
+
+Inputs = Mapping[str, Path | None]  # the paths that a run was given, by key
+_LABEL_KEYS = ("annotations", "excluded")
+_OUTPUT_KEYS = ("bundle_root", "output_dir", "ckpt_dir", "cache_dir")
 
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Make sure, before any work, that `folder` can be written and that no other run is writing it."""
+    """Lock `folder`. Raises if it cannot be written, or if another run holds the lock."""
     lock = FileLock(folder / ".lock", blocking=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -50,21 +62,114 @@ def logged(folder: Path) -> Iterator[None]:
 
 
 def mark_pseudonymous(folder: Path, pseudonymous: bool) -> None:
-    """A folder is safe to share only if every run that wrote into it used pseudonyms."""
-    mark = folder / ".pseudonymous"
+    """Record whether this run uses pseudonyms. A folder is safe to share only if all its runs did."""
+    marker = folder / ".pseudonymous"
     if not pseudonymous:
-        mark.unlink(missing_ok=True)
-    elif (folder / _LOG).exists() and not mark.exists():
+        marker.unlink(missing_ok=True)
+    elif (folder / _LOG).exists() and not marker.exists():
         raise LungdetError(f"{folder} holds real names from an earlier run. With pseudonyms, use a new --output_dir.")
     else:
-        mark.touch()
+        marker.touch()
 
 
-def archive(folder: Path, names: Iterable[str]) -> None:
-    """Move earlier results to a folder of their own, where they are neither lost nor taken for this run's."""
-    if earlier := [folder / name for name in dict.fromkeys(names) if (folder / name).exists()]:
-        archive = unused_name(folder / "earlier")
-        for path in earlier:
-            (archive / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
-            path.rename(archive / path.relative_to(folder))
-        log.info("Earlier results are now in %s.", archive)
+def check_overwrites(folder: Path, writes: Iterable[str], inputs: Inputs | None = None) -> None:
+    """Raise if a run would overwrite one of its inputs, or a file that lungdet did not write.
+
+    `writes` are the files that the run will write, relative to `folder`.
+    """
+    writes = list(dict.fromkeys(writes))
+    given = _GivenPaths(folder, inputs or {})
+    for path in (folder / name for name in writes):
+        if key := given.key_of(path):
+            raise LungdetError(f"This run would overwrite its input {path} (--{key}). Choose another --output_dir.")
+        if os.path.lexists(path) and not written_by_lungdet(folder, path):
+            raise LungdetError(
+                f"This run would overwrite {path}, which lungdet did not write or which was changed since. "
+                "Move it, or choose another --output_dir."
+            )
+    for parent in {(folder / name).parent for name in writes}:
+        if os.path.lexists(parent) and not parent.is_dir():
+            raise LungdetError(f"This run needs {parent} as a folder. Move that file, or choose another --output_dir.")
+
+
+def archive(
+    folder: Path, names: Iterable[str], *, writes: Iterable[str] | None = None, inputs: Inputs | None = None
+) -> None:
+    """Move earlier results into a new subfolder, so that they are neither lost nor mistaken for this run's.
+
+    Of the files and folders in `names`, only files that lungdet wrote are moved, and never one of the `inputs`.
+    `check_overwrites` runs first, on `writes` or by default on the files in `names`.
+    """
+    names = list(dict.fromkeys(names))
+    check_overwrites(folder, [name for name in names if name not in EXPORTS] if writes is None else writes, inputs)
+    given = _GivenPaths(folder, inputs or {})
+    files = [file for name in names for file in _files(folder / name)]
+    earlier = [file for file in files if not given.key_of(file) and written_by_lungdet(folder, file)]
+    if not earlier:
+        return
+    destination = unused_name(folder / "earlier")
+    try:
+        for file in earlier:
+            target = destination / file.relative_to(folder)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(file, target)
+    except OSError as error:
+        raise WriteError(
+            f"Earlier results could not be moved to {destination} ({error.strerror}). Choose another --output_dir."
+        ) from error
+    for subfolder in {file.parent for file in earlier} - {folder}:
+        with suppress(OSError):  # it still holds the user's files
+            subfolder.rmdir()
+    log.info("Earlier results were moved to %s.", destination)
+
+
+def _files(path: Path) -> list[Path]:
+    try:
+        return sorted(path.iterdir()) if path.name in EXPORTS else [path]
+    except OSError:  # absent, or not a folder that lungdet can have written
+        return []
+
+
+class _GivenPaths:
+    """Tells which files in the output folder are inputs of the run."""
+
+    def __init__(self, folder: Path, inputs: Inputs) -> None:
+        self._folder, self._inputs = _real(folder), inputs
+        self._keys = {_real(path): key for key, path in inputs.items() if path and key not in _OUTPUT_KEYS}
+
+    def key_of(self, file: Path) -> str | None:
+        """The key that names `file` or a folder that it is read from."""
+        is_export = file.parent.name in EXPORTS and _real(file.parent) != self._folder
+        real = _real(file)
+        if real in self._keys:
+            return self._keys[real]
+        if not is_export:
+            return None
+        if real.parent in self._keys:
+            return self._keys[real.parent]
+        # A folder of labels is searched with its subfolders, and exports can serve as labels.
+        for key in _LABEL_KEYS:
+            if (labels := self._inputs.get(key)) and real.is_relative_to(_real(labels)):
+                return key
+        return "data_list_file_path" if {real, real.parent} & self._listed else None
+
+    @cached_property
+    def _listed(self) -> set[Path]:
+        """Every string of the data list, read as a path."""
+        data_list = self._inputs.get("data_list_file_path")
+        if not data_list or not data_list.is_file():
+            return set()
+        base = self._inputs.get("dataset_dir") or data_list.parent
+        return {_real(base / text.replace("\\", "/")) for text in _strings(read_json(data_list)) if "\0" not in text}
+
+
+def _strings(content: Any) -> Iterator[str]:
+    if isinstance(content, str):
+        yield content
+    elif isinstance(content, list | dict):
+        for item in content.values() if isinstance(content, dict) else content:
+            yield from _strings(item)
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # unlike Path.resolve, it does not raise on a loop of links

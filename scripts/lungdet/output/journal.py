@@ -1,4 +1,4 @@
-"""Each scan's result on disk as soon as it is known, so that a cohort can be resumed."""
+"""Saves each scan's result as soon as it is known, so that an interrupted run can resume."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -12,7 +12,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Journal:
-    """An entry's name is a fingerprint of the scan, the weights and the settings: a stale one is never found."""
+    """One JSON file per scan. Its name is a hash of the scan, weights and settings, so a stale entry never matches."""
 
     folder: Path
 
@@ -25,5 +25,5 @@ class Journal:
         try:
             entry = json.loads((self.folder / f"{name}.json").read_text())
             return Result(source, Findings.of(**entry["findings"]), tuple(Event(**event) for event in entry["events"]))
-        except (OSError, ValueError, KeyError, TypeError):  # not done, or damaged: do it again
+        except (OSError, ValueError, KeyError, TypeError):  # absent or damaged: the scan is run again
             return None

@@ -1,15 +1,17 @@
-"""Replacing scan ids and paths, which can hold patients' names."""
+"""Pseudonyms for scan ids and paths, which can contain patients' names."""
 
 import json
-import re
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
 from lungdet.errors import LungdetError
 from lungdet.files import write_json
+from lungdet.output.redaction import without_ids, without_paths
 from lungdet.records import Event, Result, Source
 from lungdet.scans.reading import stored_files
 
@@ -17,7 +19,7 @@ FORMAT_VERSION = 1
 
 
 class Pseudonyms:
-    """The key in `path` only ever grows, so a scan keeps its pseudonym from run to run."""
+    """Gives each of `sources` a pseudonym. The key file `path` is only added to, so pseudonyms are stable."""
 
     def __init__(self, path: Path, sources: Sequence[Source]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -30,37 +32,42 @@ class Pseudonyms:
             self.names = {(row["scan_id"], row["path"]): row["pseudonym"] for row in rows}
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise LungdetError(
-                f"{path} is not a key of pseudonyms. Name a new file, or one that lungdet wrote."
+                f"{path} is not a pseudonym key file. Name a new file, or one that lungdet wrote."
             ) from error
         taken = set(self.names.values())
         unused = (name for n in range(1, len(rows) + len(sources) + 1) if (name := f"scan-{n:05d}") not in taken)
         for source in sources:
-            if _identity(source) not in self.names:
-                self.names[_identity(source)] = next(unused)
+            if _key(source) not in self.names:
+                self.names[_key(source)] = next(unused)
         rows = [{"pseudonym": name, "scan_id": scan_id, "path": path} for (scan_id, path), name in self.names.items()]
         write_json(path, {"format_version": FORMAT_VERSION, "scans": rows})
 
     def source(self, source: Source) -> Source:
-        name = self.names[_identity(source)]
+        name = self.names[_key(source)]
         # The leakage check needs the identities that came from the real id and path.
         hashes = [source.patient_hashes[0], source.group, *sorted(source.identities)]
         return Source(name, Path(name), patient="+".join(hashes))
 
     def result(self, result: Result) -> Result:
-        source, hidden = result.source, self.source(result.source)
-        paths = [source.path, *stored_files(source)]
-        secrets = {source.scan_id, *(text for path in paths for text in (str(path), str(path.resolve()), path.name))}
-        # Messages also name the scan's neighbours. As a name may hold spaces, the rest of the clause goes too.
-        beside = [rf"{re.escape(str(source.path.parent))}/.*?(?=[.,:] |$)"] if source.path.parent != Path() else []
-        whole = [re.escape(text) for text in sorted(filter(None, secrets), key=len, reverse=True)]
-        pattern = re.compile(rf"(?<!\w)({'|'.join([*whole, *beside])})(?!\w)")
+        """A copy of `result` with the pseudonym in place of every id, path and file name."""
+        source, pseudonymous = result.source, self.source(result.source)
+        files = stored_files(source) if result.events else []
+        pseudonym = pseudonymous.scan_id
 
         def hide(event: Event) -> Event:
-            numbers = {name: value for name, value in event.details.items() if not isinstance(value, str)}
-            return replace(event, message=pattern.sub(hidden.scan_id, event.message), details=numbers)
+            message = without_paths(event.message, source, pseudonym, files)
+            message = without_ids(message, source, pseudonym, files)
+            details = {name: value for name, value in event.details.items() if not _holds_text(value)}
+            return replace(event, message=message, details=details)
 
-        return Result(hidden, result.findings, tuple(map(hide, result.events)))
+        return Result(pseudonymous, result.findings, tuple(map(hide, result.events)))
 
 
-def _identity(source: Source) -> tuple[str, str]:
-    return source.scan_id, str(source.path.resolve())
+def _holds_text(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_text, value))  # a dictionary's keys are text
+    return isinstance(value, str)
+
+
+def _key(source: Source) -> tuple[str, str]:
+    return source.scan_id, os.path.realpath(source.path)

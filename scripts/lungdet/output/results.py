@@ -16,22 +16,22 @@ from lungdet.scoring.matching import Match, Outcome, diameters
 
 FORMAT_VERSION = 1
 MARK_COLUMNS = ("seriesuid", "coordX", "coordY", "coordZ", "probability")
-SCAN_COLUMNS = ("scan_id", "path", "status", "error")
+SCAN_COLUMNS = ("scan_id", "path", "status", "error", "warnings")
 OUTCOME_COLUMNS = (
     *("scan_id", "status", "kind", "index", "coordX", "coordY", "coordZ"),
     *("diameter_mm", "label", "score", "outcome", "hit_by"),
 )
-# Starts that a spreadsheet would run, and ends that a reader would trim. Both patterns look past apostrophes, so that
-# adding one can always be undone.
+# Text that a spreadsheet would run as a formula, and trailing whitespace that a CSV reader would trim. Both patterns
+# skip apostrophes, so that the escaping can always be reversed.
 _FORMULA = re.compile(r"'*[\s=+@-]")
 _BLANK_END = re.compile(r"\s'*\Z")
 
 
 def write_results(output_dir: Path, results: Sequence[Result], filename: str = "detections.json") -> None:
-    """Write the JSON, detections.csv and scans.csv. None replaces an earlier file until all three are written."""
+    """Write `filename` (JSON), detections.csv and scans.csv. No earlier file is replaced until all are written."""
     with (
         atomic(output_dir / filename) as entries,
-        _table(output_dir / "detections.csv", MARK_COLUMNS) as add_mark,
+        _table(output_dir / "detections.csv", MARK_COLUMNS) as add_detection,
         _table(output_dir / "scans.csv", SCAN_COLUMNS) as add_scan,
     ):
         entries.write(b"[")
@@ -39,15 +39,15 @@ def write_results(output_dir: Path, results: Sequence[Result], filename: str = "
             source, findings = result.source, result.findings
             entries.write(b",\n" if number else b"\n")
             entries.write(json.dumps(_entry(result), allow_nan=False).encode())
-            add_scan([source.scan_id, str(source.path), result.status, result.error])
+            add_scan([source.scan_id, str(source.path), result.status, result.error, " ".join(result.warnings)])
             for centre, score in zip(findings.centres.tolist(), findings.scores.tolist(), strict=True):
-                add_mark([source.scan_id, *centre, score])
+                add_detection([source.scan_id, *centre, score])
         entries.write(b"\n]\n")
 
 
 def write_evaluation(output_dir: Path, evaluation: Evaluation, provenance: Mapping[str, Any]) -> None:
     """Write metrics.json, outcomes.csv and froc.pdf."""
-    from lungdet.output.report import charts  # matplotlib is slow to import, and detection does without it
+    from lungdet.output.report import charts  # matplotlib is slow to import, and detection does not need it
 
     write_json(output_dir / "metrics.json", {**evaluation.metrics, "provenance": dict(provenance)})
     with _table(output_dir / "outcomes.csv", OUTCOME_COLUMNS) as add:
@@ -59,7 +59,7 @@ def write_evaluation(output_dir: Path, evaluation: Evaluation, provenance: Mappi
 
 
 def as_text(cell: str) -> str:
-    """Put an apostrophe before text that a spreadsheet would take for a formula, and after a closing blank."""
+    """Escape a CSV cell: an apostrophe goes before a possible formula, and after trailing whitespace."""
     cell = f"{cell}'" if _BLANK_END.search(cell) else cell
     return f"'{cell}" if _FORMULA.match(cell) else cell
 
@@ -84,7 +84,7 @@ def _entry(result: Result) -> dict[str, Any]:
         "image": str(result.source.path),
         "status": result.status,
         "error": result.error,
-        "warnings": [event.message for event in result.events if event.status in ("ok", "recovered")],
+        "warnings": result.warnings,
         "box": result.findings.boxes.tolist(),
         "label": result.findings.labels.tolist(),
         "label_scores": result.findings.scores.tolist(),
@@ -93,12 +93,12 @@ def _entry(result: Result) -> dict[str, Any]:
 
 
 def _outcomes(match: Match) -> Iterator[list[Any]]:
-    nodules, marks = match.case.nodules, match.result.findings
-    sizes, scores = diameters(nodules).tolist(), marks.scores.tolist()
+    nodules, detections = match.case.nodules, match.result.findings
+    sizes, scores = diameters(nodules).tolist(), detections.scores.tolist()
     for index, hit in enumerate(match.hits.tolist()):
-        verdict = [scores[hit], "found", hit] if hit >= 0 else [None, "missed", None]
-        yield ["nodule", index, *nodules.centres[index].tolist(), sizes[index], nodules.labels[index], *verdict]
-    sizes = marks.diameters.tolist()
-    for index, centre in enumerate(marks.centres.tolist()):
+        fields = [scores[hit], "found", hit] if hit >= 0 else [None, "missed", None]
+        yield ["nodule", index, *nodules.centres[index].tolist(), sizes[index], nodules.labels[index], *fields]
+    sizes = detections.diameters.tolist()
+    for index, centre in enumerate(detections.centres.tolist()):
         outcome = Outcome(match.outcomes[index]).name.lower()
-        yield ["mark", index, *centre, sizes[index] or None, marks.labels[index], scores[index], outcome, None]
+        yield ["mark", index, *centre, sizes[index] or None, detections.labels[index], scores[index], outcome, None]

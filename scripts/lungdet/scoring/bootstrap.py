@@ -1,4 +1,4 @@
-"""Percentile intervals from resampling whole patients."""
+"""Percentile bootstrap confidence intervals, resampled by patient."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
-    """A number or an array with its 95% interval. NaN stands for undefined."""
+    """A number or an array with its 95% interval. NaN means undefined."""
 
     value: np.ndarray
     interval: np.ndarray  # value.shape + (2,)
@@ -16,16 +16,16 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Bootstrap:
-    """Every estimate sees the same resamples, so differences between two of them are paired."""
+    """Every estimate uses the same resamples, so differences between two of them are paired."""
 
     groups: Sequence[str]  # each scan's patient
     seed: int
     resamples: int
 
     def estimate(self, statistic: Callable[[np.ndarray], np.ndarray]) -> Estimate:
-        """`statistic` takes how often each scan counts. Resamples for which it is NaN are left out."""
+        """`statistic` takes how many times each scan was drawn. Resamples for which it is NaN are left out."""
         value = np.asarray(statistic(np.ones(len(self.groups))))
-        names, group_of_scan = np.unique(self.groups, return_inverse=True)  # sorted: the scans' order cannot matter
+        names, group_of_scan = np.unique(self.groups, return_inverse=True)  # sorted: independent of the scans' order
         random, count = np.random.default_rng(self.seed), len(names)
         samples = []
         for _ in range(self.resamples if count > 1 else 0):
@@ -39,6 +39,6 @@ class Bootstrap:
 
     def ratio(self, numerators: Sequence[float], denominators: Sequence[float]) -> Estimate:
         """The ratio of two sums over the scans."""
-        above, below = np.asarray(numerators, np.float64), np.asarray(denominators, np.float64)
+        numerator, denominator = np.asarray(numerators, np.float64), np.asarray(denominators, np.float64)
         with np.errstate(invalid="ignore"):
-            return self.estimate(lambda weights: (weights @ above) / (weights @ below))
+            return self.estimate(lambda weights: (weights @ numerator) / (weights @ denominator))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lungdet.records import Findings
-from lungdet.scoring.matching import MAX_MARKS, Match
+from lungdet.scoring.matching import MAX_DETECTIONS, Match
 
 KEYS = (
     "mAP_IoU_0.10_0.50_0.05_MaxDet_100",
@@ -18,7 +18,7 @@ RECALLS = np.linspace(0, 1, 101)
 
 
 def coco_by_class(matches: Sequence[Match]) -> dict[int, np.ndarray]:
-    """The figures that KEYS name, for each class that has a nodule."""
+    """The metrics in KEYS, for each class that has a nodule."""
     labels = np.unique(np.concatenate([match.case.nodules.labels for match in matches]))
     return {int(label): _one_class(matches, label) for label in labels}
 
@@ -27,10 +27,10 @@ def _one_class(matches: Sequence[Match], label: int) -> np.ndarray:
     scores, correct, total = [], [], 0
     for match in matches:
         nodules = match.case.nodules[match.case.nodules.labels == label]
-        marks = match.result.findings[match.result.findings.labels == label]
-        marks = marks[np.argsort(-marks.scores, kind="stable")[:MAX_MARKS]]
-        scores.append(marks.scores)
-        correct.append(_assign(_iou(marks, nodules)) & match.usable)
+        detections = match.result.findings[match.result.findings.labels == label]
+        detections = detections[np.argsort(-detections.scores, kind="stable")[:MAX_DETECTIONS]]
+        scores.append(detections.scores)
+        correct.append(_assign(_iou(detections, nodules)) & match.usable)
         total += len(nodules)
 
     ranked = np.concatenate(correct)[np.argsort(-np.concatenate(scores), kind="stable")]
@@ -49,21 +49,21 @@ def _iou(a: Findings, b: Findings) -> np.ndarray:
 
 
 def _assign(iou: np.ndarray) -> np.ndarray:
-    """(marks, IOUS): whether a mark, taking its turn, finds a free nodule that it overlaps enough."""
+    """(detections, IOUS): whether each detection, in order of score, overlaps an unmatched nodule enough."""
     iou = iou[:, ::-1]  # COCO gives a tie to the later nodule
     correct = np.zeros((len(iou), len(IOUS)), bool)
-    free = np.ones((len(IOUS), iou.shape[1]), bool)
-    for mark in np.flatnonzero((iou >= IOUS[0]).any(axis=1)):
-        offers = iou[mark] * free
-        correct[mark] = offers.max(axis=1) >= IOUS
-        free[correct[mark], offers.argmax(axis=1)[correct[mark]]] = False
+    unmatched = np.ones((len(IOUS), iou.shape[1]), bool)
+    for row in np.flatnonzero((iou >= IOUS[0]).any(axis=1)):
+        overlaps = iou[row] * unmatched
+        correct[row] = overlaps.max(axis=1) >= IOUS
+        unmatched[correct[row], overlaps.argmax(axis=1)[correct[row]]] = False
     return correct
 
 
 def _average_precision(correct: np.ndarray, total: int) -> float:
     found = correct.cumsum()
     precision = found / np.arange(1, len(found) + 1)
-    best_from_here = np.maximum.accumulate(np.append(precision, 0)[::-1])[::-1]
-    # MONAI holds recall in float32, which decides on which side of a step such as 0.7 it falls.
+    envelope = np.maximum.accumulate(np.append(precision, 0)[::-1])[::-1]
+    # MONAI stores recall in float32, which decides on which side of a step such as 0.7 it falls.
     recall = found.astype(np.float32) / np.float32(total)
-    return float(best_from_here[np.searchsorted(recall, RECALLS)].mean())
+    return float(envelope[np.searchsorted(recall, RECALLS)].mean())

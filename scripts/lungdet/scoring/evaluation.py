@@ -1,4 +1,4 @@
-"""Everything that metrics.json says about a set of results. docs/evaluation.md defines each field."""
+"""Computes the content of metrics.json for a set of results. docs/evaluation.md defines each field."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -28,6 +28,15 @@ class Evaluation:
     matches: list[Match]  # one for each listed scan
     curve: Estimate  # the sensitivity at CURVE_RATES
     compared_curve: np.ndarray | None  # the same for the second set of results
+    shared_curve: np.ndarray | None  # the first set on the scans of the comparison, if those are fewer
+
+
+@dataclass(frozen=True, eq=False)
+class _Comparison:
+    fields: dict[str, Any] | None = None
+    first_curve: np.ndarray | None = None
+    second_curve: np.ndarray | None = None
+    why_undefined: str | None = None
 
 
 def evaluate(
@@ -42,8 +51,9 @@ def evaluate(
 ) -> Evaluation:
     """Score `results` on the scans that `cases` list.
 
-    `threshold` is the operating threshold, `trained_on` holds the patient hashes of the training scans, and `compare`
-    is a second set of results for a paired difference. With `resamples=0` there are no intervals.
+    `threshold` is the operating threshold, and `trained_on` holds the `identities` of the training scans. `compare`
+    is a second set of results, for a paired difference on the scans that both sets cover. With `resamples=0` there are
+    no intervals.
     """
     matches = _match_all(results, cases)
     groups = patient_groups([case.source for case in cases])
@@ -62,13 +72,14 @@ def evaluate(
     outcomes = np.bincount(np.concatenate([m.outcomes for m in matches]), minlength=len(Outcome))
     seen = {part for patient in trained_on or () for part in patient.split("+")}
     leaked = [case.source for case in cases if not seen.isdisjoint(case.source.identities)]
+    comparison = _Comparison() if compare is None else _comparison(results, compare, cases, seed, resamples)
     metrics = {
         "format_version": FORMAT_VERSION,
         **_field("cpm", cpm),
         "rates": list(RATES),
-        "sensitivity": _plain(curve.value[::40]),
+        "sensitivity": _to_json(curve.value[::40]),
         "sensitivity_ci": [_interval(bounds) for bounds in curve.interval[::40]],
-        "thresholds": _plain(froc.thresholds),
+        "thresholds": _to_json(froc.thresholds),
         "scans": len(cases),
         "patients": len(set(groups)),
         "statuses": _statuses(matches),
@@ -84,20 +95,20 @@ def evaluate(
         "by_size": _by_size(matches, froc, threshold, bootstrap),
         **_errors(matches),
         **_coco(matches),
-        "comparison": None,
+        "comparison": comparison.fields,
         "unmatched": _unmatched(results, cases),
         "bootstrap": {"seed": seed, "resamples": resamples},
+        "scans_with_warnings": sum(m.usable and bool(m.result.warnings) for m in matches),
     }
-    compared_curve = None
-    if compare is not None:
-        metrics["comparison"], compared_curve = _comparison(None if undefined else froc, compare, cases, bootstrap)
-    metrics["undefined"] = wording.reasons(metrics, undefined)
-    metrics["warnings"] = wording.warnings(metrics, matches)
-    return Evaluation(metrics, matches, curve, compared_curve)
+    unmeasured = all((m.case.nodules.diameters[m.hits >= 0] < 0).all() for m in matches)
+    positive_patients = len({group for group, case in zip(groups, cases, strict=True) if len(case.nodules)})
+    metrics["undefined"] = wording.reasons(metrics, undefined, comparison.why_undefined, unmeasured)
+    metrics["warnings"] = wording.warnings(metrics, matches, positive_patients)
+    return Evaluation(metrics, matches, curve, comparison.second_curve, comparison.first_curve)
 
 
 def summary(evaluation: Evaluation) -> str:
-    """A few lines for the log: the CPM, and whatever it should not be quoted without."""
+    """A few lines for the log: the CPM, its warnings, and the main other metrics."""
     return wording.summary(evaluation.metrics)
 
 
@@ -106,6 +117,8 @@ def _match_all(results: Sequence[Result], cases: Sequence[Case]) -> list[Match]:
         raise LungdetError("There is no scan to score. List at least one.")
     if twice := [name for name, count in Counter(case.source.scan_id for case in cases).items() if count > 1]:
         raise LungdetError(f"Scans are listed more than once: {wording.named(twice)}. Give each its own name.")
+    if twice := [name for name, count in Counter(result.source.scan_id for result in results).items() if count > 1]:
+        raise LungdetError(f"Scans have more than one result: {wording.named(twice)}. Keep one result for each.")
     by_id = {result.source.scan_id: result for result in results}
     return [match(case, by_id.get(case.source.scan_id) or Result(case.source)) for case in cases]
 
@@ -132,8 +145,7 @@ def _operating_point(matches: Sequence[Match], threshold: float, bootstrap: Boot
     nodules = [len(m.hits) for m in matches]
     found = [int((m.nodule_scores >= threshold).sum()) for m in matches]
     false = [int((m.false_scores >= threshold).sum()) for m in matches]
-    # A scan that could not be read has no marks either, and must not pass for a correct all-clear.
-    cleared = [m.usable and not len(m.hits) and not count for m, count in zip(matches, false, strict=True)]
+    true_negatives = [_is_true_negative(m, threshold) for m in matches]
     return {
         "threshold": float(threshold),
         "found": sum(found),
@@ -142,8 +154,14 @@ def _operating_point(matches: Sequence[Match], threshold: float, bootstrap: Boot
         **_field("sensitivity", bootstrap.ratio(found, nodules)),
         **_field("false_positives_per_scan", bootstrap.ratio(false, [1] * len(matches))),
         **_field("scan_sensitivity", bootstrap.ratio([n > 0 for n in found], [n > 0 for n in nodules])),
-        **_field("scan_specificity", bootstrap.ratio(cleared, [n == 0 for n in nodules])),
+        **_field("scan_specificity", bootstrap.ratio(true_negatives, [n == 0 for n in nodules])),
     }
+
+
+def _is_true_negative(m: Match, threshold: float) -> bool:
+    """An unusable scan is never one, nor is a scan whose findings were dropped because there were too many."""
+    findings = m.outcomes[m.result.findings.scores >= threshold]
+    return m.usable and not len(m.hits) and bool((findings == Outcome.EXCLUDED).all())
 
 
 def _by_size(
@@ -158,22 +176,27 @@ def _by_size(
         rows.append(
             {
                 "from_mm": low,
-                "below_mm": _plain(high),
+                "below_mm": _to_json(high),
                 "nodules": sum(nodules),
                 "found": sum(found),
                 "found_at_threshold": None if threshold is None else sum(int((s >= threshold).sum()) for s in scores),
                 **_field("sensitivity", bootstrap.ratio(found, nodules)),
-                "sensitivity_at_rates": _plain(froc.sensitivity(RATES, np.ones(len(matches)), np.concatenate(among))),
+                "sensitivity_at_rates": _to_json(froc.sensitivity(RATES, np.ones(len(matches)), np.concatenate(among))),
             }
         )
     return rows
 
 
 def _errors(matches: Sequence[Match]) -> dict[str, Any]:
-    """How far each found nodule's best mark is from it, in place and in size."""
+    """The centre and diameter errors of each found nodule's best detection. Unknown sizes are left out."""
     pairs = [(m.result.findings[m.hits[m.hits >= 0]], m.case.nodules[m.hits >= 0]) for m in matches]
-    distances = np.concatenate([np.linalg.norm(marks.centres - found.centres, axis=1) for marks, found in pairs])
-    excess = np.concatenate([(marks.diameters - diameters(found))[marks.diameters > 0] for marks, found in pairs])
+    distances = np.concatenate([np.linalg.norm(hits.centres - nodules.centres, axis=1) for hits, nodules in pairs])
+    excess = np.concatenate(
+        [
+            (hits.diameters - nodules.diameters)[(hits.diameters > 0) & (nodules.diameters > 0)]
+            for hits, nodules in pairs
+        ]
+    )
 
     def spread(errors: np.ndarray) -> dict[str, float] | None:
         if not len(errors):
@@ -189,37 +212,62 @@ def _coco(matches: Sequence[Match]) -> dict[str, Any]:
     by_class = {} if len(sizes) and not sizes.any() else coco_by_class(matches)
     mean = np.mean(list(by_class.values()), axis=0) if by_class else np.full(len(KEYS), np.nan)
     return {
-        "coco": dict(zip(KEYS, _plain(mean), strict=True)),
-        "coco_by_class": {str(label): dict(zip(KEYS, _plain(row), strict=True)) for label, row in by_class.items()},
+        "coco": dict(zip(KEYS, _to_json(mean), strict=True)),
+        "coco_by_class": {str(label): dict(zip(KEYS, _to_json(row), strict=True)) for label, row in by_class.items()},
     }
 
 
 def _comparison(
-    first: Froc | None, results: Sequence[Result], cases: Sequence[Case], bootstrap: Bootstrap
-) -> tuple[dict[str, Any], np.ndarray | None]:
-    matches = _match_all(results, cases)
-    second = None if _why_no_curve(matches) else Froc(matches)
+    first: Sequence[Result], second: Sequence[Result], cases: Sequence[Case], seed: int, resamples: int
+) -> _Comparison:
+    """A paired comparison. If the sets mention different scans, only those in both count: a tool may not have run."""
+    in_first, in_second = ({result.source.scan_id for result in results} for results in (first, second))
+    listed = {case.source.scan_id for case in cases}
+    left_out = set() if in_first & listed == in_second & listed else listed - (in_first & in_second)
+    shared = [case for case in cases if case.source.scan_id not in left_out]
+    if not shared and in_first and in_second:
+        raise LungdetError(
+            "The two sets of predictions have no scan in common, so they cannot be compared. "
+            "Run both tools on the same scans, and use the same scan ids in both."
+        )
+    if not shared:  # a set without any row: its CPM, and so the difference, is undefined
+        shared, left_out = list(cases), set()
+    matches = [_match_all(results, shared) for results in (first, second)]
+    reasons = [_why_no_curve(one_set) for one_set in matches]
+    first_froc, second_froc = (None if why else Froc(one) for why, one in zip(reasons, matches, strict=True))
+    bootstrap = Bootstrap(patient_groups([case.source for case in shared]), seed, resamples)
 
     def cpm(froc: Froc | None, weights: np.ndarray) -> Any:
         return froc.sensitivity(RATES, weights).mean() if froc else np.nan
 
+    def curve(froc: Froc | None) -> np.ndarray | None:
+        return froc.sensitivity(CURVE_RATES, np.ones(len(shared))) if froc else None
+
+    difference = bootstrap.estimate(lambda weights: cpm(first_froc, weights) - cpm(second_froc, weights))
     fields = {
-        **_field("cpm", bootstrap.estimate(lambda weights: cpm(second, weights))),
-        **_field("difference", bootstrap.estimate(lambda weights: cpm(first, weights) - cpm(second, weights))),
-        "statuses": _statuses(matches),
-        "unmatched": _unmatched(results, cases),
+        **_field("cpm", bootstrap.estimate(lambda weights: cpm(second_froc, weights))),
+        **_field("difference", difference),
+        "statuses": _statuses(matches[1]),
+        "unmatched": _unmatched(second, cases),
+        "scans": len(shared),
+        "nodules": sum(len(case.nodules) for case in shared),
+        "left_out": [case.source.scan_id for case in cases if case.source.scan_id in left_out],
+        **_field("first_cpm", bootstrap.estimate(lambda weights: cpm(first_froc, weights))),
     }
-    return fields, second.sensitivity(CURVE_RATES, np.ones(len(cases))) if second else None
+    why_undefined = reasons[0] or ("the second set is empty" if reasons[1] else None)
+    if reasons[0] and fields["left_out"]:
+        why_undefined = reasons[0].replace("listed", "shared")
+    return _Comparison(fields, curve(first_froc) if fields["left_out"] else None, curve(second_froc), why_undefined)
 
 
 def _field(name: str, estimate: Estimate) -> dict[str, Any]:
-    return {name: _plain(estimate.value), f"{name}_ci": _interval(estimate.interval)}
+    return {name: _to_json(estimate.value), f"{name}_ci": _interval(estimate.interval)}
 
 
 def _interval(bounds: np.ndarray) -> list[float] | None:
     return bounds.tolist() if np.isfinite(bounds).all() else None
 
 
-def _plain(values: ArrayLike) -> Any:
+def _to_json(values: ArrayLike) -> Any:
     """Python numbers, with None for what is not finite."""
     return np.where(np.isfinite(values), np.asarray(values, object), np.array(None)).tolist()

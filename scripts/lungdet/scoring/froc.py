@@ -1,4 +1,4 @@
-"""The FROC curve of a cohort in which each scan may count any number of times, as it does in a resample."""
+"""The FROC curve of a cohort, with a weight for each scan so that it can be bootstrapped."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from lungdet.scoring.matching import Match
 
-RATES = (0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)  # false positives a scan
+RATES = (0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)  # false positives per scan
 
 
 class Froc:
@@ -21,7 +21,7 @@ class Froc:
         # For each of RATES, the lowest score that stays within it; infinite if even the best score does not.
         self.thresholds = scores[np.searchsorted(rates, RATES, side="right") - 1]
 
-        # The curve is level between nodules, so only the points at and just before a rise give it its shape.
+        # The curve is flat between nodules, so only the points at and just before each rise are needed.
         rises = np.isin(scores, nodule_scores)
         corners = scores[rises | np.append(rises[1:], True)]
         self._points = len(corners)

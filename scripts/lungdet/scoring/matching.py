@@ -1,4 +1,4 @@
-"""Which marks of a scan hit which nodules, by LUNA16's rules."""
+"""Matches the detections of a scan to its nodules, by LUNA16's rules."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -7,37 +7,37 @@ import numpy as np
 
 from lungdet.records import Case, Findings, Result
 
-MAX_MARKS = 100
+MAX_DETECTIONS = 100
 UNMEASURED_DIAMETER_MM = 10.0
 
 
 class Outcome(IntEnum):
-    """What became of a mark. Only the first two reach the curve."""
+    """How a detection is counted. Only hits and false positives enter the FROC curve."""
 
-    HIT = 0  # the best mark on a nodule
+    HIT = 0  # the highest-scoring detection on a nodule
     FALSE_POSITIVE = 1
-    DUPLICATE = 2  # on a nodule that a better mark has hit
+    DUPLICATE = 2  # on a nodule that a higher-scoring detection has hit
     EXCLUDED = 3  # inside an excluded finding
-    OVER_LIMIT = 4  # not among the scan's best hundred
+    OVER_LIMIT = 4  # not among the scan's MAX_DETECTIONS highest scores
     UNUSABLE = 5  # on a nodule of a degenerate or failed scan
 
 
 @dataclass(frozen=True, eq=False)
 class Match:
-    """One scan's marks set against its nodules."""
+    """One scan's detections, matched to its nodules."""
 
     case: Case
     result: Result
-    outcomes: np.ndarray  # for each mark, an Outcome
-    hits: np.ndarray  # for each nodule, the index of its best mark, or -1
+    outcomes: np.ndarray  # for each detection, an Outcome
+    hits: np.ndarray  # for each nodule, the index of its best detection, or -1
 
     @property
     def usable(self) -> bool:
-        return self.result.status in ("ok", "recovered")
+        return self.result.usable
 
     @property
     def nodule_scores(self) -> np.ndarray:
-        """The score of each nodule's best mark; -inf for a missed one."""
+        """The score of each nodule's best detection; -inf for a missed one."""
         return np.append(self.result.findings.scores, -np.inf)[self.hits]
 
     @property
@@ -46,26 +46,27 @@ class Match:
 
 
 def diameters(reference: Findings) -> np.ndarray:
+    """The diameters used for matching. In LUNA16's tables a negative diameter means that it was not measured."""
     return np.where(reference.diameters < 0, UNMEASURED_DIAMETER_MM, reference.diameters)
 
 
 def match(case: Case, result: Result) -> Match:
-    marks = result.findings
-    ranked = np.argsort(-marks.scores, kind="stable")
-    if len(ranked) > MAX_MARKS:
-        ranked = ranked[marks.scores[ranked] > marks.scores[ranked[MAX_MARKS]]]
-    on_nodule = _inside(marks.centres[ranked], case.nodules)
+    detections = result.findings
+    ranked = np.argsort(-detections.scores, kind="stable")
+    if len(ranked) > MAX_DETECTIONS:
+        ranked = ranked[detections.scores[ranked] > detections.scores[ranked[MAX_DETECTIONS]]]
+    on_nodule = _inside(detections.centres[ranked], case.nodules)
 
-    # Each line overrules the ones before it.
-    outcomes = np.full(len(marks), Outcome.OVER_LIMIT, np.int8)
+    # Each line overrides the ones before it.
+    outcomes = np.full(len(detections), Outcome.OVER_LIMIT, np.int8)
     outcomes[ranked] = Outcome.FALSE_POSITIVE
-    outcomes[ranked[_inside(marks.centres[ranked], case.excluded).any(axis=0)]] = Outcome.EXCLUDED
+    outcomes[ranked[_inside(detections.centres[ranked], case.excluded).any(axis=0)]] = Outcome.EXCLUDED
     outcomes[ranked[on_nodule.any(axis=0)]] = Outcome.DUPLICATE
     hits = np.array([ranked[row.argmax()] if row.any() else -1 for row in on_nodule], np.int64)
     outcomes[hits[hits >= 0]] = Outcome.HIT
 
     matched = Match(case, result, outcomes, hits)
-    if not matched.usable:  # it earns nothing and keeps its false positives, so breaking a scan never pays
+    if not matched.usable:  # no hit counts, but the false positives do: otherwise such a scan could raise the score
         outcomes[ranked[on_nodule.any(axis=0)]] = Outcome.UNUSABLE
         hits[:] = -1
     return matched

@@ -1,4 +1,4 @@
-"""The FROC curve and the course of training. Equal figures give equal bytes."""
+"""The FROC curve and the training curves. The same data gives the same bytes."""
 
 import io
 import logging
@@ -15,7 +15,7 @@ from lungdet.scoring.evaluation import CURVE_RATES, Evaluation
 from lungdet.scoring.froc import RATES
 from lungdet.scoring.wording import counted, status_counts, with_interval
 
-logging.getLogger("fontTools").setLevel(logging.WARNING)  # it reports every glyph that it puts in a PDF
+logging.getLogger("fontTools").setLevel(logging.WARNING)  # it logs every glyph that it puts in a PDF
 
 BLUE, ORANGE, RED, GREY = "#14649b", "#c96a0a", "#b3261e", "#5b6773"
 LOG_BASES = {"loss": 10, "gradient_norm": 10, "loss_scale": 2}
@@ -38,8 +38,10 @@ def froc(evaluation: Evaluation) -> Figure:
     axes.set(xlim=(RATES[0], RATES[-1]), ylim=(0, 1.01), xlabel="False positives per scan")
     axes.set_xticks(RATES, ["1/8", "1/4", "1/2", "1", "2", "4", "8"])
     axes.minorticks_off()
-    # The printed figure travels alone, so it carries what the CPM must not be quoted without.
+    # The figure is also used without the report, so its title gives the statuses and any leakage.
     title = f"{counted(m['nodules'], 'nodule')} in {counted(m['scans'], 'scan')} ({status_counts(m['statuses'])})"
+    if m["scans_with_warnings"]:
+        title += f"\n{counted(m['scans_with_warnings'], 'scan')} with warnings"
     if m["leakage"] and m["leakage"]["patients"]:
         title += f"\nLeakage: {counted(m['leakage']['patients'], 'patient')} also in the training set"
     axes.set_title(title, loc="left", fontsize=9, color=GREY)
@@ -50,8 +52,14 @@ def froc(evaluation: Evaluation) -> Figure:
     axes.fill_between(CURVE_RATES, *curve.interval.T, color=BLUE, alpha=0.15, linewidth=0)
     axes.plot(CURVE_RATES, curve.value, color=BLUE, label=f"CPM {with_interval(m, 'cpm')}")
     axes.plot(RATES, m["sensitivity"], "o", color=BLUE, markersize=4, clip_on=False)
+    subset = ""
+    if m["comparison"] and m["comparison"]["left_out"]:
+        subset = f", {counted(m['comparison']['scans'], 'shared scan')}"
+    if evaluation.shared_curve is not None:
+        label = f"First set{subset}: {with_interval(m['comparison'], 'first_cpm')}"
+        axes.plot(CURVE_RATES, evaluation.shared_curve, ":", color=BLUE, label=label)
     if evaluation.compared_curve is not None:
-        label = f"Second set: {with_interval(m['comparison'], 'cpm')}"
+        label = f"Second set{subset}: {with_interval(m['comparison'], 'cpm')}"
         axes.plot(CURVE_RATES, evaluation.compared_curve, "--", color=ORANGE, label=label)
     if (point := m["operating_point"]) and RATES[0] <= point["false_positives_per_scan"] <= RATES[-1]:
         place = point["false_positives_per_scan"], point["sensitivity"]
@@ -75,7 +83,9 @@ def training(steps: Sequence[Mapping[str, Any]], validations: Sequence[Mapping[s
         if key == "cpm":
             _validations(_styled(axes, "Validation CPM"), scored)
         else:
-            _trace(_styled(axes, key.replace("_", " ").capitalize()), series["step"], series[key], LOG_BASES.get(key))
+            _plot_series(
+                _styled(axes, key.replace("_", " ").capitalize()), series["step"], series[key], LOG_BASES.get(key)
+            )
     if skipped := [step["step"] for step in steps if step["skipped"]]:
         width = max(1, series["step"].max() // BINS)
         loss, places = panels["loss"], np.unique(np.array(skipped) // width * width)
@@ -87,10 +97,10 @@ def training(steps: Sequence[Mapping[str, Any]], validations: Sequence[Mapping[s
     return figure
 
 
-def _trace(axes: Axes, steps: np.ndarray, values: np.ndarray, base: int | None) -> None:
+def _plot_series(axes: Axes, steps: np.ndarray, values: np.ndarray, base: int | None) -> None:
     finite = np.isfinite(values)
     starts = np.unique(np.linspace(0, len(steps), BINS, endpoint=False).astype(int))
-    with np.errstate(invalid="ignore"):  # a stretch without a finite value stays a gap
+    with np.errstate(invalid="ignore"):  # a bin without a finite value is drawn as a gap
         mean = np.add.reduceat(np.where(finite, values, 0), starts) / np.add.reduceat(finite.astype(int), starts)
     low, high = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
     axes.fill_between(steps[starts], low, high, color=BLUE, alpha=0.15, linewidth=0)

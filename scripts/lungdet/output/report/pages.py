@@ -11,15 +11,16 @@ import jinja2
 import numpy as np
 
 from lungdet.files import write_text
-from lungdet.output.report.pictures import PIXELS, WINDOW_HU, Reader, Spot, take_pictures
+from lungdet.output.report.pictures import PIXELS, WINDOW_HU, Location, Reader, render_pictures
+from lungdet.output.scan_warnings import warning_groups
 from lungdet.records import Case, Event, Result
 from lungdet.scoring.evaluation import Evaluation
 from lungdet.scoring.matching import Match, Outcome
 from lungdet.scoring.wording import counted
 
-GALLERY = 12  # hits, misses and false positives shown of each
-FINDINGS_A_PAGE = 5000  # shared among the scans, so that a large cohort's page still opens at once
-FINDINGS_A_SCAN = 20
+GALLERY = 12  # the number shown of each of hits, misses and false positives
+FINDINGS_PER_PAGE = 5000  # shared among the scans, so that a large cohort's page still opens quickly
+FINDINGS_PER_SCAN = 20
 
 
 def write_evaluation_report(
@@ -29,24 +30,25 @@ def write_evaluation_report(
     provenance: Mapping[str, Any],
     read: Reader | None,
 ) -> None:
-    from lungdet.output.report import charts  # matplotlib is slow to import, and detection does without it
+    from lungdet.output.report import charts  # matplotlib is slow to import, and detection does not need it
 
     point = evaluation.metrics["operating_point"]
     threshold = point["threshold"] if point else -np.inf
-    hits: list[Spot] = []
-    misses: list[Spot] = []
+    hits: list[Location] = []
+    misses: list[Location] = []
     for match in evaluation.matches:
-        for spot in _nodules(match, threshold):
-            (misses if spot.note else hits).append(spot)
-    hits.sort(key=lambda spot: -(spot.score or 0))
-    misses.sort(key=lambda spot: (spot.score is not None, -spot.box[3:].mean()))
-    false = [spot for match in evaluation.matches for spot in _false_positives(match)]
+        for location in _nodules(match, threshold):
+            (misses if location.note else hits).append(location)
+    hits.sort(key=lambda location: -(location.score or 0))
+    misses.sort(key=lambda location: (location.score is not None, -location.box[3:].mean()))
+    false = [location for match in evaluation.matches for location in _false_positives(match)]
     galleries = {
         "misses": misses[:GALLERY],
-        "false": sorted(false, key=lambda spot: -(spot.score or 0))[:GALLERY],
+        "false": sorted(false, key=lambda location: -(location.score or 0))[:GALLERY],
         "hits": [hits[i] for i in np.linspace(0, len(hits) - 1, min(GALLERY, len(hits))).round().astype(int)],
     }
     listed = {match.case.source.scan_id for match in evaluation.matches}
+    results = [result for result in results if result.source.scan_id in listed]
     _write(
         output_dir,
         "evaluation",
@@ -55,8 +57,10 @@ def write_evaluation_report(
         chart=charts.svg(charts.froc(evaluation)),
         galleries=galleries,
         totals={"hits": len(hits), "misses": len(misses), "false": evaluation.metrics["false_positives"]},
-        pictures=take_pictures([spot for spots in galleries.values() for spot in spots], read),
-        eventful=sorted((r for r in results if r.events and r.source.scan_id in listed), key=_severity),
+        pictures=render_pictures([location for locations in galleries.values() for location in locations], read),
+        unusable=sorted((result for result in results if not result.usable), key=_severity),
+        warning_groups=warning_groups(results),
+        warned={result.source.scan_id: _warning_kinds(result) for result in results},
     )
 
 
@@ -68,16 +72,16 @@ def write_detection_report(
     threshold: float | None,
 ) -> None:
     cut = -np.inf if threshold is None else threshold
-    limit = int(np.clip(FINDINGS_A_PAGE // max(1, len(results)), 3, FINDINGS_A_SCAN))
+    limit = int(np.clip(FINDINGS_PER_PAGE // max(1, len(results)), 3, FINDINGS_PER_SCAN))
     scans: list[dict[str, Any]] = []
     for result in sorted(results, key=lambda r: (min(_severity(r), 2), -r.findings.scores.max(initial=-np.inf))):
         above = int((result.findings.scores >= cut).sum())
-        shown = result.findings[: min(max(above, 1), limit)]  # where nothing reaches the threshold, the nearest miss
-        spots = [
-            Spot(result.source, mark=box, score=score, note="" if score >= cut else "Below the threshold")
+        shown = result.findings[: min(max(above, 1), limit)]  # without findings, show the best detection
+        locations = [
+            Location(result.source, detection=box, score=score, note="" if score >= cut else "Below the threshold")
             for box, score in zip(shown.boxes, shown.scores.tolist(), strict=True)
         ]
-        scans.append({"result": result, "above": above, "spots": spots})
+        scans.append({"result": result, "above": above, "kinds": _warning_kinds(result), "locations": locations})
     _write(
         output_dir,
         "detection",
@@ -85,7 +89,8 @@ def write_detection_report(
         threshold=threshold,
         scans=scans,
         statuses=Counter(result.status for result in results),
-        pictures=take_pictures(_in_turns([scan["spots"] for scan in scans]), read),
+        warning_groups=warning_groups(results),
+        pictures=render_pictures(_round_robin([scan["locations"] for scan in scans]), read),
     )
 
 
@@ -127,9 +132,10 @@ def write_label_report(
     scans: list[dict[str, Any]] = []
     for scan_id in dict.fromkeys([*by_id, *filter(None, problems)]):  # a scan that was not found has only problems
         case, events = by_id.get(scan_id), problems.get(scan_id, ())
-        spots = [Spot(case.source, nodule=box) for box in case.nodules.boxes] if case else []
-        scans.append({"scan_id": scan_id, "case": case, "events": events, "spots": spots})
-    scans.sort(key=lambda scan: (all(event.status == "ok" for event in scan["events"]), not scan["events"]))
+        locations = [Location(case.source, nodule=box) for box in case.nodules.boxes] if case else []
+        scans.append({"scan_id": scan_id, "case": case, "events": events, "locations": locations})
+        scans[-1]["problems"] = sum(map(_is_problem, events))
+    scans.sort(key=lambda scan: (not scan["problems"], not scan["events"]))
     _write(
         output_dir,
         "labels",
@@ -137,35 +143,53 @@ def write_label_report(
         cases=cases,
         scans=scans,
         general=problems.get("", ()),
+        warning_groups=warning_groups(
+            Result(scan["case"].source, events=tuple(scan["events"])) for scan in scans if scan["case"]
+        ),
         diameters=sorted(size for case in cases for size in case.nodules.diameters.tolist()),
-        pictures=take_pictures(_in_turns([scan["spots"] for scan in scans]), read),
+        pictures=render_pictures(_round_robin([scan["locations"] for scan in scans]), read),
     )
 
 
-def _nodules(match: Match, threshold: float) -> Iterator[Spot]:
-    """A nodule that counts as missed has a note."""
-    source, marks = match.case.source, match.result.findings
+def _nodules(match: Match, threshold: float) -> Iterator[Location]:
+    """The location of each nodule. Those that count as missed have a note."""
+    source, detections = match.case.source, match.result.findings
     for box, hit in zip(match.case.nodules.boxes, match.hits, strict=True):
         if hit < 0:
-            yield Spot(source, box, note="No mark" if match.usable else f"Scan {match.result.status}")
+            yield Location(source, box, note="No detection" if match.usable else f"Scan {match.result.status}")
         else:
-            score = float(marks.scores[hit])
-            yield Spot(source, box, marks.boxes[hit], score, "" if score >= threshold else "Below the threshold")
+            score = float(detections.scores[hit])
+            yield Location(
+                source, box, detections.boxes[hit], score, "" if score >= threshold else "Below the threshold"
+            )
 
 
-def _false_positives(match: Match) -> list[Spot]:
-    marks = match.result.findings[match.outcomes == Outcome.FALSE_POSITIVE]
-    worst = np.argsort(-marks.scores, kind="stable")[:GALLERY]
-    return [Spot(match.case.source, mark=marks.boxes[i], score=float(marks.scores[i])) for i in worst]
+def _false_positives(match: Match) -> list[Location]:
+    detections = match.result.findings[match.outcomes == Outcome.FALSE_POSITIVE]
+    worst = np.argsort(-detections.scores, kind="stable")[:GALLERY]
+    return [
+        Location(match.case.source, detection=detections.boxes[i], score=float(detections.scores[i])) for i in worst
+    ]
+
+
+def _warning_kinds(result: Result) -> list[str]:
+    """Short names for a scan's warnings. Those read back from a result file have no kind of their own."""
+    kinds = dict.fromkeys(event.kind for event in result.warning_events)
+    return ["Warning" if kind == "reported" else f"Warning: {kind.replace('_', ' ')}" for kind in kinds]
+
+
+def _is_problem(event: Event) -> bool:
+    """Whether an event makes `lungdet check` fail. The others are warnings."""
+    return event.status in ("degenerate", "failed") or event.kind == "patient_overlap"
 
 
 def _severity(result: Result) -> int:
     return ("failed", "degenerate", "recovered", "ok").index(result.status)
 
 
-def _in_turns(spots_by_scan: Sequence[Sequence[Spot]]) -> Iterator[Spot]:
-    """Every scan's first spot, then every second one, so that no scan uses up the pictures."""
-    return (spot for turn in zip_longest(*spots_by_scan) for spot in turn if spot)
+def _round_robin(locations_by_scan: Sequence[Sequence[Location]]) -> Iterator[Location]:
+    """Each scan's first location, then each scan's second, and so on, so that one scan cannot take all pictures."""
+    return (location for turn in zip_longest(*locations_by_scan) for location in turn if location)
 
 
 def _write(output_dir: Path, page: str, **content: Any) -> None:

@@ -1,4 +1,4 @@
-"""Slices through a finding, as a radiologist hangs them. The page draws outlines and labels over the pixels."""
+"""Slices through a finding, in radiological orientation. The page draws outlines and labels over the pixels."""
 
 import io
 import logging
@@ -29,18 +29,18 @@ PLANES = {
 
 
 @dataclass(frozen=True, eq=False)
-class Spot:
-    """A place to show: a labelled nodule, a mark, or a nodule with the mark that hit it."""
+class Location:
+    """What one picture shows: a labelled nodule, a detection, or a nodule with the detection that hit it."""
 
     source: Source
     nodule: np.ndarray | None = None  # centre and size
-    mark: np.ndarray | None = None  # centre and size; the size is 0 where a tool gives none
+    detection: np.ndarray | None = None  # centre and size; the size is 0 where a tool gives none
     score: float | None = None
     note: str = ""
 
     @property
     def boxes(self) -> dict[str, np.ndarray]:
-        return {kind: box for kind, box in (("nodule", self.nodule), ("mark", self.mark)) if box is not None}
+        return {kind: box for kind, box in (("nodule", self.nodule), ("detection", self.detection)) if box is not None}
 
     @property
     def box(self) -> np.ndarray:
@@ -60,21 +60,21 @@ class Panel:
 class Picture:
     jpeg: bytes  # the panels side by side
     panels: list[Panel]
-    outside: bool  # the spot's centre is not in the scan
+    outside: bool  # the location's centre is not in the scan
 
 
-def take_pictures(spots: Iterable[Spot], read: Reader | None) -> dict[Spot, Picture | str]:
-    """Pictures of as many spots as the limits allow, first come first served; for an unreadable scan, the reason."""
+def render_pictures(locations: Iterable[Location], read: Reader | None) -> dict[Location, Picture | str]:
+    """Pictures of the first locations, up to the limits. For an unreadable scan the value is the error message."""
     if read is None:
         return {}
-    by_scan: dict[Source, list[Spot]] = {}
-    room = MAX_PICTURES
-    for spot in spots:
-        if room and (spot.source in by_scan or len(by_scan) < MAX_SCANS):
-            by_scan.setdefault(spot.source, []).append(spot)
-            room -= 1
+    by_scan: dict[Source, list[Location]] = {}
+    remaining = MAX_PICTURES
+    for location in locations:
+        if remaining and (location.source in by_scan or len(by_scan) < MAX_SCANS):
+            by_scan.setdefault(location.source, []).append(location)
+            remaining -= 1
 
-    pictures: dict[Spot, Picture | str] = {}
+    pictures: dict[Location, Picture | str] = {}
     for source, chosen in by_scan.items():
         try:
             scan = read(source)
@@ -82,24 +82,24 @@ def take_pictures(spots: Iterable[Spot], read: Reader | None) -> dict[Spot, Pict
             logger.warning("The report has no pictures of %s: %s", source.scan_id, error)
             pictures.update(dict.fromkeys(chosen, str(error)))
         else:
-            pictures.update({spot: picture(scan, spot) for spot in chosen})
+            pictures.update({location: picture(scan, location) for location in chosen})
             del scan  # or two would be in memory while the next is read
     return pictures
 
 
-def picture(scan: Scan, spot: Spot) -> Picture:
+def picture(scan: Scan, location: Location) -> Picture:
     """The whole axial slice, then a close-up in each plane."""
-    centre = spot.box[:3]
+    centre = location.box[:3]
     extent = np.vstack([grid_corners(scan.hu.shape, scan.affine, 0.5), centre])[:, :2]
     middle = np.append((extent.min(axis=0) + extent.max(axis=0)) / 2, centre[2])
-    close_up_mm = max(50.0, 2.5 * spot.box[3:].max())
+    close_up_mm = max(50.0, 2.5 * location.box[3:].max())
     views = [("Axial", middle, np.ptp(extent, axis=0).max()), *((plane, centre, close_up_mm) for plane in PLANES)]
 
     jpeg = io.BytesIO()
     Image.fromarray(np.hstack([_slice(scan, *view) for view in views])).save(jpeg, "JPEG", quality=85)
     index = to_indices(centre, scan.affine)
     outside = (index < -0.5).any() or (index > np.array(scan.hu.shape) - 0.5).any()
-    return Picture(jpeg.getvalue(), [_panel(spot, *view) for view in views], bool(outside))
+    return Picture(jpeg.getvalue(), [_panel(location, *view) for view in views], bool(outside))
 
 
 def _slice(scan: Scan, plane: str, centre: np.ndarray, width_mm: float) -> np.ndarray:
@@ -112,15 +112,15 @@ def _slice(scan: Scan, plane: str, centre: np.ndarray, width_mm: float) -> np.nd
     return np.interp(hu, WINDOW_HU, (0, 255)).round().astype(np.uint8)
 
 
-def _panel(spot: Spot, plane: str, centre: np.ndarray, width_mm: float) -> Panel:
+def _panel(location: Location, plane: str, centre: np.ndarray, width_mm: float) -> Panel:
     directions, edges = PLANES[plane]
     zoom = PIXELS / width_mm
     outlines = {}
-    for kind, box in spot.boxes.items():
+    for kind, box in location.boxes.items():
         middle = PIXELS / 2 + directions @ (box[:3] - centre) * zoom
-        # Clear of the finding's margin, which is what a reader judges it by.
-        reach = np.maximum(abs(directions) @ box[3:] * 0.6, 3.0) * zoom + 6
-        (left, top), (right, bottom) = (middle - reach).round(1).tolist(), (middle + reach).round(1).tolist()
+        # The outline is larger than the box, so that it does not hide the finding's margin.
+        half_size = np.maximum(abs(directions) @ box[3:] * 0.6, 3.0) * zoom + 6
+        (left, top), (right, bottom) = (middle - half_size).round(1).tolist(), (middle + half_size).round(1).tolist()
         outlines[kind] = (left, top, right, bottom)
     scale_mm = 10 if width_mm < 150 else 50
     return Panel(plane, edges, scale_mm, round(scale_mm * zoom, 1), outlines)

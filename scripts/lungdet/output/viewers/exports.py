@@ -1,31 +1,73 @@
-"""Which viewer files a run writes."""
+"""Names and writes the viewer files of a run."""
 
 import logging
-from collections.abc import Collection, Sequence
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from lungdet.errors import LungdetError, WriteError
+from lungdet.files import unused_name
+from lungdet.output.ownership import written_by_lungdet
 from lungdet.output.viewers.slicer import write_markups
 from lungdet.output.viewers.structured_report import write_structured_report
-from lungdet.records import Result
+from lungdet.records import Result, text_hash
 
 log = logging.getLogger(__name__)
 
 _FORMATS = {"slicer": (write_markups, ".mrk.json"), "sr": (write_structured_report, ".dcm")}
+_MAX_NAME_BYTES = 255  # the limit of all common file systems
+_SHORTENED_BYTES = 120
+_RESERVED = '/\0<>:"\\|?*' if os.name == "nt" else "/\0"
+
+
+def export_paths(scan_ids: Iterable[str], formats: Collection[str]) -> list[str]:
+    """The files that `write_exports` will write, relative to the output folder."""
+    scan_ids = list(scan_ids)
+    return [f"{name}/{file}" for name in formats for file in _file_names(scan_ids, _FORMATS[name][1])]
 
 
 def write_exports(
     folder: Path, results: Sequence[Result], formats: Collection[str], classes: Sequence[str], threshold: float | None
 ) -> None:
-    """One file a scan and format, with the findings that reach `threshold`."""
+    """Write one file per scan and format, with the detections that reach `threshold`."""
     for name in formats:
         write, suffix = _FORMATS[name]
-        for result in results:
-            shown = replace(result, findings=result.findings[result.findings.scores >= (threshold or 0)])
+        files = _file_names([result.source.scan_id for result in results], suffix)
+        for result, file in zip(results, files, strict=True):
+            path, scan_id = folder / name / file, result.source.scan_id
+            if os.path.lexists(path) and not written_by_lungdet(folder, path):  # it was saved there during the run
+                path = unused_name(folder / "export") / name / file
+            if path != folder / name / f"{scan_id}{suffix}":
+                log.info("The %s file of %s is %s.", name, scan_id, path)
+            findings = result.findings[result.findings.scores >= (threshold or 0)]
             try:
-                write(folder / name / f"{result.source.scan_id.replace('/', '_')}{suffix}", shown, classes)
+                write(path, replace(result, findings=findings), classes)
             except WriteError:
                 raise
             except LungdetError as error:
-                log.warning("No %s file for %s: %s", name, result.source.scan_id, error)
+                log.warning("No %s file was written for %s: %s", name, scan_id, error)
+
+
+def _file_names(scan_ids: Sequence[str], suffix: str) -> list[str]:
+    """`<scan_id><suffix>` where that is a valid and unique name, otherwise `<start of scan_id>~<hash><suffix>`."""
+    stems = ["".join("_" if letter in _RESERVED else letter for letter in scan_id) for scan_id in scan_ids]
+    counts = Counter(map(_comparable, stems))
+    taken: set[str] = set()
+    names = []
+    for scan_id, stem in zip(scan_ids, stems, strict=True):
+        if counts[_comparable(stem)] > 1 or len(os.fsencode(stem + suffix)) > _MAX_NAME_BYTES:
+            start = os.fsencode(stem)[:_SHORTENED_BYTES].decode(errors="ignore")
+            digest = text_hash(scan_id)
+            while _comparable(stem := f"{start}~{digest[:8]}") in counts or _comparable(stem) in taken:
+                digest = text_hash(digest)
+            taken.add(_comparable(stem))
+        names.append(stem + suffix)
+    return names
+
+
+def _comparable(name: str) -> str:
+    """Some file systems ignore case and Unicode form."""
+    return unicodedata.normalize("NFC", name).casefold()

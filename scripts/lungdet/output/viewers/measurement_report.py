@@ -11,6 +11,7 @@ from pydicom.sr.coding import Code
 from pydicom.uid import generate_uid
 
 from lungdet import __version__
+from lungdet.output.scan_warnings import shareable_warnings
 from lungdet.records import Result
 from lungdet.scans.dicom import Frame, read_dataset
 
@@ -26,7 +27,7 @@ DEVICE = Code("121007", "DCM", "Device")
 COMMENT = Code("121106", "DCM", "Comment")
 SUMMARY = Code("111064", "DCM", "Summary of Detections")
 SUCCEEDED = Code("111222", "DCM", "Succeeded")
-NOT_WHOLE = {"degenerate": Code("111223", "DCM", "Partially Succeeded"), "failed": Code("111224", "DCM", "Failed")}
+INCOMPLETE = {"degenerate": Code("111223", "DCM", "Partially Succeeded"), "failed": Code("111224", "DCM", "Failed")}
 
 REFERENCE_TAGS = ("StudyInstanceUID", "SeriesInstanceUID", "SOPClassUID", "SOPInstanceUID")
 PATIENT_TAGS = ("PatientID", "PatientName", "PatientBirthDate", "PatientSex")
@@ -37,13 +38,14 @@ def measurement_report(result: Result, classes: Sequence[str], frames: Sequence[
     """A summary, then each finding as a rectangle on the slice nearest its centre, with diameter and certainty."""
     images = {path: _reference(read_dataset(path)) for path in dict.fromkeys(frame.path for frame in frames)}
     findings = result.findings
-    content = (result.source.scan_id, result.status, *(a.tolist() for a in (findings.boxes, findings.scores)))
+    warnings = shareable_warnings(result)
+    content = (result.source.scan_id, result.status, findings.boxes.tolist(), findings.scores.tolist(), *warnings)
 
     def uid(role: str) -> str:
-        """The same result gets the same UIDs, so that an archive that is sent it twice keeps it once."""
+        """The same result gets the same UIDs, so a PACS that receives it twice stores it once."""
         return generate_uid(entropy_srcs=[__version__, repr(content), *classes, role])
 
-    groups: list[Any] = [_summary(result, sr.TrackingIdentifier(uid("summary"), "Summary"))]
+    groups: list[Any] = [_summary(result, warnings, sr.TrackingIdentifier(uid("summary"), "Summary"))]
     for row, (box, label, score) in enumerate(zip(findings.boxes, findings.labels, findings.scores, strict=True)):
         groups.append(
             sr.PlanarROIMeasurementsAndQualitativeEvaluations(
@@ -62,7 +64,7 @@ def measurement_report(result: Result, classes: Sequence[str], frames: Sequence[
     context = sr.ObservationContext(
         observer_device_context=sr.ObserverContext(sr.CodedConcept.from_code(DEVICE), device)
     )
-    whole = result.status not in NOT_WHOLE
+    prefix = "" if result.usable else "INCOMPLETE "
     report = sr.ComprehensiveSR(
         evidence=list(images.values()),
         content=sr.MeasurementReport(context, CHEST_CT, groups),
@@ -72,8 +74,8 @@ def measurement_report(result: Result, classes: Sequence[str], frames: Sequence[
         instance_number=1,
         manufacturer="lungdet",
         software_versions=__version__,
-        is_complete=whole,
-        series_description=f"{'' if whole else 'INCOMPLETE '}Lung nodule candidates, research use only",
+        is_complete=result.usable,
+        series_description=f"{prefix}Lung nodule candidates, research use only",
         specific_character_set="ISO_IR 192",
     )
     original = read_dataset(frames[0].path)
@@ -86,7 +88,7 @@ def measurement_report(result: Result, classes: Sequence[str], frames: Sequence[
 
 
 def _reference(image: Dataset) -> Dataset:
-    """An image's UIDs, and blanks for the tags that highdicom refuses to find missing or malformed."""
+    """An image's UIDs, with empty patient and study tags: highdicom raises if those are missing or malformed."""
     return _item(**{tag: image[tag].value for tag in REFERENCE_TAGS}, **dict.fromkeys(PATIENT_TAGS + STUDY_TAGS))
 
 
@@ -103,14 +105,17 @@ def _evidence(images: Sequence[Dataset]) -> Dataset:
     return _item(StudyInstanceUID=images[0].StudyInstanceUID, ReferencedSeriesSequence=[series])
 
 
-def _summary(result: Result, identifier: sr.TrackingIdentifier) -> sr.MeasurementsAndQualitativeEvaluations:
-    if result.status in NOT_WHOLE:
+def _summary(
+    result: Result, warnings: Sequence[str], identifier: sr.TrackingIdentifier
+) -> sr.MeasurementsAndQualitativeEvaluations:
+    if not result.usable:
         text = f"INCOMPLETE ({result.status}): nodules may have been missed. This is not a negative result."
     else:
         text = f"{len(result.findings)} candidate(s) at or over the operating threshold."
     if kinds := sorted({event.kind for event in result.events}):
-        text += f" Noted: {', '.join(kinds)}."  # not the messages, which hold this computer's paths
-    outcome = sr.QualitativeEvaluation(SUMMARY, NOT_WHOLE.get(result.status, SUCCEEDED))
+        text += f" Noted: {', '.join(kinds)}."
+    text += "".join(f" WARNING: {warning}" for warning in warnings)
+    outcome = sr.QualitativeEvaluation(SUMMARY, INCOMPLETE.get(result.status, SUCCEEDED))
     group = sr.MeasurementsAndQualitativeEvaluations(identifier, qualitative_evaluations=[outcome])
     group[0].ContentSequence.append(sr.TextContentItem(COMMENT, text, sr.RelationshipTypeValues.CONTAINS))
     return group
@@ -121,8 +126,8 @@ def _region(box: np.ndarray, frames: Sequence[Frame], images: dict[Path, Dataset
     frame = min(frames, key=lambda f: abs((centre - f.position) @ np.cross(f.orientation[:3], f.orientation[3:])))
     axes = np.reshape(frame.orientation, (2, 3))
     middle = axes @ (centre - frame.position) / frame.spacing + 0.5  # a report counts from the first pixel's corner
-    reach = np.sqrt(axes**2 @ size**2) / frame.spacing / 2
-    (left, top), (right, bottom) = np.clip([middle - reach, middle + reach], 0, frame.shape)
+    half_size = np.sqrt(axes**2 @ size**2) / frame.spacing / 2
+    (left, top), (right, bottom) = np.clip([middle - half_size, middle + half_size], 0, frame.shape)
     image, is_multiframe = images[frame.path], sum(other.path == frame.path for other in frames) > 1
     return sr.ImageRegion(
         sr.GraphicTypeValues.POLYLINE,

@@ -6,6 +6,7 @@ from typing import Any
 
 from lungdet.files import write_json
 from lungdet.labels.markups import NO_FINDINGS
+from lungdet.output.scan_warnings import shareable_warnings
 from lungdet.records import Result
 
 SCHEMA = (
@@ -16,15 +17,16 @@ COLOUR = [1.0, 0.6, 0.0]
 
 
 def write_markups(path: Path, result: Result, classes: Sequence[str]) -> None:
-    """One ROI for each finding. A markup without points says when there is none, or the result is not whole."""
+    """One ROI per finding. Point lists without points state an unusable result, no findings, and each warning."""
     findings, markups = result.findings, []
-    if result.status in ("degenerate", "failed"):
+    if not result.usable:
         markups.append(_notice(f"INCOMPLETE ({result.status}): nodules may have been missed"))
-    elif not len(findings):  # Slicer refuses a file without any markup
+    elif not len(findings):  # Slicer cannot load a file without any markup
         markups.append(_notice(NO_FINDINGS))
     for row, (box, label, score) in enumerate(zip(findings.boxes, findings.labels, findings.scores, strict=True)):
         name = f"{classes[label]} {row + 1}: {findings.diameters[row]:.1f} mm, score {score:.2f}"
         markups.append(_roi(name, box[:3].tolist(), box[3:].tolist()))
+    markups += [_notice(f"WARNING: {message}") for message in shareable_warnings(result)]
     write_json(path, {"@schema": SCHEMA, "markups": markups})
 
 

@@ -1,0 +1,91 @@
+"""Recognises the result files that lungdet wrote, so that a user's file of the same name is left alone.
+
+The content decides, not a list of files, because older output folders have no such list.
+"""
+
+import json
+import re
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+_HEAD_BYTES = 4096
+_MAX_MARKUPS_BYTES = 50_000_000
+_MARKUP_KEYS = {"type", "name", "coordinateSystem", "controlPoints"}
+_ROI_KEYS = {*_MARKUP_KEYS, "coordinateUnits", "roiType", "center", "orientation", "size", "display"}
+
+
+def written_by_lungdet(folder: Path, path: Path) -> bool:
+    """Whether `path`, in the output folder `folder`, is a result file. A file that another program saved is not."""
+    first, *rest = path.relative_to(folder).parts
+    # Any other name is an output_filename.
+    recognise = (_EXPORTS.get(first) if rest else None) or _RESULTS.get(path.name, _is_detections_json)
+    try:
+        return path.is_file() and not path.is_symlink() and recognise(path)
+    except OSError:
+        return False
+
+
+def _starts_with(pattern: bytes) -> Callable[[Path], bool]:
+    def recognise(path: Path) -> bool:
+        with path.open("rb") as stream:
+            return re.match(pattern, stream.read(_HEAD_BYTES), re.DOTALL) is not None
+
+    return recognise
+
+
+def _starts_with_and_is_beside(pattern: bytes, *siblings: str) -> Callable[[Path], bool]:
+    """For a standard format that other programs write too: it is ours only beside a file that we write with it."""
+
+    def recognise(path: Path) -> bool:
+        beside = any(written_by_lungdet(path.parent, path.with_name(name)) for name in siblings)
+        return beside and _starts_with(pattern)(path)
+
+    return recognise
+
+
+def _is_detections_json(path: Path) -> bool:
+    with path.open("rb") as stream:
+        if stream.read(2) != b"[\n":
+            return False
+        line = stream.readline(10_000_000)
+    return line == b"]\n" or re.fullmatch(rb'\{"scan_id": .*, "format_version": \d+[^{}]*\},?\n', line) is not None
+
+
+def _is_markups(path: Path) -> bool:
+    """3D Slicer adds many keys when it saves a file, and the file then holds the user's corrections."""
+    if not path.name.endswith(".mrk.json") or path.stat().st_size > _MAX_MARKUPS_BYTES:
+        return False
+    try:
+        text = path.read_text(encoding="utf-8")
+        content = json.loads(text)
+        has_our_keys = [set(markup) in (_MARKUP_KEYS, _ROI_KEYS) for markup in content["markups"]]
+        return bool(has_our_keys) and all(has_our_keys) and text == json.dumps(content, indent=2) + "\n"
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return False
+
+
+def _is_structured_report(path: Path) -> bool:
+    from pydicom import config, dcmread
+
+    try:
+        with warnings.catch_warnings(action="ignore"), config.disable_value_validation():
+            header = dcmread(path, stop_before_pixels=True, specific_tags=["Modality", "Manufacturer"])
+            return path.suffix == ".dcm" and (header.Modality, header.Manufacturer) == ("SR", "lungdet")
+    except Exception:  # pydicom raises many types for a file that is not valid DICOM
+        return False
+
+
+_RESULTS = {
+    "scans.csv": _starts_with(rb"scan_id,path,status,error(,warnings)?\r\n"),
+    "detections.csv": _starts_with_and_is_beside(
+        rb"seriesuid,coordX,coordY,coordZ,probability\r\n", "scans.csv", "run.json", "detections.json"
+    ),
+    "run.json": _starts_with(rb'\{\n  "format_version": \d+,\n.*"(version|precision|settings)": '),
+    "health.jsonl": _starts_with(rb'\Z|\{"format_version": \d+, "kind"'),
+    "metrics.json": _starts_with(rb'\{\n  "format_version": \d+,\n  "cpm": '),
+    "outcomes.csv": _starts_with(rb"scan_id,status,kind,index,coordX,[\w,]+,outcome,hit_by\r\n"),
+    "froc.pdf": _starts_with_and_is_beside(rb"%PDF-", "metrics.json", "outcomes.csv"),
+    "report.html": _starts_with(rb"<!doctype html>.*<title>[^<]* \xc2\xb7 lungdet</title>"),
+}
+_EXPORTS = {"slicer": _is_markups, "sr": _is_structured_report}
