@@ -1,4 +1,4 @@
-"""Three ways to run an op. Each takes and returns CPU tensors, so one test serves them all."""
+"""Three ways to run an op. Each takes and returns CPU tensors, so one test covers all three."""
 
 import multiprocessing
 import os
@@ -33,7 +33,7 @@ class Interpreter:
 def _start_interpreter():
     os.environ["TRITON_INTERPRET"] = "1"
     warnings.filterwarnings("ignore", category=RuntimeWarning)  # NumPy's, about the NaNs that tests put in
-    torch.use_deterministic_algorithms(True)  # poisons every new empty tensor with NaN or the largest integer
+    torch.use_deterministic_algorithms(True)  # fills every new empty tensor with NaN or the largest integer
     backend.uses_kernels = lambda tensor: True
 
 
@@ -43,7 +43,7 @@ def _call(request):
 
 
 def on_cuda(op, *args, **kwargs):
-    """Runs the kernels, never the fallback, and demands the same output every time."""
+    """Runs the kernels, never the fallback, and requires the same output every time."""
     args, kwargs = tree_map_only(torch.Tensor, _to_cuda, (args, kwargs))
     assert backend.kernels_work(torch.device("cuda", torch.cuda.current_device())), "the kernels cannot run here"
     torch.use_deterministic_algorithms(True)
@@ -62,7 +62,7 @@ def _to_cuda(tensor):
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cuda").copy_(tensor)
 
 
-# What follows is passed to a back end as its op, so it must be importable in the interpreter's process.
+# These functions are passed to a back end as its op, so they must be importable in the interpreter's process.
 
 
 def giou_with_gradients(predicted, target, weights):

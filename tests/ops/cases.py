@@ -17,7 +17,7 @@ every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dty
 
 @st.composite
 def any_box(draw):
-    """On a coarse lattice, so that ties are common; at times flat, inverted, negative or not finite."""
+    """On a coarse lattice, so that ties are common; sometimes flat, inverted, negative or not finite."""
     low = [draw(st.integers(-4, 8)) / 2 for _ in range(3)]
     box = low + [start + draw(st.sampled_from([8, 4, 6, 9.5, 2.5, 12, 5, 7, 0, -3])) for start in low]
     if draw(st.integers(0, 7)) == 7:

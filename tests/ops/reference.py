@@ -33,8 +33,8 @@ def giou_loss(a, b):
     return 1 - shared / (union + 1e-7) + (hull - union) / (hull + 1e-7)
 
 
-def giou_slopes(a, b, step=1e-6):
-    """In the coordinates of `a`, by central differences."""
+def giou_gradient(a, b, step=1e-6):
+    """The gradient in the coordinates of `a`, by central differences."""
 
     def moved(k, by):
         return giou_loss([value + by * (i == k) for i, value in enumerate(a)], b)
@@ -52,7 +52,7 @@ def nms(boxes, scores, threshold, labels):
 
 
 def anchors(grid):
-    """The centre and size of each."""
+    """The centre and size of each anchor."""
     return [
         ([o + i * s for o, i, s in zip(grid.origin, cell, grid.stride, strict=True)], size)
         for cell in itertools.product(*map(range, grid.shape))

@@ -8,7 +8,7 @@ from tests.ops import reference
 from tests.ops.cases import NONFINITE, SIZES, noise, random_boxes
 
 
-def test_anchors_run_through_sizes_then_z_then_y_then_x():
+def test_anchors_are_ordered_by_x_then_y_then_z_then_size():
     grid = AnchorGrid((2, 3, 4), (4, 4, 2), SIZES, (2, 1.5, -1))
     assert len(grid) == 72
     assert_close(grid.boxes(), torch.tensor([reference.corners(*anchor) for anchor in reference.anchors(grid)]))

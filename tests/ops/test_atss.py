@@ -34,7 +34,7 @@ def test_atss_matches_a_search_of_every_anchor(run, dtype, boxes, shape, candida
 @pytest.mark.parametrize("candidates", [4, 9])
 def test_atss_matches_monai_on_ordinary_boxes(run, candidates):
     boxes = random_boxes(10, extent=(48.0, 40.0, 28.0), sides=(3, 24), seed=candidates)
-    boxes[-1] = boxes[0] + 0.3  # rivals for the same anchors
+    boxes[-1] = boxes[0] + 0.3  # two boxes compete for the same anchors
     anchors, cells = torch.cat([grid.boxes() for grid in GRIDS]), [math.prod(grid.shape) for grid in GRIDS]
     _, matches = ATSSMatcher(candidates, center_in_gt=False)(boxes, anchors, cells, 3)
     expected = [(anchor, box) for anchor, box in enumerate(matches.tolist()) if box >= 0]
@@ -46,7 +46,7 @@ def test_equally_near_cells_go_to_the_lower_index(run):
     assert pairs(run(atss_assign, as_boxes([[8, -2, -2, 12, 2, 2]]), row, candidates=1)) == [(2, 0)]
 
 
-def test_unusable_boxes_and_duplicates_get_nothing_and_disturb_nothing(run):
+def test_unusable_boxes_and_duplicates_get_no_anchors_and_do_not_affect_others(run):
     good = [5, 6, 7, 12, 13, 14]
     flat, inverted, distant = [5, 6, 7, 12, 13, 7], [12, 13, 7, 5, 6, 14], [900, 900, 900, 909, 909, 909]
     boxes = as_boxes([flat, inverted, distant, [math.nan, *good[1:]], [*good[:5], math.inf], good, good])
@@ -62,11 +62,11 @@ def test_a_box_gets_its_best_candidates_when_none_reaches_the_threshold(run):
 
 
 def test_atss_never_builds_the_anchors(run):
-    vast = [AnchorGrid((2000, 2000, 2000), (4, 4, 4), ((4, 4, 4),))]
-    assert pairs(run(atss_assign, as_boxes([[7994] * 3 + [7998] * 3]), vast)) == [(2000**3 - 1, 0)]
+    huge = [AnchorGrid((2000, 2000, 2000), (4, 4, 4), ((4, 4, 4),))]
+    assert pairs(run(atss_assign, as_boxes([[7994] * 3 + [7998] * 3]), huge)) == [(2000**3 - 1, 0)]
 
 
 def test_the_threshold_uses_the_sample_deviation(run):
-    # Overlaps of 4, 2.875, 0, 0, 0 and 0 put it at 2.96. The population's deviation would put it at 2.80.
+    # Overlaps of 4, 2.875, 0, 0, 0 and 0 put it at 2.96. The population standard deviation would put it at 2.80.
     row = [AnchorGrid((6, 1, 1), (4, 4, 4), ((4, 4, 4),))]
     assert pairs(run(atss_assign, as_boxes([[-2, -2, -2, 4.875, 2, 2]]), row, candidates=6)) == [(0, 0)]

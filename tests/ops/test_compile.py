@@ -41,7 +41,7 @@ def test_the_ops_launch_every_kernel(launches):
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-def test_kernels_compile_without_atomics_or_loose_rounding(launches, capability, monkeypatch, tmp_path):
+def test_kernels_compile_without_atomics_or_approximate_arithmetic(launches, capability, monkeypatch, tmp_path):
     gpu = SimpleNamespace(
         get_current_device=lambda: f"sm_{capability}",
         get_current_stream=lambda device: 0,
@@ -55,5 +55,5 @@ def test_kernels_compile_without_atomics_or_loose_rounding(launches, capability,
         assert assembly["cubin"]
         assert f".target sm_{capability}" in assembly["ptx"]
         assert not re.search(r"\b(atom|red)\.", assembly["ptx"]), name
-        if name in {"iou_kernel", "giou_kernel", "strike_kernel", "scan_kernel"}:
+        if name in {"iou_kernel", "giou_kernel", "remove_kernel", "scan_kernel"}:
             assert not re.search(r"\b(fma\.|div\.full|div\.approx)", assembly["ptx"]), name

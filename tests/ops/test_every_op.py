@@ -86,6 +86,6 @@ def test_the_trial_launch_passes_where_kernels_run(interpreter):
     assert interpreter(backend.kernels_work, torch.device("cpu"))
 
 
-def test_the_interpreter_poisons_outputs(interpreter):
+def test_the_interpreter_fills_new_tensors_with_invalid_values(interpreter):
     assert interpreter(torch.Tensor.new_empty, BOXES, 3).isnan().all()
     assert interpreter(torch.empty_like, BOXES, dtype=torch.int64).min() == torch.iinfo(torch.int64).max

@@ -16,7 +16,7 @@ def assert_matches(actual, expected, dtype):
     assert_close(actual, expected, rtol=0, atol=tolerance, equal_nan=True)
 
 
-def test_iou_and_giou_of_boxes_worked_out_by_hand(run):
+def test_iou_and_giou_of_simple_boxes(run):
     a, b = as_boxes([[0, 0, 0, 2, 2, 2]] * 3), as_boxes([[0, 0, 0, 2, 2, 2], [1, 0, 0, 3, 2, 2], [4, 0, 0, 6, 2, 2]])
     assert_close(run(box_iou, a[:1], b), torch.tensor([[1, 1 / 3, 0]]))
     assert_close(run(giou_loss, a, b), torch.tensor([0, 2 / 3, 4 / 3]))
@@ -33,7 +33,7 @@ def test_iou_matches_the_reference_on_any_boxes(run, dtype, a, b):
 
 
 @every_dtype
-def test_iou_over_several_tiles_has_the_same_bits_everywhere(run, dtype):
+def test_iou_over_several_tiles_is_bitwise_equal_on_every_back_end(run, dtype):
     a, b = random_boxes(70).to(dtype), random_boxes(37, seed=1).to(dtype)
     actual = run(box_iou, a, b)
     assert_matches(actual, [[reference.iou(p, q) for q in b.tolist()] for p in a.tolist()], dtype)
@@ -53,7 +53,7 @@ def test_giou_matches_the_reference_and_autograd_on_any_boxes(run, dtype, pairs)
     weights = noise(len(pairs))
     loss, *gradients = run(giou_with_gradients, a, b, weights)
     assert_matches(loss, [reference.giou_loss(*pair) for pair in pairs], dtype)
-    # Differences mean nothing where faces coincide, so there the kernel is held to what autograd chooses.
+    # Finite differences are undefined where faces coincide, so the kernel is compared with autograd.
     assert_close(gradients, giou_with_gradients(a, b, weights)[1:], equal_nan=True)
 
 
@@ -64,12 +64,12 @@ def test_giou_gradients_match_finite_differences(run, dtype):
     a, b, weights = a[smooth], b[smooth], noise(int(smooth.sum()))
     _, *gradients = run(giou_with_gradients, a, b, weights)
     for actual, (own, other) in zip(gradients, [(a, b), (b, a)], strict=True):
-        slopes = torch.tensor(list(map(reference.giou_slopes, own.tolist(), other.tolist())), dtype=torch.float64)
-        assert_close(actual, (slopes * weights[:, None]).to(dtype), atol=1e-7, rtol=8 * torch.finfo(dtype).eps)
+        expected = torch.tensor(list(map(reference.giou_gradient, own.tolist(), other.tolist())), dtype=torch.float64)
+        assert_close(actual, (expected * weights[:, None]).to(dtype), atol=1e-7, rtol=8 * torch.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("value", NONFINITE)
-def test_a_nonfinite_coordinate_poisons_its_pair_and_no_other(run, value):
+def test_a_nonfinite_coordinate_makes_only_its_own_pair_nan(run, value):
     predicted, target = random_boxes(7), random_boxes(7, seed=1)
     predicted[:6].fill_diagonal_(value)
     for result in run(giou_with_gradients, predicted, target, torch.ones(7)):

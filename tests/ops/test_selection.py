@@ -59,7 +59,7 @@ def test_selection_over_several_blocks_some_of_them_empty(run, dtype, layout):
 
 
 @pytest.mark.parametrize("value", NONFINITE)
-def test_one_bad_value_rules_out_every_class_of_its_anchor_and_counts_once(run, value):
+def test_one_nonfinite_value_excludes_every_class_of_its_anchor_and_counts_once(run, value):
     logits, deltas = torch.ones(6, 1, 1, 1), torch.zeros(18, 1, 1, 1)
     logits[1] = deltas[6] = deltas[11] = value
     selection = check(run, logits, deltas, threshold=0.5, max_boxes=9)
@@ -71,7 +71,7 @@ def test_saturated_scores_go_to_the_lower_index(run):
     assert check(run, logits, noise(18, 4, 4, 4), threshold=0.5, max_boxes=7).scores.tolist() == [1] * 7
 
 
-def test_large_finite_values_are_not_taken_for_overflow(run):
+def test_large_finite_values_are_not_counted_as_overflow(run):
     logits, deltas = (torch.full((channels, 2, 2, 2), 6e4, dtype=torch.float16) for channels in (3, 18))
     assert check(run, logits, deltas, threshold=0.5, max_boxes=3).nonfinite == 0
 

@@ -36,13 +36,13 @@ def test_an_overlap_equal_to_the_threshold_is_allowed(run):
     assert run(nms, halves.double(), torch.ones(2), 0.5 - 1e-12).tolist() == [0]
 
 
-def test_classes_stay_apart_at_negative_coordinates(run):
-    twins = as_boxes([[-9, -9, -9, -1, -1, -1]] * 3)
-    assert run(nms, twins, torch.ones(3), 0.1, labels=torch.tensor([0, 1, 0])).tolist() == [0, 1]
+def test_classes_do_not_suppress_each_other_at_negative_coordinates(run):
+    copies = as_boxes([[-9, -9, -9, -1, -1, -1]] * 3)
+    assert run(nms, copies, torch.ones(3), 0.1, labels=torch.tensor([0, 1, 0])).tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("value", NONFINITE)
-def test_nonfinite_boxes_and_scores_neither_win_nor_suppress(run, value):
+def test_nonfinite_boxes_and_scores_are_not_kept_and_do_not_suppress(run, value):
     boxes = as_boxes([[0, 0, 0, 4, 4, 4], [0, 0, 0, 4, 4, value], [0, 0, 0, 4, 4, 4]])
     assert run(nms, boxes, torch.tensor([value, 0.9, 0.1]), 0.2).tolist() == [2]
 
@@ -56,6 +56,6 @@ def test_nms_over_several_chunks_matches_monai(run, max_boxes):
     assert run(nms, boxes + 10, scores, 0.125, labels=labels, max_boxes=max_boxes).tolist() == expected.tolist()
 
 
-def test_every_winner_suppresses_its_copies_in_later_chunks(run):
+def test_every_kept_box_suppresses_its_copies_in_later_chunks(run):
     boxes = as_boxes([[x, 0, 0, x + 1, 1, 1] for x in range(40)] * 27)
     assert run(nms, boxes, torch.ones(len(boxes)), 0.5).tolist() == list(range(40))

@@ -1,7 +1,7 @@
-"""Box geometry. A box is its corners (x1, y1, z1, x2, y2, z2) in voxels.
+"""Box operations. A box is given by its corners (x1, y1, z1, x2, y2, z2) in voxels.
 
 Each op runs a Triton kernel on CUDA tensors and torch (with some NumPy) elsewhere, with the same results.
-`box_iou` and `nms` are public; the rest serves the detector.
+`box_iou` and `nms` are public; the others are internal to the detector.
 """
 
 from lungdet.ops.anchors import AnchorGrid, decode_boxes, encode_boxes

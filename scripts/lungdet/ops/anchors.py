@@ -1,4 +1,4 @@
-"""Anchors, and boxes expressed relative to them."""
+"""Anchor grids, and the encoding of boxes relative to anchors."""
 
 import functools
 import math
@@ -24,13 +24,15 @@ class AnchorGrid:
     def __post_init__(self) -> None:
         extents = (self.shape, self.stride, *self.sizes)
         if not self.sizes or len(self.origin) != 3 or any(len(row) != 3 or min(row) <= 0 for row in extents):
-            raise ArgumentError(f"Shape, stride and each size take three positive numbers, origin any three: {self}.")
+            raise ArgumentError(
+                f"Shape, stride and each size must be three positive numbers, and origin three numbers: {self}."
+            )
 
     def __len__(self) -> int:
         return math.prod(self.shape) * len(self.sizes)
 
     def boxes(self, device: torch.device | str | None = None) -> Tensor:
-        """All anchors, (X * Y * Z * A, 6) float32, with x slowest and the size fastest."""
+        """All anchors, (X * Y * Z * A, 6) float32, ordered by x, then y, then z, then size."""
         _, stride, origin, *_ = table = geometry((self,), device)[0]
         axes = [origin[axis] + stride[axis] * torch.arange(self.shape[axis], device=device) for axis in range(3)]
         return corners(torch.cartesian_prod(*axes)[:, None].float(), table[3:].float()).flatten(0, 1)
@@ -54,7 +56,7 @@ def centre_and_size(boxes: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def encode_boxes(boxes: Tensor, anchors: Tensor) -> Tensor:
-    """Deltas (..., 6) that turn anchors into boxes: the shift in anchor sizes, then the logarithm of the scale."""
+    """Regression targets (..., 6): the offset of the centre in anchor sizes, then the log of the size ratio."""
     (centre, size), (anchor_centre, anchor_size) = map(centre_and_size, widen(boxes, anchors))
     return torch.cat([(centre - anchor_centre) / anchor_size, (size / anchor_size).log()], dim=-1)
 
@@ -64,6 +66,6 @@ def decode_boxes(deltas: Tensor, anchors: Tensor) -> Tensor:
     deltas, anchors = widen(deltas, anchors)
     centre, size = centre_and_size(anchors)
     shift, log_scale = deltas[..., :3], deltas[..., 3:]
-    # Clamping alone would turn an overflow into a large box with a zero gradient, which looks like a healthy step.
+    # 0 * x keeps an infinity non-finite. Clamping alone would hide the overflow, and the step would not be skipped.
     log_scale = log_scale.clamp(max=MAX_LOG_SCALE) + 0 * log_scale
     return corners(centre + shift * size, log_scale.exp() * size)

@@ -1,4 +1,4 @@
-"""What every op asks of its arguments."""
+"""Argument checks that all ops share."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ class ArgumentError(LungdetError, ValueError):
 
 
 def check_shape(name: str, tensor: Tensor, *shape: int | str) -> None:
-    """Require a shape, in which a letter stands for any length."""
+    """Raise unless `tensor` has `shape`. A string in `shape` allows any length."""
     if not isinstance(tensor, Tensor):
         raise ArgumentError(f"{name} must be a tensor, not {type(tensor).__name__}. Convert it with torch.as_tensor.")
     if tensor.ndim != len(shape) or any(
@@ -34,6 +34,6 @@ def check_same_device(**tensors: Tensor) -> None:
 
 
 def widen(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Both in float32, or in float64 if either is. No op calls anything that autocast would narrow again."""
+    """Cast both to float32, or to float64 if either is. No op calls a function that autocast would downcast."""
     dtype = torch.float64 if torch.float64 in (a.dtype, b.dtype) else torch.float32
     return a.to(dtype), b.to(dtype)

@@ -11,32 +11,32 @@ from lungdet.ops.anchors import AnchorGrid, corners, geometry
 from lungdet.ops.arguments import ArgumentError, check_range, check_shape
 from lungdet.ops.overlap import aligned_iou
 
-MAX_CANDIDATES = 32  # the search looks at the cube of this many cells
+MAX_CANDIDATES = 32  # the search covers a cube with this many cells on each side
 
 
 def atss_assign(boxes: Tensor, grids: Sequence[AnchorGrid], *, candidates: int = 4) -> tuple[Tensor, Tensor]:
     """The positive anchors for `boxes` (N, 6), in ascending order over all levels, and the index of each one's box.
 
-    A box's candidates are the anchors of the `candidates` nearest cells on each level. It claims those whose IoU
-    reaches their mean plus their standard deviation, and always the best. An anchor that is claimed twice goes to the
-    higher IoU. A box that is flat, inverted, not finite or clear of all anchors claims nothing.
+    A box's candidates are the anchors of the `candidates` nearest cells on each level. A candidate is positive if its
+    IoU reaches the candidates' mean plus their standard deviation, or is the highest. An anchor that is positive for
+    two boxes is assigned to the higher IoU. A box that is flat, inverted, not finite or overlaps no anchor gets none.
     """
     check_shape("boxes", boxes, "N", 6)
     check_range("candidates", candidates, 1, MAX_CANDIDATES)
     counts = [len(grid.sizes) for grid in grids]
     if len(set(counts)) != 1:
         raise ArgumentError(f"grids must be one or more levels with equally many anchor sizes, not {counts}.")
-    # In float64, distances that are equal on paper are equal here, and sums hardly depend on their order.
+    # In float64, mathematically equal distances stay equal, and sums hardly depend on their order.
     boxes, levels = boxes.detach().double(), geometry(tuple(grids), boxes.device)
     if backend.uses_kernels(boxes):
-        from lungdet.ops.kernels.atss import claim_anchors
+        from lungdet.ops.kernels.atss import positive_candidates
 
-        return _settle(*claim_anchors(boxes, levels, candidates))
-    return _settle(*_claim_anchors(boxes, levels, candidates))
+        return _resolve_conflicts(*positive_candidates(boxes, levels, candidates))
+    return _resolve_conflicts(*_positive_candidates(boxes, levels, candidates))
 
 
-def _claim_anchors(boxes: Tensor, levels: Tensor, candidates: int) -> tuple[Tensor, Tensor]:
-    """Each box's candidates, (N, S): their index, or -1 where not claimed, and their float32 IoU."""
+def _positive_candidates(boxes: Tensor, levels: Tensor, candidates: int) -> tuple[Tensor, Tensor]:
+    """Each box's candidates, (N, S): their index, or -1 if not positive, and their float32 IoU."""
     boxes = boxes.where(boxes.isfinite().all(dim=1, keepdim=True), 0.0)
     shape, stride, origin, sizes = levels[:, 0:1], levels[:, 1:2], levels[:, 2:3], levels[:, None, 3:]
     cell, exists = _nearest_cells((boxes[:, None, None, :3] + boxes[:, None, None, 3:]) / 2, levels, candidates)
@@ -78,10 +78,10 @@ def _cube(side: int, device: torch.device) -> Tensor:
     return torch.cartesian_prod(*[torch.arange(side, dtype=torch.float64, device=device)] * 3)
 
 
-def _settle(claims: Tensor, iou: Tensor) -> tuple[Tensor, Tensor]:
-    """Give each claimed anchor to the box with the highest IoU, and among equals to the first."""
-    # A float32 from 0 to 1 sorts as its low 30 bits do, so one key orders by anchor and then by falling IoU.
-    order = ((claims << 30) - iou.view(torch.int32)).flatten().argsort(stable=True)
-    anchor = claims.take(order)
-    winners = anchor.diff(prepend=anchor.new_full((1,), -1)).nonzero()[:, 0]
-    return anchor[winners], order[winners] // claims.shape[1]
+def _resolve_conflicts(positives: Tensor, iou: Tensor) -> tuple[Tensor, Tensor]:
+    """Assign each positive anchor to the box with the highest IoU. Ties go to the first box."""
+    # A float32 from 0 to 1 has the order of its low 30 bits, so one key sorts by anchor and then by descending IoU.
+    order = ((positives << 30) - iou.view(torch.int32)).flatten().argsort(stable=True)
+    anchor = positives.take(order)
+    firsts = anchor.diff(prepend=anchor.new_full((1,), -1)).nonzero()[:, 0]
+    return anchor[firsts], order[firsts] // positives.shape[1]

@@ -1,4 +1,4 @@
-"""The choice between an op's kernel and its torch path."""
+"""Chooses between an op's Triton kernel and its torch implementation."""
 
 import functools
 import warnings
@@ -13,14 +13,14 @@ def uses_kernels(tensor: Tensor) -> bool:
 
 @functools.cache
 def kernels_work(device: torch.device) -> bool:
-    """Try one launch: only that shows whether Triton, a C compiler and the driver are all in place."""
+    """Launch one kernel, which is the only reliable test that Triton, a C compiler and the driver all work."""
     try:
         from lungdet.ops.kernels.overlap import pairwise_iou
 
         boxes = torch.zeros(2, 6, dtype=torch.float32, device=device)
         pairwise_iou(boxes, boxes)
     except torch.OutOfMemoryError:
-        raise  # says nothing about Triton, so it must not be remembered
+        raise  # not a fault of Triton, so the result must not be cached
     except Exception as error:
         warnings.warn(
             f"lungdet's GPU kernels cannot run on {device} ({type(error).__name__}: {error}). Box operations will use "

@@ -6,7 +6,7 @@ from torch import Tensor
 from lungdet.ops import backend
 from lungdet.ops.arguments import check_same_device, check_shape, widen
 
-GIOU_EPSILON = 1e-7  # added to volumes that divide, so that two flat boxes have a finite loss
+GIOU_EPSILON = 1e-7  # added to the denominators, so that two flat boxes have a finite loss
 
 
 def box_iou(a: Tensor, b: Tensor) -> Tensor:
@@ -28,9 +28,9 @@ def box_iou(a: Tensor, b: Tensor) -> Tensor:
 
 def aligned_iou(a: Tensor, b: Tensor) -> Tensor:
     """The IoU of boxes that broadcast. Coordinates come first, (6, ...), so that the long axis is vectorised."""
-    shared = _volume(torch.maximum(a[:3], b[:3]), torch.minimum(a[3:], b[3:]))
-    union = _volume(a[:3], a[3:]) + _volume(b[:3], b[3:]) - shared
-    return (shared / union).nan_to_num(0.0)
+    intersection = _volume(torch.maximum(a[:3], b[:3]), torch.minimum(a[3:], b[3:]))
+    union = _volume(a[:3], a[3:]) + _volume(b[:3], b[3:]) - intersection
+    return (intersection / union).nan_to_num(0.0)
 
 
 def giou_loss(predicted: Tensor, target: Tensor) -> Tensor:
@@ -47,14 +47,14 @@ def giou_loss(predicted: Tensor, target: Tensor) -> Tensor:
 
         return GiouLoss.apply(predicted, target, GIOU_EPSILON)
 
-    poison = torch.where((predicted.isfinite() & target.isfinite()).all(dim=1), 1.0, torch.nan)
-    a, b = predicted.T * poison, target.T * poison
-    shared = _volume(torch.maximum(a[:3], b[:3]), torch.minimum(a[3:], b[3:]))
-    hull = _volume(torch.minimum(a[:3], b[:3]), torch.maximum(a[3:], b[3:]))
-    union = _volume(a[:3], a[3:]) + _volume(b[:3], b[3:]) - shared
-    return 1 - shared / (union + GIOU_EPSILON) + (hull - union) / (hull + GIOU_EPSILON)
+    nan_if_nonfinite = torch.where((predicted.isfinite() & target.isfinite()).all(dim=1), 1.0, torch.nan)
+    a, b = predicted.T * nan_if_nonfinite, target.T * nan_if_nonfinite
+    intersection = _volume(torch.maximum(a[:3], b[:3]), torch.minimum(a[3:], b[3:]))
+    enclosing = _volume(torch.minimum(a[:3], b[:3]), torch.maximum(a[3:], b[3:]))
+    union = _volume(a[:3], a[3:]) + _volume(b[:3], b[3:]) - intersection
+    return 1 - intersection / (union + GIOU_EPSILON) + (enclosing - union) / (enclosing + GIOU_EPSILON)
 
 
 def _volume(low: Tensor, high: Tensor) -> Tensor:
     x, y, z = (high - low).relu_()
-    return x * y * z  # not prod(), whose order of rounding the kernels could not rely on
+    return x * y * z  # prod() does not fix the order of multiplication, which the kernels must match

@@ -1,4 +1,4 @@
-"""From a head's maps to its best boxes, decoding only the anchors that are wanted."""
+"""Selects the highest-scoring boxes from a head's output maps. Only the selected anchors are decoded."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from lungdet.ops.arguments import ArgumentError, check_range, check_same_device,
 
 
 class Selection(NamedTuple):
-    boxes: Tensor  # (K, 6) float32, clipped to the image, which may leave one empty
+    boxes: Tensor  # (K, 6) float32, clipped to the image, so a box may be empty
     scores: Tensor  # (K,) float32, best first
     labels: Tensor  # (K,) int64
     nonfinite: Tensor  # 0-d int64: anchors with a non-finite logit or delta, none of which is selected
@@ -24,7 +24,7 @@ def select_boxes(
 ) -> Selection:
     """The best `max_boxes` pairs of anchor and class whose score is above `threshold`, on one level of one image.
 
-    `logits` is (A * C, X, Y, Z) and `deltas` (A * 6, X, Y, Z), with the anchor slowest among the channels. Scores and
+    `logits` is (A * C, X, Y, Z) and `deltas` (A * 6, X, Y, Z), with the channels grouped by anchor. Scores and
     boxes are computed in float64 and then rounded, because devices disagree about the last bit of a float32 exp().
     """
     per_cell = len(grid.sizes)
@@ -48,33 +48,33 @@ def select_boxes(
         best = scores.argsort(descending=True, stable=True)[:max_boxes]
         return Selection(boxes[best], scores[best], labels[best], nonfinite)
 
-    logits, nonfinite = _silence_nonfinite(logits, deltas)
-    where, scores = _best(logits, threshold, max_boxes)
+    logits, nonfinite = _mask_nonfinite(logits, deltas)
+    where, scores = _top_scores(logits, threshold, max_boxes)
     x, y, z, size, labels = where.T
     anchors = corners(level[2] + where[:, :3] * level[1], level[3 + size])
     boxes = decode_boxes(deltas[x, y, z, size], anchors).clamp(min=0).minimum(level.new_tensor([*image_size] * 2))
     return Selection(boxes.float(), scores, labels.contiguous(), nonfinite)
 
 
-def _silence_nonfinite(logits: Tensor, deltas: Tensor) -> tuple[Tensor, Tensor]:
+def _mask_nonfinite(logits: Tensor, deltas: Tensor) -> tuple[Tensor, Tensor]:
     """Logits that are -inf for every anchor with a non-finite value, and the number of those anchors."""
-    # A finite sum clears all its terms in one pass, without a temporary.
+    # If the sum is finite, so is every term. This check needs one pass and no temporary tensor.
     if logits.sum().isfinite() and deltas.sum().isfinite():
         return logits, logits.new_zeros((), dtype=torch.int64)
     bad = torch.stack([(0 * a).sum(dim=-1) + (0 * b).sum(dim=-1) != 0 for a, b in zip(logits, deltas, strict=True)])
     return logits.masked_fill(bad[..., None], -torch.inf), bad.count_nonzero()
 
 
-def _best(logits: Tensor, threshold: float, count: int) -> tuple[Tensor, Tensor]:
+def _top_scores(logits: Tensor, threshold: float, count: int) -> tuple[Tensor, Tensor]:
     """The positions (K, 5) and scores of the best logits."""
     limit = torch.tensor(threshold, dtype=torch.float32)
-    hopeful = (logits >= limit.double().logit().item()).cpu().numpy()  # spares most anchors the sigmoid
-    found = np.unravel_index(np.flatnonzero(hopeful), hopeful.shape)  # 15 times as fast as torch's nonzero()
+    passing = (logits >= limit.double().logit().item()).cpu().numpy()  # avoids most sigmoids
+    found = np.unravel_index(np.flatnonzero(passing), passing.shape)  # 15 times as fast as torch's nonzero()
     where = torch.from_numpy(np.stack(found, axis=1)).to(logits.device)
     scores = logits[where.unbind(1)].double().sigmoid().float()
-    wanted = scores > limit
+    keep = scores > limit
     if 0 < count < len(scores):
-        wanted &= scores >= scores.topk(count, sorted=False).values.min()  # topk alone breaks ties as it likes
-    where, scores = where[wanted], scores[wanted]
+        keep &= scores >= scores.topk(count, sorted=False).values.min()  # topk alone leaves ties unspecified
+    where, scores = where[keep], scores[keep]
     best = scores.argsort(descending=True, stable=True)[:count]
     return where[best], scores[best]

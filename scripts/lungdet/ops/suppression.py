@@ -31,37 +31,37 @@ def nms(
 
     boxes, _ = widen(boxes.detach(), boxes)
     order = scores.argsort(descending=True, stable=True)
-    alive = ((0 * boxes).sum(dim=1) + 0 * scores == 0)[order]  # 0 * x is NaN unless x is finite
+    valid = ((0 * boxes).sum(dim=1) + 0 * scores == 0)[order]  # 0 * x is NaN unless x is finite
     boxes, labels, limit = boxes.index_select(0, order), labels[order].long(), min(limit, len(boxes))
     if backend.uses_kernels(boxes):
         from lungdet.ops.kernels.suppression import suppress
 
-        return order[suppress(boxes, labels, alive, iou_threshold, limit)]
-    arrays = (tensor.contiguous().cpu().numpy() for tensor in (boxes.T, labels, alive))
+        return order[suppress(boxes, labels, valid, iou_threshold, limit)]
+    arrays = (tensor.contiguous().cpu().numpy() for tensor in (boxes.T, labels, valid))
     return order[torch.from_numpy(_suppress(*arrays, threshold=iou_threshold, limit=limit))]
 
 
-def _suppress(boxes: np.ndarray, labels: np.ndarray, alive: np.ndarray, *, threshold: float, limit: int) -> np.ndarray:
-    """Scan sorted boxes (6, N) a chunk at a time, so that those after the last one kept are never looked at."""
+def _suppress(boxes: np.ndarray, labels: np.ndarray, valid: np.ndarray, *, threshold: float, limit: int) -> np.ndarray:
+    """Scan sorted boxes (6, N) a chunk at a time, and stop as soon as `limit` boxes are kept."""
 
     def conflicts(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Positions in `first` (ascending) and `second` of the pairs in which the one would suppress the other."""
+        """Positions in `first` (ascending) and `second` of the pairs where the first box suppresses the second."""
         a, b = boxes.take(first, axis=1), boxes.take(second, axis=1)
-        # Few pairs touch, and NumPy finds them much faster than torch could work out every IoU.
+        # Few pairs touch, and NumPy finds them much faster than torch could compute every IoU.
         touch = np.ones((len(first), len(second)), dtype=bool)
         for axis in range(3):
             touch &= a[axis, :, None] < b[axis + 3]
             touch &= a[axis + 3, :, None] > b[axis]
         i, j = np.divmod(np.flatnonzero(touch), len(second))
-        rivals = (first[i] < second[j]) & (labels[first[i]] == labels[second[j]])
-        i, j = i[rivals], j[rivals]
+        competing = (first[i] < second[j]) & (labels[first[i]] == labels[second[j]])
+        i, j = i[competing], j[competing]
         iou = aligned_iou(torch.from_numpy(a.take(i, axis=1)), torch.from_numpy(b.take(j, axis=1)))
         above = (iou > threshold).numpy()
         return i[above], j[above]
 
-    waiting, kept = np.flatnonzero(alive), np.empty(0, dtype=np.int64)
-    while len(waiting) and len(kept) < limit:
-        chunk, waiting = waiting[:CHUNK], waiting[CHUNK:]
+    remaining, kept = np.flatnonzero(valid), np.empty(0, dtype=np.int64)
+    while len(remaining) and len(kept) < limit:
+        chunk, remaining = remaining[:CHUNK], remaining[CHUNK:]
         chunk = np.delete(chunk, conflicts(kept, chunk)[1])
         dropped = set()
         for better, worse in zip(*(side.tolist() for side in conflicts(chunk, chunk)), strict=True):

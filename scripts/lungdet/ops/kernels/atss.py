@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""ATSS: one program per box finds its candidates and claims the best."""
+"""ATSS: one program per box finds its candidate anchors and selects the positive ones."""
 
 import torch
 import triton
@@ -9,23 +9,23 @@ from torch import Tensor
 from lungdet.ops.kernels.common import INF, box_is_finite, iou, launch, load_box
 
 
-def claim_anchors(boxes: Tensor, levels: Tensor, candidates: int) -> tuple[Tensor, Tensor]:
-    """Each box's candidates, (N, S): their index, or -1 where not claimed, and their float32 IoU."""
+def positive_candidates(boxes: Tensor, levels: Tensor, candidates: int) -> tuple[Tensor, Tensor]:
+    """Each box's candidates, (N, S): their index, or -1 if not positive, and their float32 IoU."""
     sizes = levels.shape[1] - 3
     slots = triton.next_power_of_2(len(levels) * candidates * sizes)
-    claims = boxes.new_empty(len(boxes), slots, dtype=torch.int64)
-    overlaps = torch.empty_like(claims, dtype=torch.float32)
+    positives = boxes.new_empty(len(boxes), slots, dtype=torch.int64)
+    overlaps = torch.empty_like(positives, dtype=torch.float32)
     constants = {"LEVELS": len(levels), "SIZES": sizes, "CELLS": candidates, "SLOTS": slots}
     lanes = triton.next_power_of_2(candidates**3)
-    launch(claim_kernel, len(boxes), boxes.contiguous(), levels, claims, overlaps, **constants, LANES=lanes)
-    return claims, overlaps
+    launch(atss_kernel, len(boxes), boxes.contiguous(), levels, positives, overlaps, **constants, LANES=lanes)
+    return positives, overlaps
 
 
 @triton.jit
-def claim_kernel(
+def atss_kernel(
     boxes,
     levels,
-    claims,
+    positives,
     overlaps,
     LEVELS: tl.constexpr,
     SIZES: tl.constexpr,
@@ -62,10 +62,10 @@ def claim_kernel(
     mean = tl.sum(overlap.to(tl.float64)) / count
     deviation = tl.where(exists, overlap.to(tl.float64) - mean, 0.0)
     threshold = (mean + tl.sqrt(tl.sum(deviation * deviation) / tl.maximum(count - 1, 1.0))).to(tl.float32)
-    claimed = ((overlap >= threshold) | (overlap == tl.max(overlap))) & (overlap > 0)
+    is_positive = ((overlap >= threshold) | (overlap == tl.max(overlap))) & (overlap > 0)
 
     cell = cells_before + (x * tl.load(grids + 1) + y) * tl.load(grids + 2) + z
-    tl.store(claims + row * SLOTS + slot, tl.where(claimed, cell.to(tl.int64) * SIZES + slot % SIZES, -1))
+    tl.store(positives + row * SLOTS + slot, tl.where(is_positive, cell.to(tl.int64) * SIZES + slot % SIZES, -1))
     tl.store(overlaps + row * SLOTS + slot, overlap)
 
 
@@ -81,7 +81,7 @@ def _cell(box, grid, lane, CELLS: tl.constexpr, axis: tl.constexpr):
 
 @triton.jit
 def _distance(box, grid, lane, CELLS: tl.constexpr, axis: tl.constexpr):
-    """Squared, along one axis; infinite for a cell beyond the grid."""
+    """The squared distance along one axis; infinite for a cell beyond the grid."""
     cell, position = _cell(box, grid, lane, CELLS, axis)
     offset = position - (box[axis] + box[axis + 3]) / 2
     return tl.where(cell < tl.load(grid + axis), offset * offset, INF)
@@ -89,7 +89,7 @@ def _distance(box, grid, lane, CELLS: tl.constexpr, axis: tl.constexpr):
 
 @triton.jit
 def _anchor(box, grid, lane, size, CELLS: tl.constexpr, axis: tl.constexpr):
-    """Along one axis, an anchor's cell and its two ends."""
+    """Along one axis, an anchor's cell and its low and high coordinate."""
     cell, position = _cell(box, grid, lane, CELLS, axis)
     half = tl.load(grid + 9 + 3 * size + axis) / 2
     return cell, position - half, position + half

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Launching, and the box arithmetic that kernels share. Inside a kernel a box is a tuple of its six coordinates."""
+"""The launcher and the shared box arithmetic. Inside a kernel a box is a tuple of its six coordinates."""
 
 from typing import Any
 
@@ -78,4 +78,4 @@ def intersection(a, b):
 def iou(a, b):
     shared = volume(intersection(a, b))
     ratio = divide(shared, volume(a) + volume(b) - shared)
-    return tl.where(ratio > 0, ratio, 0.0)  # a NaN coordinate gets here through its box's own volume
+    return tl.where(ratio > 0, ratio, 0.0)  # a NaN coordinate makes the volume NaN, and so gives 0

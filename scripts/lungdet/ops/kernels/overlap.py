@@ -39,8 +39,8 @@ class GiouLoss(torch.autograd.Function):
             launch(giou_gradient_kernel, triton.cdiv(len(own), BLOCK), *arguments, EPSILON=ctx.epsilon, BLOCK=BLOCK)
             return result
 
-        (a, b), wanted = ctx.saved_tensors, ctx.needs_input_grad  # the loss is symmetric, so one kernel serves both
-        return gradient(a, b) if wanted[0] else None, gradient(b, a) if wanted[1] else None, None
+        (a, b), needed = ctx.saved_tensors, ctx.needs_input_grad  # the loss is symmetric, so one kernel computes both
+        return gradient(a, b) if needed[0] else None, gradient(b, a) if needed[1] else None, None
 
 
 @triton.jit
@@ -71,7 +71,7 @@ def giou_gradient_kernel(own, other, upstream, result, rows, EPSILON: tl.constex
     shared = volume(inner)
     union, hull = volume(a) + volume(b) - shared + EPSILON, volume(outer) + EPSILON
 
-    # The loss is 2 - shared / union - union / hull. These are its slopes in the three volumes that `a` moves.
+    # The loss is 2 - shared / union - union / hull. These are its derivatives by the three volumes that depend on `a`.
     by_own = scale * (shared / union / union - 1 / hull)
     by_shared = -scale / union - by_own
     by_hull = scale * (union / hull / hull)
@@ -98,7 +98,7 @@ def _hull(a, b):
 
 @triton.jit
 def _face(box, axis: tl.constexpr):
-    """The slope of a box's volume in its length along an axis."""
+    """The derivative of a box's volume by its length along an axis."""
     return tl.where(side(box, axis) > 0, side(box, (axis + 1) % 3) * side(box, (axis + 2) % 3), 0.0)
 
 
