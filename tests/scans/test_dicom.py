@@ -13,7 +13,7 @@ from pydicom.encaps import encapsulate
 from lungdet.errors import LungdetError
 from lungdet.records import patient_hash
 from lungdet.scans.discovery import find_scans
-from lungdet.scans.reading import read_scan
+from lungdet.scans.reading import open_scan, read_scan
 from tests.writing import (
     MARK_MM,
     PATIENT_ID,
@@ -24,9 +24,12 @@ from tests.writing import (
     enhanced_ct,
     kinds,
     read_only_scan,
+    without_plausibility,  # noqa: F401
     write_series,
     write_volume,
 )
+
+pytestmark = pytest.mark.usefixtures("without_plausibility")
 
 
 def assert_is_the_chest(scan, events=()):
@@ -112,7 +115,7 @@ def test_series_in_one_folder_are_told_apart_and_the_rest_is_passed_over_and_log
         first, second = find_scans(tmp_path)
     assert (first.scan_id, second.scan_id) == ("1.2.3", "1.2.4")
     assert_is_the_chest(read_scan(first))
-    for words in ("2 scout", "2 DICOM file(s) without slices", "3 other file", "not a CT volume"):
+    for words in ("2 scout", "1 DICOM file(s) without slices", "a screenshot", "3 other file", "not a CT volume"):
         assert words in caplog.text
 
 
@@ -265,7 +268,7 @@ def test_the_real_lidc_series_reads_as_itk_reads_it(real_dicom):
     assert (scan.hu.dtype, scan.events) == (np.int16, ())
 
 
-def test_the_real_thick_study_gives_two_scans_of_one_patient_each_with_a_warning(real_dicom):
+def test_the_real_thick_study_gives_two_scans_of_one_patient(real_dicom):
     sources = find_scans(real_dicom / "Lung_Dx-A0002")
-    assert [kinds(read_scan(source).events) for source in sources] == [[("thick_slices", "ok")]] * 2
+    assert [(read_scan(source).events, open_scan(source).slice_thickness) for source in sources] == [((), 8)] * 2
     assert sources[0].patient == sources[1].patient

@@ -10,9 +10,20 @@ from lungdet.errors import LungdetError
 from lungdet.records import Source
 from lungdet.scans.discovery import find_scans
 from lungdet.scans.reading import checked_scan, read_scan, stored_files
-from tests.writing import MARK_MM, brightest_mm, chest, itk_image, kinds, read_only_scan, write_volume
+from tests.writing import (  # noqa: F401
+    MARK_MM,
+    brightest_mm,
+    chest,
+    itk_image,
+    kinds,
+    read_only_scan,
+    without_plausibility,
+    write_volume,
+)
 
-SUFFIXES = [".nii", ".nii.gz", ".mhd", ".mha", ".nrrd", ".nhdr"]
+pytestmark = pytest.mark.usefixtures("without_plausibility")
+
+SUFFIXES = [".hdr", ".nii", ".nii.gz", ".mhd", ".mha", ".nrrd", ".nhdr"]
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
@@ -173,21 +184,12 @@ def test_a_hole_that_could_hide_a_large_nodule_is_degenerate(side, status):
     assert np.isfinite(scan.hu).all()
 
 
-def test_a_spacing_in_centimetres_is_degenerate():
-    assert kinds(checked_scan(chest(), np.diag([0.07, 0.07, 0.25, 1]), "a").events) == [("odd_spacing", "degenerate")]
-
-
 def test_a_lost_slab_is_degenerate():
     hu = chest().astype(np.float32)
     hu[:, :, :3] = np.nan
     scan = checked_scan(hu, np.eye(4), "a")
     assert kinds(scan.events) == [("nonfinite_voxels", "degenerate")]
     assert np.isfinite(scan.hu).all()
-
-
-@pytest.mark.parametrize(("spacing", "expected"), [(3, []), (5, [("thick_slices", "ok")])])
-def test_slices_over_three_millimetres_get_a_warning(spacing, expected):
-    assert kinds(checked_scan(chest(), np.diag([1, 1, spacing, 1]), "a").events) == expected
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,16 @@
 
 import hashlib
 import json
-import zipfile
+import logging
+import os
+import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
+from torch.utils.data import get_worker_info
 
 from lungdet.errors import LungdetError
 from lungdet.files import atomic
@@ -15,15 +19,23 @@ from lungdet.geometry import voxel_extent
 from lungdet.preprocess.lungs import lung_points
 from lungdet.preprocess.resampling import covering_grid, resample
 from lungdet.records import Event, Scan, Source
+from lungdet.scans.acquisitions import Acquisition
+from lungdet.scans.grid import Grid
 from lungdet.scans.reading import read_scan, stored_files
+from lungdet.scans.storage import access_error, archive_of, checksum, is_file
 
-_VERSION = 1  # part of every entry's name: raise it when entries would come out differently
+logger = logging.getLogger(__name__)
+
+_VERSION = 2  # part of every entry's name: raise it when code outside scans/ and preprocess/ changes the entries
 _MAX_POINTS = 20_000
+_CLOCK_TICK_NS = 2 * 10**9  # of the coarsest file systems
+
+_verified: set[tuple[Path, int, int, int]] = set()
 
 
 @dataclass(frozen=True, eq=False)
 class Prepared:
-    """A scan on the network's grid, and what was learnt from the original."""
+    """A scan on the network's grid, with the lungs' voxels and the original's geometry."""
 
     scan: Scan  # int16, memory-mapped
     lung_voxels: np.ndarray  # (N, 3), spread evenly through the lungs
@@ -38,12 +50,27 @@ class Prepared:
 
 def fingerprint(source: Source, *settings: object) -> str:
     """A name that changes when any of the scan's files does, or one of `settings`."""
-    try:
-        stats = [(str(path.resolve()), path.stat()) for path in stored_files(source)]
-    except OSError as error:
-        raise LungdetError(f"{source.path} cannot be read ({error.strerror}). Check the path.") from error
-    files = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+    files: list[tuple[object, ...]] = []
+    for path in stored_files(source):
+        if archive_of(path) not in (None, path):  # its archive is listed too
+            files.append((os.path.realpath(path),))
+            continue
+        try:
+            status = path.stat()
+        except (OSError, ValueError) as error:
+            raise access_error(path, error) from error
+        files.append((os.path.realpath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    if isinstance(source, Acquisition):  # which may share its files with another
+        files.append((source.number, source.count))
     return hashlib.sha256(repr((files, settings)).encode()).hexdigest()[:32]
+
+
+@cache
+def code_digest() -> str:
+    """A hash of the code that reads, checks and resamples scans. What older code stored is not reused."""
+    package = Path(__file__).parents[1]
+    files = sorted(file for folder in ("scans", "preprocess") for file in (package / folder).rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -54,32 +81,61 @@ class ScanCache:
     spacing_mm: Sequence[float]
 
     def load(self, source: Source) -> Prepared:
-        stem = self.folder / fingerprint(source, tuple(self.spacing_mm), _VERSION)
+        stem = self.folder / fingerprint(source, tuple(self.spacing_mm), _VERSION, code_digest())
         try:
-            return _open(stem)
-        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):  # not there yet, or damaged
-            self._store(stem, read_scan(source))
-            return _open(stem)
-
-    def _store(self, stem: Path, scan: Scan) -> None:
-        grid = covering_grid(scan, self.spacing_mm)
-        hu = resample(scan, grid)
-        with atomic(stem.with_suffix(".npy")) as stream:
-            np.save(stream, hu.round(out=hu).clip(-1024, 3071, out=hu).astype(np.int16))
-        points = np.random.default_rng(0).permutation(lung_points(scan, least_share=0.2))[:_MAX_POINTS]
-        with atomic(stem.with_suffix(".npz")) as stream:
-            np.savez(
-                stream,
-                affine=grid.affine,
-                lung_voxels=grid.to_indices(points).astype(np.float32),
-                original_shape=scan.hu.shape,
-                original_affine=scan.affine,
-                events=json.dumps([asdict(event) for event in scan.events]),
-            )
+            return _open(stem, verify=True)
+        except FileNotFoundError:
+            pass
+        except Exception as error:  # NumPy and zipfile raise many types for a damaged file
+            cause = "cannot be opened" if isinstance(error, OSError) and error.errno else "is damaged"
+            if is_file(stem.with_suffix(".npz")):
+                logger.warning("The cache entry %s of %s %s. It is made again.", stem, source.scan_id, cause)
+        scan = read_scan(source)
+        try:
+            grid = covering_grid(scan, self.spacing_mm)
+        except LungdetError as error:
+            raise LungdetError(f"{source.path}: {error}") from error
+        _store(stem, scan, grid)
+        return _open(stem, verify=False)
 
 
-def _open(stem: Path) -> Prepared:
-    with np.load(stem.with_suffix(".npz")) as notes:
+def _store(stem: Path, scan: Scan, grid: Grid) -> None:
+    hu = resample(scan, grid)
+    voxels = stem.with_suffix(".npy")
+    with atomic(voxels) as stream:
+        np.save(stream, hu.round(out=hu).clip(-1024, 3071, out=hu).astype(np.int16))
+    points = np.random.default_rng(0).permutation(lung_points(scan, least_share=0.2))[:_MAX_POINTS]
+    with atomic(stem.with_suffix(".npz")) as stream:  # a zip archive, so it has checksums of its own
+        np.savez(
+            stream,
+            affine=grid.affine,
+            lung_voxels=grid.to_indices(points).astype(np.float32),
+            original_shape=scan.hu.shape,
+            original_affine=scan.affine,
+            events=json.dumps([asdict(event) for event in scan.events]),
+            voxels_crc=checksum(voxels),
+            voxels_mtime_ns=voxels.stat().st_mtime_ns,
+        )
+
+
+def _open(stem: Path, *, verify: bool) -> Prepared:
+    voxels = stem.with_suffix(".npy")
+    with stem.with_suffix(".npz").open("rb") as stream, np.load(stream) as notes:
+        if verify:
+            _verify(voxels, int(notes["voxels_crc"]), int(notes["voxels_mtime_ns"]))
         events = tuple(Event(**fields) for fields in json.loads(str(notes["events"])))
-        scan = Scan(np.load(stem.with_suffix(".npy"), mmap_mode="r"), notes["affine"], events)
+        scan = Scan(np.load(voxels, mmap_mode="r"), notes["affine"], events)
         return Prepared(scan, notes["lung_voxels"], tuple(notes["original_shape"].tolist()), notes["original_affine"])
+
+
+def _verify(voxels: Path, expected_crc: int, written_ns: int) -> None:
+    """Compare the checksum once in a run, and again whenever the file has changed."""
+    status = voxels.stat()
+    state = (voxels, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    # Loader workers restart often, and the main process has loaded every entry before them.
+    if state in _verified or (get_worker_info() is not None and status.st_mtime_ns == written_ns):
+        return
+    if checksum(voxels) != expected_crc:
+        raise ValueError("wrong checksum")
+    if time.time_ns() - status.st_ctime_ns > _CLOCK_TICK_NS:  # else a change could still leave the times as they are
+        _verified.add(state)

@@ -1,4 +1,4 @@
-"""Putting a scan on the network's grid: axes along R, A and S, at the recipe's spacing."""
+"""Resampling a scan to the network's grid: axes along R, A and S, at the recipe's spacing."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from torch.nn.functional import grid_sample
 from lungdet.errors import LungdetError
 from lungdet.geometry import grid_corners
 from lungdet.records import Scan
-from lungdet.scans.grid import Grid
+from lungdet.scans.grid import Grid, format_sizes, is_excessive_upsampling
 
 AIR_HU = -1024.0
 _MAX_VOXELS = 2**31  # a whole body at the zoo's spacing has 2**30
@@ -24,8 +24,11 @@ def covering_grid(scan: Scan, spacing_mm: Sequence[float]) -> Grid:
     affine = np.diag([-spacing_mm[0], -spacing_mm[1], spacing_mm[2], 1.0])
     affine[:3, 3] = high[0], high[1], low[2]
     shape = np.round((high - low) / spacing_mm + 1)
-    if shape.prod() > _MAX_VOXELS:
-        raise LungdetError(f"The scan spans {np.round(high - low).tolist()} mm. Correct the spacing in its header.")
+    if shape.prod() > _MAX_VOXELS or is_excessive_upsampling(scan.hu.shape, shape.tolist()):
+        raise LungdetError(
+            f"The scan spans {format_sizes(np.round(high - low))} mm, which is too large to resample to voxels of "
+            f"{format_sizes(spacing_mm)} mm. Correct the spacing in its header, or crop it."
+        )
     return Grid(tuple(int(side) for side in shape), affine)
 
 

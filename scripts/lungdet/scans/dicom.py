@@ -3,21 +3,50 @@
 No tag that identifies a patient leaves this module, other than as a hash.
 """
 
+import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-
+from lungdet.errors import LungdetError
 from lungdet.records import patient_hash
+from lungdet.scans.derived import why_not_hounsfield
+from lungdet.scans.dicom_files import (
+    START_BYTES,
+    STORAGE_CLASS,
+    TRANSFER_SYNTAX,
+    is_dicom,
+    meta_uid,
+    parse,
+    read_dataset,
+    text,
+)
+from lungdet.scans.pixels import KNOWN_SYNTAXES, unsupported_syntax
+from lungdet.scans.storage import open_file
 
 if TYPE_CHECKING:
     from pydicom import Dataset
 
+__all__ = ["Frame", "Header", "read_dataset", "read_header"]
+
 CT_STORAGE = ("1.2.840.10008.5.1.4.1.1.2", "1.2.840.10008.5.1.4.1.1.2.1", "1.2.840.10008.5.1.4.1.1.2.2")
-DIRECTORY_STORAGE = "1.2.840.10008.1.3.10"
+# DICOMDIR; presentation states, raw data and segmentations, structured reports, documents, radiotherapy objects.
+_NO_SLICES = re.compile(r"1\.2\.840\.10008\.(1\.3\.10|5\.1\.4\.1\.1\.(11|66|88|104|481)(\.\d+)*)")
 VOLUME_MODALITIES = ("CT", "MR", "PT")
+_CAPTURE_MODALITIES = ("OT", "SC")
+_patient_hash = lru_cache(maxsize=1)(patient_hash)
+
+Kind = Literal[
+    "slices",
+    "scout",
+    "report",  # any DICOM file that is no slice, scout or picture: labels, doses, radiographs
+    "picture",  # a screenshot or a colour rendering
+    "unplaced",  # a whole CT image without its position, orientation or pixel spacing
+    "damaged",
+    "stray",  # not DICOM, or cannot be opened
+]
 
 
 @dataclass(frozen=True)
@@ -34,105 +63,175 @@ class Frame:
     thickness: float
     slope: float
     intercept: float
+    has_rescale: bool = True  # if not, what is absent of slope and intercept is 1 and 0
+    acquisition: tuple[str, ...] = ()  # the tags that tell acquisitions, phases and reconstructions apart
+    seconds: float | None = None  # the time of day of its acquisition
+    uid: str = ""  # the SOPInstanceUID of its file
 
 
 @dataclass(frozen=True)
 class Header:
     path: Path
-    kind: Literal["slices", "scout", "report", "damaged", "stray"]  # a report is any DICOM file but slices and scouts
+    kind: Kind
     series: str = ""
     study: str = ""
     patient: str | None = None  # a hash
     modality: str = ""
     frames: tuple[Frame, ...] = ()
+    problem: str = ""  # a message: why it cannot be used as a slice, where more is known than its kind
+    derived: str = ""  # what it is, if it is not a slice in HU: "a maximum intensity projection (MIP)"
+    is_original: bool = False  # by its Image Type
+    frame_count: int = 1
+    # What the header claims about its series, to compare with what is there. 0 where it does not say.
+    stated_files: int = 0
+    stated_gap_mm: float = 0.0
+    stated_width_mm: float = 0.0
 
 
-def read_dataset(path: Path, *, pixels: bool = False) -> "Dataset":
-    import pydicom
-
-    return pydicom.dcmread(path, force=True, stop_before_pixels=not pixels)
+class _BadTagError(ValueError):
+    """A whole header lacks a tag that a slice needs, or holds an impossible value in it."""
 
 
 def read_header(path: Path) -> Header:
-    """Tell what any file is. Never raises: what cannot be read is `damaged`."""
-    series = ""
+    """Tell what any file is. Never raises."""
+    header, start = Header(path, "stray"), b""
     try:
-        with path.open("rb") as stream:
-            start = stream.read(132)
-        if start[128:] != b"DICM" and not (start[:2] in (b"\x02\x00", b"\x08\x00") and start[3:4] == b"\0"):
-            return Header(path, "stray")
-        dataset = read_dataset(path)
-        series = _text(dataset, "SeriesInstanceUID")
-        return _describe(path, dataset, series)
+        with open_file(path) as stream:
+            if not is_dicom(start := stream.read(START_BYTES)):
+                return header
+            header = Header(path, "damaged")
+            dataset = parse(path, stream, start)
+        header = Header(path, "damaged", text(dataset, "SeriesInstanceUID"))
+        header = _describe(path, dataset, header.series)
+    except LungdetError as error:
+        return replace(header, problem=str(error))
     except Exception:  # a damaged header raises almost any type
-        return Header(path, "damaged", series)
+        if _NO_SLICES.fullmatch(meta_uid(start, STORAGE_CLASS)):
+            return replace(header, kind="report")
+    if header.kind == "damaged" and (syntax := meta_uid(start, TRANSFER_SYNTAX)) not in ("", *KNOWN_SYNTAXES):
+        return replace(header, problem=str(unsupported_syntax(path, syntax)))
+    return header
 
 
 def _describe(path: Path, dataset: "Dataset", series: str) -> Header:
-    storage = _text(dataset.file_meta, "MediaStorageSOPClassUID") or _text(dataset, "SOPClassUID")
-    modality = _text(dataset, "Modality").upper() or ("CT" if storage in CT_STORAGE else "")
-    image_type = _text(dataset, "ImageType").upper()
+    storage = text(dataset.file_meta, "MediaStorageSOPClassUID") or text(dataset, "SOPClassUID")
+    is_ct_storage = storage in CT_STORAGE
+    modality = text(dataset, "Modality").upper() or ("CT" if is_ct_storage else "")
+    image_type = text(dataset, "ImageType").upper()
     if "LOCALIZER" in image_type:
         return Header(path, "scout", series)
-    if storage == DIRECTORY_STORAGE or (storage not in CT_STORAGE and modality not in ("", *VOLUME_MODALITIES)):
+    is_other_modality = modality not in ("", *VOLUME_MODALITIES, *_CAPTURE_MODALITIES)
+    if _NO_SLICES.fullmatch(storage) or (is_other_modality and not is_ct_storage):
         return Header(path, "report", series)
-    if "ImagePositionPatient" not in dataset and "PerFrameFunctionalGroupsSequence" not in dataset:
-        is_picture = "Rows" in dataset and re.search("SECONDARY|SCREEN|DOSE", image_type)
-        return Header(path, "report" if is_picture or (modality and storage not in CT_STORAGE) else "damaged", series)
-    patient = _text(dataset, "PatientID")
-    return Header(
+    if not dataset.get("BitsAllocated"):  # the last tag that a slice needs; a cut header may end within a number
+        return Header(path, "damaged" if is_ct_storage or not modality else "report", series)
+
+    patient = text(dataset, "PatientID")
+    header = Header(
         path,
         "slices",
         series,
-        _text(dataset, "StudyInstanceUID"),
-        patient_hash(patient) if patient else None,
+        text(dataset, "StudyInstanceUID"),
+        _patient_hash(patient) if patient else None,
         modality or "CT",
-        _frames(path, dataset),
+        is_original=image_type.startswith("ORIGINAL"),
+        frame_count=int(_number(dataset, "NumberOfFrames")) or 1,
+    )
+    if dataset.get("SamplesPerPixel", 1) != 1:
+        return replace(header, kind="picture", problem=f"{path} is a colour picture. Give the original CT slices.")
+    try:
+        frames, derived = _frames(path, dataset, header.frame_count, image_type)
+    except _BadTagError as error:
+        is_picture = not is_ct_storage or re.search("SECONDARY|SCREEN|DOSE", image_type)
+        problem = f"{path} cannot be read as a slice: {error}. Export the original series again, with all its tags."
+        return replace(header, kind="picture" if is_picture else "unplaced", problem=problem)
+    return replace(
+        header,
+        frames=frames,
+        derived=derived,
+        stated_files=int(_number(dataset, "NumberOfSeriesRelatedInstances") or _number(dataset, "ImagesInAcquisition")),
+        stated_gap_mm=abs(_number(dataset, "SpacingBetweenSlices")),
+        stated_width_mm=_number(dataset, "ReconstructionDiameter"),
     )
 
 
-def _text(dataset: "Dataset", keyword: str) -> str:
-    """A tag's text from its bytes: pydicom's own conversion would log the value of one that breaks the standard."""
-    value = dataset.get_item(keyword).value if keyword in dataset else None
-    try:
-        text = value.decode() if isinstance(value, bytes) else str(value or "")
-    except UnicodeDecodeError as error:
-        text = error.object.decode("latin-1")
-    return text.strip("\0 ")
-
-
-def _frames(path: Path, dataset: "Dataset") -> tuple[Frame, ...]:
+def _frames(path: Path, dataset: "Dataset", count: int, image_type: str) -> tuple[tuple[Frame, ...], str]:
+    """The frames of a file, and what they are if not slices in HU."""
     groups = dataset.get("PerFrameFunctionalGroupsSequence") or [{}]
     shared = (dataset.get("SharedFunctionalGroupsSequence") or [{}])[0]
-    if int(dataset.get("NumberOfFrames") or 1) != len(groups):
-        raise ValueError("the frames have no positions of their own")
-    if "BitsAllocated" not in dataset:
-        raise ValueError("the header ends early, perhaps within a number")
+    if count != len(groups):
+        raise _BadTagError("its frames have no positions of their own")
+    frames, types = [], set()
+    for index, group in enumerate(groups):
 
-    def frame(index: int) -> Frame:
-        def numbers(sequence: str, keyword: str, count: int, default: float | None = None) -> Any:
-            holders = [*groups[index].get(sequence, ()), *shared.get(sequence, ()), dataset]
-            value = next((holder.get(keyword) for holder in holders if holder.get(keyword) is not None), default)
-            values = np.array(value, dtype=np.float64).reshape(count)
-            if not np.isfinite(values).all():
-                raise ValueError(f"{keyword} is missing")
-            return tuple(values.tolist()) if count > 1 else values.item()
+        def tag(sequence: str, keyword: str, group: Any = group) -> str:
+            holders = [*group.get(sequence, ()), *shared.get(sequence, ()), dataset]
+            return next(filter(None, (text(holder, keyword) for holder in holders)), "")
 
+        def numbers(sequence: str, keyword: str, length: int) -> tuple[float, ...]:
+            if len(values := _parse_numbers(tag(sequence, keyword))) != length:
+                raise _BadTagError(f"its {keyword} is absent or not valid")
+            return values
+
+        position = numbers("PlanePositionSequence", "ImagePositionPatient", 3)
         orientation = numbers("PlaneOrientationSequence", "ImageOrientationPatient", 6)
-        if abs(np.linalg.norm(np.cross(orientation[:3], orientation[3:])) - 1) > 0.01:
-            raise ValueError("the orientation is not two unit vectors at a right angle")
-        instance = _text(dataset, "InstanceNumber")
-        return Frame(
+        row, column = orientation[:3], orientation[3:]
+        cosine = sum(a * b for a, b in zip(row, column, strict=True))
+        if max(abs(math.hypot(*row) - 1), abs(math.hypot(*column) - 1)) > 0.01 or abs(cosine) > 0.05:
+            raise _BadTagError("its ImageOrientationPatient is not two unit vectors at a right angle")
+        spacing = numbers("PixelMeasuresSequence", "PixelSpacing", 2)[::-1]
+        if min(spacing) <= 0:
+            raise _BadTagError("its PixelSpacing is not positive")
+        rescale = "PixelValueTransformationSequence"
+        slope, intercept = (
+            _parse_numbers(tag(rescale, "RescaleSlope")),
+            _parse_numbers(tag(rescale, "RescaleIntercept")),
+        )
+        slope = slope if any(slope) else ()  # 0 would blank the slice
+        instance = text(dataset, "InstanceNumber")
+        frame = Frame(
             path,
             index,
-            index + 1 if len(groups) > 1 else int(instance) if instance.isdecimal() else None,
+            index + 1 if count > 1 else int(instance) if instance.isdecimal() else None,
             (int(dataset.Columns), int(dataset.Rows)),
-            numbers("PlanePositionSequence", "ImagePositionPatient", 3),
+            position,
             orientation,
-            numbers("PixelMeasuresSequence", "PixelSpacing", 2)[::-1],
-            numbers("PixelMeasuresSequence", "SliceThickness", 1, 0.0),
-            numbers("PixelValueTransformationSequence", "RescaleSlope", 1, 1.0),
-            numbers("PixelValueTransformationSequence", "RescaleIntercept", 1, 0.0),
+            spacing,
+            (*_parse_numbers(tag("PixelMeasuresSequence", "SliceThickness")), 0.0)[0],
+            (*slope, 1.0)[0],
+            (*intercept, 0.0)[0],
+            bool(slope and intercept),
+            _acquisition(dataset, group, tag("CTReconstructionSequence", "ConvolutionKernel")),
+            _seconds(text(dataset, "AcquisitionTime")),
+            text(dataset, "SOPInstanceUID"),
         )
+        frames.append(frame)
+        types.add((f"{image_type} {tag('CTImageFrameTypeSequence', 'FrameType')}", tag(rescale, "RescaleType")))
+    return tuple(frames), max(why_not_hounsfield(dataset, *pair) for pair in types)
 
-    return tuple(frame(index) for index in range(len(groups)))
+
+def _acquisition(dataset: "Dataset", group: Any, kernel: str) -> tuple[str, ...]:
+    """The acquisition's number comes last, so that sorting brings the parts of one reconstruction together."""
+    content = (group.get("FrameContentSequence") or [{}])[0]
+    in_frame = [str(content.get(keyword, "")) for keyword in ("TemporalPositionIndex", "StackID")]
+    keywords = ("FrameOfReferenceUID", "KVP", "TemporalPositionIdentifier", "NominalPercentageOfCardiacPhase")
+    number = str(content.get("FrameAcquisitionNumber", "")) or text(dataset, "AcquisitionNumber")
+    return (kernel, *in_frame, *(text(dataset, keyword) for keyword in keywords), number.zfill(12))
+
+
+def _parse_numbers(value: str) -> tuple[float, ...]:
+    """Empty unless all are finite numbers."""
+    try:
+        numbers = tuple(map(float, value.split("\\"))) if value else ()
+    except ValueError:
+        return ()
+    return numbers if all(map(math.isfinite, numbers)) else ()
+
+
+def _number(dataset: "Dataset", keyword: str) -> float:
+    return (*_parse_numbers(text(dataset, keyword)), 0.0)[0]
+
+
+def _seconds(time: str) -> float | None:
+    found = re.fullmatch(r"(\d\d):?(\d\d):?(\d\d(\.\d*)?)", time)
+    return int(found[1]) * 3600 + int(found[2]) * 60 + float(found[3]) if found else None

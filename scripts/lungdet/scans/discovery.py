@@ -1,59 +1,45 @@
-"""Finding the scans in a file or a tree of folders. Headers are read, voxels are not."""
+"""Finding the scans in a file or a tree of folders. Headers are read, voxels are not.
+
+Whatever may be a scan becomes a Source, also if it is broken: reading it then fails with the cause.
+"""
 
 import hashlib
 import logging
 import os
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from lungdet.errors import LungdetError
 from lungdet.records import Source
-from lungdet.scans.dicom import Header, read_header
-from lungdet.scans.formats import format_suffix, stem
+from lungdet.scans.acquisitions import Acquisition, split_acquisitions
+from lungdet.scans.dicom import read_header
+from lungdet.scans.folders import siblings, walk
+from lungdet.scans.formats import data_files, format_suffix, is_mask_file, stem
+from lungdet.scans.grouping import Series, join_across_folders, sort_files
+from lungdet.scans.storage import archive_of, checksum, exists, file_size, is_folder, members
+
+__all__ = ["find_scans", "plain_id", "safe_id", "series_uid", "walk", "with_unique_ids"]
 
 logger = logging.getLogger(__name__)
 
-DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
-RAW = (".raw", ".zraw")  # the voxels of a detached header
-PASSED_OVER = {"scout": "scout(s)", "report": "DICOM file(s) without slices, such as reports", "stray": "other file(s)"}
+_DATA_SUFFIX = re.compile(r"\.(z?raw|img)(\.gz)?$", re.IGNORECASE)
 
 
-@dataclass
-class _Series:
-    first: Header
-    files: list[Path] = field(default_factory=list)
-    positions: set[tuple[float, ...]] = field(default_factory=set)
-    damaged: bool = False
+def find_scans(path: Path, skip: Collection[Path] = ()) -> list[Source]:
+    """Every scan at or under `path`, broken ones too, in the order of their paths. One slice stands for its series.
 
-    @property
-    def is_ct_volume(self) -> bool:
-        return self.first.modality == "CT" and (len(self.positions) > 2 or self.damaged)
-
-    @property
-    def source(self) -> Source:
-        path = Path(os.path.commonpath(self.files))
-        scan_id = safe_id(self.first.series) or path.name or path.resolve().name
-        return Source(scan_id, path, tuple(sorted(self.files)), self.first.patient)
-
-
-def find_scans(path: Path) -> list[Source]:
-    """Every scan at or under `path`, broken ones too, in the order of their paths. One slice stands for its series."""
-    if not os.path.lexists(path):
+    `skip` holds files under `path`, spelled as `walk` gives them, that are known not to be scans.
+    """
+    if not exists(path):
         raise LungdetError(f"{path} does not exist. Give a scan, a DICOM folder or a folder of either.")
-    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where it may not look)
-        sources = _search(path)
-    elif format_suffix(path.name) or (header := read_header(path)).kind != "slices":
-        sources = [Source(stem(path.name), path)]
-    elif len(header.frames) > 1:
-        sources = [_Series(header, [path]).source]
-    else:
-        siblings = _files_in(path.parent)
-        sources = [s.source for s in _series_in(siblings) if path in s.files] or [_Series(header, [path]).source]
+    sources = _search(path, set(skip)) if is_folder(path) or _is_folder_in_archive(path) else _from_file(path)
     if not sources:
-        raise LungdetError(f"{path} holds no scan. Give NIfTI, MetaImage or NRRD files, or DICOM series, unpacked.")
+        raise LungdetError(
+            f"{path} holds no scan. Give NIfTI, MetaImage or NRRD files or DICOM series, in folders or zip archives."
+        )
     return with_unique_ids(sorted(sources, key=lambda source: (source.path, source.scan_id)))
 
 
@@ -65,6 +51,11 @@ def safe_id(text: str) -> str:
 def plain_id(scan_id: str) -> str:
     """An id without the suffix that `with_unique_ids` may have given it."""
     return re.sub(r"~[0-9a-f]{8}$", "", scan_id)
+
+
+def series_uid(scan_id: str) -> str:
+    """The SeriesInstanceUID in the id of a DICOM scan, which may be one of several acquisitions."""
+    return re.sub(r"(?<=\d)_acq\d+$", "", plain_id(scan_id))
 
 
 def with_unique_ids(sources: Sequence[Source]) -> list[Source]:
@@ -87,106 +78,115 @@ def with_unique_ids(sources: Sequence[Source]) -> list[Source]:
     return unique
 
 
-def walk(root: Path, locked: list[Path] | None = None) -> Iterator[list[Path]]:
-    """The files of each folder in a tree. Links are followed once, and hidden names passed over.
-
-    A folder that cannot be listed is an error, unless there is a list `locked` to note it in.
-    """
-    seen, waiting = set(), [root]
-    while waiting:
-        folder = waiting.pop()
-        if (real := os.path.realpath(folder)) in seen:
-            continue
-        seen.add(real)
-        try:
-            waiting += [Path(entry) for entry in reversed(_entries(folder)) if os.path.isdir(entry)]  # noqa: PTH112
-        except LungdetError:
-            if locked is None or folder == root:
-                raise
-            locked.append(folder)
-        else:
-            yield _files_in(folder)
-
-
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
+def _is_folder_in_archive(path: Path) -> bool:
+    archive = archive_of(path)
     try:
-        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-    except OSError as error:
-        raise LungdetError(f"{folder} cannot be listed ({error.strerror}). Allow reading it, or move it.") from error
-    return [entry for entry in entries if not entry.name.startswith((".", "__MACOSX"))]
+        files = members(archive) if archive else []
+    except LungdetError:  # it is then one broken scan
+        return False
+    return bool(files) and path not in files
 
 
-def _files_in(folder: Path) -> list[Path]:
-    # A dangling link counts, so that the scan it stood for fails and does not vanish.
-    return [Path(e) for e in _entries(folder) if os.path.isfile(e) or not os.path.exists(e)]  # noqa: PTH110, PTH113
+def _from_file(path: Path) -> list[Source]:
+    if format_suffix(path.name):
+        return [Source(stem(path.name), path)]
+    header = read_header(path)
+    if header.kind != "slices":
+        owners = _headers_of(path, siblings(path)) if _DATA_SUFFIX.search(path.name) else []
+        return [Source(stem(file.name), file) for file in owners] or [Source(path.name, path)]
+    found = []
+    if len(header.frames) == 1:
+        found, _ = sort_files([file for file in siblings(path) if not format_suffix(file.name)])
+    series = next((one for one in found if path in one.files), Series(header, [path], list(header.frames)))
+    return [source for source in _sources(series) if path in source.files]
 
 
-def _search(root: Path) -> list[Source]:
-    sources: list[Source] = []
+def _headers_of(data: Path, files: Sequence[Path]) -> list[Path]:
+    """The headers that are named like a data file."""
+    name = _DATA_SUFFIX.sub("", data.name)
+    is_detached = re.compile(r"\.(mhd|nhdr|hdr|hdr\.gz)$", re.IGNORECASE).search
+    return [file for file in files if is_detached(file.name) and stem(file.name) == name]
+
+
+def _search(root: Path, skip: set[Path]) -> list[Source]:
     locked: list[Path] = []
-    parts: dict[tuple[str, str | None], list[_Series]] = defaultdict(list)
-    for files in walk(root, locked):
-        sources += [Source(stem(file.name), file) for file in files if format_suffix(file.name)]
-        for series in _series_in(files):
-            _join(parts[series.first.series, series.first.patient], series)
-    sources += [Source(folder.name, folder) for folder in locked]  # each may hold a scan, so each fails as one
-    found = [series for group in parts.values() for series in group]
-    studies_with_ct = {(s.first.patient, s.first.study) for s in found if s.is_ct_volume}
+    folders = list(walk(root, locked, archives=True, special=True))
+    volumes = [file for files in folders for file in files if format_suffix(file.name)]
+    claimed = {os.path.normpath(data) for volume in volumes for data in data_files(volume)}
+    sources = [Source(folder.name, folder) for folder in locked]  # each may hold a scan, so each fails as one
+    found: list[Series] = []
+    for listed in folders:
+        files = [file for file in listed if file not in skip]
+        here = [file for file in files if format_suffix(file.name)]
+        masks = set(filter(is_mask_file, here))
+        if masks:
+            logger.info("Skipped %d mask(s) in %s.", len(masks), files[0].parent)
+        sources += [Source(stem(file.name), file) for file in here if file not in masks]
+        others = [file for file in files if not format_suffix(file.name) and os.path.normpath(file) not in claimed]
+        others = [file for file in others if not (_DATA_SUFFIX.search(file.name) and _headers_of(file, here))]
+        series, broken = sort_files(others, beside_volumes=bool(here))
+        found += series
+        # With its suffix, so that it does not share the id of a scan beside it.
+        sources += [Source(file.name, file) for file in broken]
+    found = join_across_folders(found)
+    studies_with_ct = {(series.first.patient, series.first.study) for series in found if series.is_ct_volume}
     for series in found:
-        # PET or a bolus-tracking slice is expected beside a CT. On its own it is listed, and fails with its cause.
-        if series.is_ct_volume or (series.first.patient, series.first.study) not in studies_with_ct:
-            sources.append(series.source)
+        # PET, a MIP or a bolus-tracking slice is expected beside a CT. On its own it fails, with its cause.
+        is_beside_ct = (series.first.patient, series.first.study) in studies_with_ct
+        if series.is_ct_volume or not (is_beside_ct or series.is_screenshot):
+            sources += _sources(series)
         else:
-            logger.info("Passed over a series in %s that is not a CT volume.", series.source.path)
-    return sources
+            what = series.first.derived or ("a screenshot" if series.first.kind == "picture" else "not a CT volume")
+            logger.info("Skipped a series in %s that is %s.", series.folder, what)
+    return _without_zipped_copies(sources)
 
 
-def _join(parts: list[_Series], new: _Series) -> None:
-    """A series may be spread over folders. Where positions repeat, the folder holds a copy: a scan of its own."""
-    for part in parts:
-        if new.first.series and new.first.study == part.first.study and part.positions.isdisjoint(new.positions):
-            part.files += new.files
-            part.positions |= new.positions
-            part.damaged |= new.damaged
-            return
-    parts.append(new)
+def _sources(series: Series) -> list[Source]:
+    """One for each acquisition."""
+    path, patient = series.folder, series.first.patient
+    scan_id = safe_id(series.first.series) or path.name or path.resolve().name
+    is_whole_ct = series.is_ct_volume and not series.damaged and not series.unplaced
+    stacks = split_acquisitions(series.frames) if is_whole_ct else []
+    if len(stacks) < 2:
+        return [Source(scan_id, path, tuple(sorted(series.files)), patient)]
+    files = [tuple(sorted({frame.path for frame in stack})) for stack in stacks]
+    share_files = sum(map(len, files)) > len(series.files)
+    return [
+        Acquisition(
+            f"{scan_id}_acq{index + 1}",
+            path,
+            files[index],
+            patient,
+            number=index + 1,
+            count=len(stacks),
+            frames=tuple((frame.path, frame.index) for frame in stack) if share_files else (),
+        )
+        for index, stack in enumerate(stacks)
+    ]
 
 
-def _series_in(files: Sequence[Path]) -> list[_Series]:
-    """The series among the files of one folder."""
-    headers = [read_header(file) for file in files if not format_suffix(file.name) and file.suffix.lower() not in RAW]
-    found: dict[tuple[str, str | None], _Series] = {}
-    for header in headers:
-        if header.kind == "slices":
-            series = found.setdefault((header.series, header.patient), _Series(header))
-            series.files.append(header.path)
-            series.positions.update(frame.position for frame in header.frames)
-    slice_names = {_name_pattern(file) for series in found.values() for file in series.files}
-    passed_over: Counter[str] = Counter()
-    for header in headers:
-        if _is_lost_slice(header, slice_names):
-            # Where the file no longer says which series it is from, none in the folder can be trusted to be whole.
-            owners = [s for s in found.values() if s.first.series == header.series] or list(found.values())
-            for series in owners or [
-                found.setdefault(("", None), _Series(Header(header.path, "damaged", modality="CT")))
-            ]:
-                series.files.append(header.path)
-                series.damaged = True
-        elif header.kind in PASSED_OVER:
-            passed_over[PASSED_OVER[header.kind]] += 1
-    for what, count in passed_over.items():
-        logger.info("Passed over %d %s in %s.", count, what, files[0].parent)
-    return list(found.values())
+def _without_zipped_copies(sources: Sequence[Source]) -> list[Source]:
+    """An archive is often kept beside what was unpacked from it."""
+    unpacked = defaultdict(list)
+    for source in sources:
+        if not archive_of(source.path):
+            unpacked[source.scan_id].append(source)
+    kept = []
+    for source in sources:
+        others = unpacked.get(source.scan_id, []) if archive_of(source.path) else []
+        if copy := next((other for other in others if _have_same_content(source, other)), None):
+            logger.info("Skipped %s, as %s is the same scan.", source.path, copy.path)
+        else:
+            kept.append(source)
+    return kept
 
 
-def _name_pattern(path: Path) -> str:
-    return re.sub(r"[0-9a-fA-F]*\d[0-9a-fA-F]*", "0", path.name)
-
-
-def _is_lost_slice(header: Header, slice_names: set[str]) -> bool:
-    """Whether a file is damaged DICOM, or has lost even the mark of DICOM but is named like a slice."""
-    if header.kind != "stray":
-        return header.kind == "damaged"
-    if header.path.suffix.lower() in DICOM_SUFFIXES and not (slice_names and header.path.stat().st_size):
-        return True
-    return _name_pattern(header.path) in slice_names
+def _have_same_content(*pair: Source) -> bool:
+    """By the names and sizes of all their files, and the checksums of the first and the last."""
+    files = [sorted(s.files or (s.path, *data_files(s.path)), key=lambda file: file.name) for s in pair]
+    try:
+        if len({tuple((file.name, file_size(file)) for file in group) for group in files}) > 1:
+            return False
+        return len({tuple(map(checksum, dict.fromkeys((group[0], group[-1])))) for group in files}) == 1
+    except (LungdetError, OSError):
+        return False

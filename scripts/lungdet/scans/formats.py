@@ -1,158 +1,93 @@
-"""Volumes that lie in one file, or in a header and its data: NIfTI, MetaImage and NRRD."""
+"""Volumes that lie in one file, or in a header and its data: NIfTI, Analyze, MetaImage and NRRD."""
 
 import math
 import re
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 
 from lungdet.errors import LungdetError
-from lungdet.records import Event
-from lungdet.scans.grid import Grid, checked_grid
-from lungdet.scans.hounsfield import rescale
+from lungdet.scans.image import Image, reading_errors
+from lungdet.scans.itk_formats import open_itk
+from lungdet.scans.nifti import open_nifti, pair_files
+from lungdet.scans.storage import require_ct_compression, stored_size
+from lungdet.scans.text_headers import read_text_header
 
-NIFTI = (".nii.gz", ".nii")
-ITK_READERS = {".mhd": "MetaImageIO", ".mha": "MetaImageIO", ".nrrd": "NrrdImageIO", ".nhdr": "NrrdImageIO"}
-BEST_COMPRESSION = 1032  # deflate cannot do better, so a file smaller than this allows is cut short
+__all__ = ["Image", "data_files", "format_suffix", "is_mask_file", "open_image", "open_layers", "open_volume", "stem"]
 
-
-@dataclass(frozen=True)
-class Image:
-    """An opened scan or mask: its header is read and checked, its voxels are not."""
-
-    grid: Grid
-    read: Callable[[], np.ndarray]  # (i, j, k), int16 or float32, the caller's own
-    events: tuple[Event, ...] = ()
-    slice_thickness: float = 0.0  # mm, where the header gives one beside the spacing
+READERS = {
+    **dict.fromkeys((".nii.gz", ".nii", ".hdr", ".hdr.gz"), open_nifti),
+    **dict.fromkeys((".mhd", ".mha", ".nrrd", ".nhdr"), open_itk),
+}
+# Masks compress a thousand times, so up to this size (512 x 512 x 2048) their compression is not questioned.
+MAX_SPARSE_VOXELS = 2**29
+MASK_WORD = re.compile(r"(?<![a-z])(masks?|segs?|segmentations?|labels?|labelmaps?|gt|rois?)(tr|ts)?(?![a-z])")
 
 
 def format_suffix(name: str) -> str | None:
-    return next((suffix for suffix in (*NIFTI, *ITK_READERS) if name.lower().endswith(suffix)), None)
+    return next((suffix for suffix in READERS if name.lower().endswith(suffix)), None)
 
 
 def stem(name: str) -> str:
-    """A file's name less its format's suffix."""
-    return name[: len(name) - len(format_suffix(name) or "")]
+    """A file's name without the suffix of its format, or of a zip archive."""
+    suffix = format_suffix(name) or (".zip" if name.lower().endswith(".zip") else "")
+    return name[: len(name) - len(suffix)]
 
 
 def data_files(path: Path) -> list[Path]:
-    """The files in which a detached header says that its voxels are."""
-    if format_suffix(path.name) not in (".mhd", ".nhdr") or not path.is_file():
+    """The other files that belong to a header. Empty if the header cannot be read: opening it will say why."""
+    suffix = format_suffix(path.name)
+    try:
+        with reading_errors(path):
+            if suffix in (".hdr", ".hdr.gz"):
+                return pair_files(path)
+            return read_text_header(path).data_files if suffix and READERS[suffix] is open_itk else []
+    except LungdetError:
         return []
-    with path.open(errors="surrogateescape") as stream:
-        found = re.search(r"^\s*(?:ElementDataFile\s*=|data ?file:)\s*(.+)((?s:.*))", stream.read(2**20), re.MULTILINE)
-    if not found or found[1].strip().upper() == "LOCAL":
-        return []
-    if found[1].startswith("LIST"):
-        return [path.parent / line.strip() for line in found[2].splitlines() if line.strip()]
-    if numbered := re.fullmatch(r"(.*)%\d*d(\S*)(\s+-?\d+)*\s*", found[1]):
-        return sorted(path.parent.glob(f"{numbered[1]}*{numbered[2]}"))
-    return [path.parent / found[1].strip()]
 
 
 def open_image(path: Path) -> Image:
-    suffix = format_suffix(path.name)
-    if suffix is None:
-        raise LungdetError(f"{path} is not NIfTI, MetaImage or NRRD. Its name must end in the format's suffix.")
-    with _reading(path):
-        files = [path, *data_files(path)]
-        if missing := [file for file in files if not file.is_file()]:
-            raise LungdetError(f"{missing[0]} does not exist. Check the path; a header and its data move together.")
-        image = _open_nifti(path) if suffix in NIFTI else _open_itk(path, ITK_READERS[suffix])
-        if math.prod(image.grid.shape) > BEST_COMPRESSION * sum(file.stat().st_size for file in files):
-            raise EOFError("its header promises more voxels than it can hold")
+    """Open a 3D scan or mask."""
+    return _open(path, layers=False)
+
+
+def open_layers(path: Path) -> Image:
+    """Open a mask, which may have a fourth axis or be one voxel thick. Its `read` gives (layers, i, j, k)."""
+    return _open(path, layers=True)
+
+
+def open_volume(path: Path) -> Image:
+    """Open a file that should be CT."""
+    image = open_image(path)
+    require_ct_compression(image.voxel_bytes, _stored_bytes(path), path)
     return image
 
 
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def is_mask_file(path: Path) -> bool:
+    """Whether a volume is clearly a mask: its name or its folder's says so, and its first voxels are not CT."""
+    if path.name.lower().endswith((".seg.nrrd", ".seg.nhdr")):
+        return True
+    folders = (path.parent.name, path.parent.parent.name)
+    if not MASK_WORD.search(path.name.lower()) and not any(MASK_WORD.fullmatch(name.lower()) for name in folders):
+        return False
     try:
-        yield
+        image = open_layers(path)
+        values = image.sample() if image.sample else np.zeros(0)
     except LungdetError:
-        raise
-    except MemoryError as error:
-        raise LungdetError(f"{path} does not fit in memory. Free some, or crop the scan to the chest.") from error
-    except Exception as error:  # the libraries raise a dozen types for a damaged file
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[-1].strip(" -")
-        if cause.startswith("Reason:"):  # ITK quotes errno, which is often "Success"
-            cause = "its data is incomplete"
-        raise LungdetError(
-            f"{path} cannot be read ({cause}). It may be damaged or cut short: copy or export it again."
-        ) from error
+        return False
+    return bool(values.size and values.min() >= 0 and len(np.unique(values)) <= 64)
 
 
-def _open_nifti(path: Path) -> Image:
-    import nibabel
-    from nibabel.arrayproxy import ArrayProxy
-    from nibabel.openers import ImageOpener
-    from nibabel.volumeutils import array_from_file
-
-    image = nibabel.load(path)
-    if not isinstance(image, nibabel.Nifti1Image) or image.get_data_dtype().kind not in "iuf":
-        raise LungdetError(f"{path} holds colours or complex numbers. Give a volume with one value a voxel.")
-    header, events = image.header, []
-    to_mm = {1: 1000.0, 3: 0.001}.get(int(header["xyzt_units"]) % 8, 1.0)  # metres, microns
-    if header["sform_code"] or header["qform_code"]:
-        affine = np.diag([-to_mm, -to_mm, to_mm, 1]) @ header.get_best_affine()  # NIfTI's world is RAS
-    else:
-        affine = np.diag([*(np.array(header.get_zooms())[:3] * to_mm), 1])
-        message = f"{path} does not say how it lies in the patient; its axes were taken as LPS, from the origin."
-        events.append(Event("no_orientation", message))
-    grid = checked_grid(image.shape, affine, str(path))
-
-    def read() -> np.ndarray:
-        stored = cast(ArrayProxy, image.dataobj)
-        with _reading(path), ImageOpener(str(path)) as stream:
-            values = array_from_file(grid.shape, stored.dtype, stream.fobj, stored.offset, mmap=False)
-            stream.read(1)  # gzip compares its checksum only on reaching the end
-            return rescale(values, stored.slope, stored.inter)
-
-    return Image(grid, read, tuple(events))
+def _open(path: Path, *, layers: bool) -> Image:
+    suffix = format_suffix(path.name)
+    if suffix is None:
+        raise LungdetError(f"{path} is not NIfTI, MetaImage or NRRD. Its name must end in the format's suffix.")
+    with reading_errors(path):
+        image = READERS[suffix](path, layers=layers)
+    if math.prod(image.grid.shape) > MAX_SPARSE_VOXELS or image.voxel_bytes > 4 * MAX_SPARSE_VOXELS:
+        require_ct_compression(image.voxel_bytes, _stored_bytes(path), path)
+    return image
 
 
-def _open_itk(path: Path, image_io: str) -> Image:
-    import SimpleITK
-
-    str(path).encode()  # raises for a name that is not Unicode, on which SimpleITK would abort the process
-    reader = SimpleITK.ImageFileReader()
-    reader.SetImageIO(image_io)
-    reader.SetFileName(str(path))
-    reader.ReadImageInformation()
-    shape, axes = reader.GetSize(), reader.GetDimension()
-    affine = np.eye(4)
-    if axes >= 3:
-        affine[:3, :3] = (np.reshape(reader.GetDirection(), (axes, axes)) * reader.GetSpacing())[:3, :3]
-        affine[:3, 3] = reader.GetOrigin()[:3]
-    channels = reader.GetNumberOfComponents()
-    grid = checked_grid(shape if channels == 1 or axes < 3 else (*shape, channels), affine, str(path))
-
-    def read() -> np.ndarray:
-        with _reading(path):
-            _verify_checksums(path)
-            image = reader.Execute()
-            return rescale(SimpleITK.GetArrayViewFromImage(image).reshape(grid.shape[::-1]).T)
-
-    return Image(grid, read)
-
-
-def _verify_checksums(path: Path) -> None:
-    """Raise if compressed voxels are damaged. ITK returns whatever comes out of them, with no error."""
-    with path.open("rb") as stream:
-        start = stream.read(2**20)
-    end = re.search(rb"\r?\n\r?\n" if start.startswith(b"NRRD") else rb"ElementDataFile.*\n", start)
-    header = start[: end.end()] if end else start
-    if not re.search(rb"(?im)^\s*(CompressedData\s*=\s*t|encoding:\s*gz)", header):
-        return
-    for file in data_files(path) or [path]:
-        with file.open("rb") as stream:
-            stream.seek(len(header) if file == path else 0)
-            inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # with a zlib or a gzip wrapper
-            while not inflater.eof:
-                if not (block := stream.read(2**16)):
-                    raise EOFError("the compressed voxels end early")
-                inflater.decompress(block)
+def _stored_bytes(path: Path) -> int:
+    return sum(map(stored_size, [path, *data_files(path)]))

@@ -1,4 +1,4 @@
-"""Hounsfield units: getting them from stored values, repairing them, and telling when values are something else."""
+"""Converting stored values to Hounsfield units, repairing them, and refusing values that are not HU."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from lungdet.errors import LungdetError
 from lungdet.records import Event
 
 AIR = -1024
-DEGENERATE_SHARE = 0.02  # of voxels lost, above which a result is not whole
+DEGENERATE_SHARE = 0.02  # of voxels lost, above which the result is degenerate
 FILL_DEPTH = 4  # voxels from the rim of a hole
 SAMPLE_SIZE = 200_000
 
@@ -17,8 +17,10 @@ def rescale(stored: np.ndarray, slope: float = 1.0, intercept: float = 0.0) -> n
         ends = (int(stored.min()) * slope + intercept, int(stored.max()) * slope + intercept)
         if all(-(2**15) <= value < 2**15 for value in (*ends, slope, intercept)):
             values: np.ndarray = stored.astype(np.int16)  # may wrap around on the way, but ends in range
-            values *= int(slope)
-            values += int(intercept)
+            if slope != 1:
+                values *= int(slope)
+            if intercept:
+                values += int(intercept)
             return values
     with np.errstate(over="ignore", invalid="ignore"):  # what overflows is repaired as non-finite
         values = stored.astype(np.float32)
@@ -63,6 +65,9 @@ def _why_not_ct(sample: np.ndarray, low: float, high: float) -> str | None:
     def share(start: float, stop: float) -> float:
         return float(np.mean((sample > start) & (sample < stop)))
 
+    # Padding has one value. Negative HU that were read as unsigned have many.
+    if len(np.unique(sample[(sample > 2**16 - 1100) & (sample < 2**16)])) > 50 and share(2**16 - 1100, 2**16) > 0.05:
+        return "it looks like signed values whose header calls them unsigned"
     if low == high or high <= AIR:
         return "it is blank"
     if low >= 0 and len(np.unique(sample)) <= 16:

@@ -1,6 +1,6 @@
 """Reading a scan of any format into checked Hounsfield units."""
 
-import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,11 +10,13 @@ from numpy.typing import ArrayLike
 from lungdet.errors import LungdetError
 from lungdet.records import Scan, Source
 from lungdet.scans.discovery import find_scans
-from lungdet.scans.formats import Image, data_files, format_suffix, open_image
-from lungdet.scans.grid import checked_grid
+from lungdet.scans.file_kinds import explain
+from lungdet.scans.formats import Image, data_files, format_suffix, open_volume
+from lungdet.scans.grid import checked_grid, require_body_size
 from lungdet.scans.hounsfield import clean, rescale
 from lungdet.scans.plausibility import check_plausibility
 from lungdet.scans.series import open_series
+from lungdet.scans.storage import access_error, archive_of, is_folder
 
 
 def read_scan(source: Source) -> Scan:
@@ -24,7 +26,7 @@ def read_scan(source: Source) -> Scan:
     except MemoryError as error:
         raise LungdetError(f"{source.path} does not fit in memory. Free some, or crop it to the chest.") from error
     except OSError as error:
-        raise LungdetError(f"{source.path} cannot be read ({error}). Mend that, and run again.") from error
+        raise access_error(source.path, error) from error
 
 
 def checked_scan(hu: ArrayLike, affine: ArrayLike, name: str) -> Scan:
@@ -38,32 +40,39 @@ def checked_scan(hu: ArrayLike, affine: ArrayLike, name: str) -> Scan:
 
 def open_scan(source: Source) -> Image:
     """Read the headers only."""
+    source = _located(source)
     if source.files:
         return open_series(source)
-    if format_suffix(source.path.name) and not os.path.isdir(source.path):  # noqa: PTH112
-        return open_image(source.path)
-    found = find_scans(source.path)
-    if len(found) > 1:
-        raise LungdetError(
-            f"{source.path} holds {len(found)} scans, and none was chosen. "
-            'In a data list, give the SeriesInstanceUID of one as "series".'
-        )
-    if found[0].path == source.path and not found[0].files:
-        raise LungdetError(
-            f"{source.path} is not NIfTI, MetaImage, NRRD or a readable DICOM slice. Give a scan in one of these."
-        )
-    return open_scan(replace(found[0], scan_id=source.scan_id))
+    if format_suffix(source.path.name):
+        return open_volume(source.path)
+    raise explain(source.path)
 
 
 def stored_files(source: Source) -> list[Path]:
-    """Every file that holds a part of the scan."""
-    try:
-        return list(source.files) or [source.path, *data_files(source.path)]
-    except (OSError, ValueError):  # reading the scan will say why
-        return [source.path]
+    """Every file that holds a part of the scan. For files in a zip archive, the archive comes last."""
+    with suppress(LungdetError):  # reading the scan will say why
+        source = _located(source)
+    files = list(source.files) or [source.path, *data_files(source.path)]
+    return list(dict.fromkeys([*files, *filter(None, map(archive_of, files))]))
+
+
+def _located(source: Source) -> Source:
+    """Resolve a source that names only a folder, an archive or one slice."""
+    if source.files or (format_suffix(source.path.name) and not is_folder(source.path)):
+        return source
+    found = find_scans(source.path)
+    if len(found) > 1:
+        raise LungdetError(
+            f"{source.path} holds {len(found)} scans, and none was chosen. In a data list, give one as "
+            '"series": its SeriesInstanceUID, followed by _acq1 or _acq2 if the series holds two acquisitions.'
+        )
+    if found[0].path == source.path and not found[0].files:
+        return source
+    return _located(replace(found[0], scan_id=source.scan_id))
 
 
 def _checked(image: Image, name: str) -> Scan:
+    require_body_size(image.grid, name)
     hu, events = clean(image.read(), name)
     events += check_plausibility(hu, image.grid, image.slice_thickness, name)
-    return Scan(hu, image.grid.affine, (*image.events, *events))
+    return Scan(hu, image.grid.affine, (*image.events, *image.read_events, *events))

@@ -1,0 +1,83 @@
+"""Listing the files in a tree of folders and zip archives."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from lungdet.errors import LungdetError
+from lungdet.scans.storage import access_error, archive_of, is_file, is_folder, members
+
+_HIDDEN = (".", "__MACOSX")
+
+
+def walk(
+    root: Path, locked: list[Path] | None = None, *, archives: bool = False, special: bool = False
+) -> Iterator[list[Path]]:
+    """The files of each folder in a tree, dead links included. Links are followed once, and hidden names skipped.
+
+    Args:
+        root: The top folder.
+        locked: Collects the folders that cannot be listed. Without it, such a folder is an error.
+        archives: Treat zip archives as folders. One that is empty or cannot be opened is listed as a file.
+        special: Also list pipes, sockets and devices.
+    """
+    if archives and not is_folder(root) and archive_of(root):
+        yield from _folders_in_archive(root)
+        return
+    seen, waiting = set(), [root]
+    while waiting:
+        folder = waiting.pop()
+        if (real := os.path.realpath(folder)) in seen:
+            continue
+        seen.add(real)
+        try:
+            entries = _entries(folder)
+        except LungdetError:
+            if locked is None or folder == root:
+                raise
+            locked.append(folder)
+            continue
+        files, subfolders, packed = [], [], []
+        for entry in entries:
+            if is_folder(entry):
+                subfolders.append(entry)
+            elif archives and (inside := _contents(entry)):
+                packed += inside
+            elif special or is_file(entry) or not os.path.exists(entry):  # noqa: PTH110 (Path.exists may raise)
+                files.append(entry)
+        waiting += reversed(subfolders)
+        yield files
+        yield from packed
+
+
+def siblings(file: Path) -> list[Path]:
+    """The files in the same folder as `file`, itself included."""
+    archive = archive_of(file.parent)
+    if archive is None:
+        return [entry for entry in _entries(file.parent) if not is_folder(entry)]
+    return [other for other in members(archive) if other.parent == file.parent and not other.name.startswith(_HIDDEN)]
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        names = sorted(entry.name for entry in os.scandir(folder))
+    except OSError as error:
+        raise access_error(folder, error) from error
+    return [folder / name for name in names if not name.startswith(_HIDDEN)]
+
+
+def _contents(file: Path) -> list[list[Path]]:
+    try:
+        return _folders_in_archive(file) if file.suffix.lower() == ".zip" else []
+    except LungdetError:  # reading it as a scan will report the cause
+        return []
+
+
+def _folders_in_archive(root: Path) -> list[list[Path]]:
+    archive = archive_of(root)
+    folders = defaultdict(list)
+    for file in members(archive) if archive else []:
+        if file.is_relative_to(root) and not any(part.startswith(_HIDDEN) for part in file.relative_to(root).parts):
+            folders[file.parent].append(file)
+    return list(folders.values())

@@ -1,0 +1,161 @@
+"""Sorting the files that are not volumes into DICOM series, broken scans, and files that are clearly not scans."""
+
+import logging
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lungdet.scans.dicom import Frame, Header, read_header
+from lungdet.scans.file_kinds import DICOM_SUFFIXES, PICTURE_SUFFIXES, FileKind, classify, has_no_scan_name
+from lungdet.scans.formats import MASK_WORD
+
+logger = logging.getLogger(__name__)
+
+_SKIPPED = {"scout": "scout(s)", "report": "DICOM file(s) without slices, such as reports", "stray": "other file(s)"}
+_MIN_SLICES = 3
+_MIN_PICTURE_SLICES = 20
+
+
+@dataclass
+class Series:
+    """The files of a DICOM series, or of what is left of one."""
+
+    first: Header
+    files: list[Path] = field(default_factory=list)
+    frames: list[Frame] = field(default_factory=list)
+    unplaced: int = 0  # the number of images without a usable position
+    damaged: bool = False
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return _key(self.first)
+
+    @property
+    def positions(self) -> set[tuple[float, ...]]:
+        return {frame.position for frame in self.frames}
+
+    @property
+    def is_ct_volume(self) -> bool:
+        """Whether it is, or was, a stack of CT slices."""
+        is_ct = self.first.modality == "CT" and not self.first.derived and self.first.kind != "picture"
+        return is_ct and (len(self.positions) + self.unplaced >= _MIN_SLICES or self.damaged)
+
+    @property
+    def is_screenshot(self) -> bool:
+        return self.first.kind == "picture" and self.unplaced < _MIN_SLICES
+
+    @property
+    def folder(self) -> Path:
+        """Or its file, if it has only one."""
+        return Path(os.path.commonpath(self.files))
+
+
+def sort_files(files: Sequence[Path], *, beside_volumes: bool = False) -> tuple[list[Series], list[Path]]:
+    """The series among the files of one folder, and the other files that may be scans but cannot be read."""
+    headers = [read_header(file) for file in files]
+    found: dict[tuple[object, ...], Series] = {}
+    for header in sorted(headers, key=lambda header: header.kind != "slices"):
+        if header.kind in ("slices", "unplaced", "picture"):
+            series = found.setdefault(_key(header), Series(header))
+            series.files.append(header.path)
+            series.frames += header.frames
+            series.unplaced += 0 if header.frames else header.frame_count
+    stacks = [series for series in found.values() if not series.is_screenshot]
+    patterns = [{_name_pattern(file) for file in series.files} for series in stacks]
+    slice_names = set().union(*patterns)
+
+    lost: list[Header] = []
+    broken: list[Path] = []
+    skipped: Counter[str] = Counter()
+    kinds = {header.path: classify(header.path) for header in headers if header.kind == "stray"}
+    has_scans = bool(stacks) or beside_volumes
+    for header in headers:
+        kind = kinds.get(header.path)
+        if header.kind == "damaged" or (kind and _is_lost_slice(header.path, kind, slice_names, has_scans)):
+            lost.append(header)
+        elif kind == "scan" or (kind == "blank" and re.search(r"\d", header.path.name)):
+            broken.append(header.path)
+        elif header.kind in _SKIPPED:
+            skipped[_SKIPPED[header.kind]] += 1
+    if not has_scans and not lost:
+        broken += _picture_stack(files)
+    for what, count in skipped.items():
+        logger.info("Skipped %d %s in %s.", count, what, files[0].parent)
+
+    for header in lost:
+        for series in _owners(header, stacks, patterns) or [_remains(header, found)]:
+            series.files.append(header.path)
+            series.damaged = True
+    return list(found.values()), broken
+
+
+def join_across_folders(found: Sequence[Series]) -> list[Series]:
+    """A series may be spread over folders. Where positions repeat, the folder holds a copy: a scan of its own."""
+    parts: dict[tuple[object, ...], list[tuple[Series, set[tuple[float, ...]]]]] = defaultdict(list)
+    for new in found:
+        positions = new.positions
+        for part, taken in parts[new.key] if new.first.series else []:
+            shared = len(taken & positions)
+            is_seam = shared == 1 and min(len(taken), len(positions)) >= _MIN_SLICES
+            if new.first.study == part.first.study and (not shared or is_seam):
+                part.files += new.files
+                part.frames += new.frames
+                part.unplaced += new.unplaced
+                part.damaged |= new.damaged
+                taken |= positions
+                break
+        else:
+            parts[new.key].append((new, positions))
+    return [series for group in parts.values() for series, _ in group]
+
+
+def _key(header: Header) -> tuple[object, ...]:
+    """Screenshots and projections are kept apart from the slices whose series they share."""
+    return header.series, header.patient, header.kind == "picture", header.derived
+
+
+def _name_pattern(path: Path) -> str:
+    return re.sub(r"[0-9a-fA-F]*\d[0-9a-fA-F]*", "0", path.name)
+
+
+def _is_lost_slice(path: Path, kind: FileKind, slice_names: set[str], has_scans: bool) -> bool:
+    """Whether a file that is not DICOM any more was probably a slice."""
+    if _name_pattern(path) in slice_names:
+        return True
+    if path.suffix.lower() in DICOM_SUFFIXES:
+        return not slice_names or kind != "no_scan"
+    if slice_names:
+        return kind == "blank" and not re.fullmatch(r"[A-Za-z_ -]+", path.name)  # a word is a marker, such as COMPLETE
+    is_slice_name = not re.fullmatch(r"\.[A-Za-z]\w*", path.suffix) and not has_no_scan_name(path)
+    return not has_scans and (kind == "blank" or (is_slice_name and kind != "no_scan" and _is_numbered(path)))
+
+
+def _is_numbered(path: Path) -> bool:
+    return bool(re.search(r"\d", path.name))
+
+
+def _owners(header: Header, stacks: Sequence[Series], patterns: Sequence[set[str]]) -> list[Series]:
+    """The series that a lost file may be from. A header may end in the middle of its series' UID."""
+    if header.series:
+        exact = [series for series in stacks if series.first.series == header.series]
+        return exact or [series for series in stacks if series.first.series.startswith(header.series)]
+    name = _name_pattern(header.path)
+    return [series for series, names in zip(stacks, patterns, strict=True) if name in names] or list(stacks)
+
+
+def _remains(header: Header, found: dict[tuple[object, ...], Series]) -> Series:
+    """The series for a lost file of which no readable slice is left."""
+    first = Header(header.path, "damaged", header.series, modality="CT")
+    return found.setdefault(_key(first), Series(first))
+
+
+def _picture_stack(files: Sequence[Path]) -> list[Path]:
+    """The first of many numbered pictures, which are probably a scan exported as PNG, JPEG or TIFF."""
+    pictures = [file for file in files if file.suffix.lower() in PICTURE_SUFFIXES]
+    if not pictures or any(MASK_WORD.search(name.lower()) for name in pictures[0].parts[-3:]):
+        return []
+    pattern, count = Counter(map(_name_pattern, pictures)).most_common(1)[0]
+    return [next(file for file in pictures if _name_pattern(file) == pattern)] if count >= _MIN_PICTURE_SLICES else []

@@ -1,0 +1,160 @@
+"""MetaImage and NRRD files. ITK reads them, after their data has been checked against their header."""
+
+import bz2
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from lungdet.errors import LungdetError
+from lungdet.scans.grid import checked_grid
+from lungdet.scans.hounsfield import rescale
+from lungdet.scans.image import MAX_PADDING_BYTES, SAMPLE_BYTES, Image, reading_errors, require_data_size
+from lungdet.scans.storage import (
+    MAX_DEFLATE_RATIO,
+    archive_of,
+    file_size,
+    inflate,
+    open_file,
+    read_start,
+    require_ct_compression,
+    stored_size,
+)
+from lungdet.scans.text_headers import TextHeader, geometry_events, read_text_header
+
+_COMPRESSED = ("gzip", "bzip2", "bz2")
+
+
+def open_itk(path: Path, *, layers: bool = False) -> Image:
+    import SimpleITK
+
+    header = read_text_header(path)
+    data_bytes = sum(map(file_size, header.data_files or [path]))  # refuses a pipe before ITK waits on it
+    with _reader(header, with_data=False) as reader:
+        shape, axes, channels = reader.GetSize(), reader.GetDimension(), reader.GetNumberOfComponents()
+        affine, directions = np.eye(4), np.eye(3)
+        if axes >= 3:
+            directions = np.reshape(reader.GetDirection(), (axes, axes))[:3, :3]
+            affine[:3] = np.c_[directions * reader.GetSpacing()[:3], reader.GetOrigin()[:3]] * header.units_mm[:, None]
+        dtype = SimpleITK.GetArrayFromImage(SimpleITK.Image([1, 1], reader.GetPixelID())).dtype
+    if channels > 1 and axes >= 3:
+        shape = (*shape, channels)
+    grid = checked_grid(shape, affine, str(path), layers=layers)
+    if dtype.kind not in "iuf":
+        raise LungdetError(f"{path} holds complex numbers. Give a volume with one value a voxel.")
+    voxel_bytes = math.prod(shape) * dtype.itemsize
+    if math.prod(shape) > MAX_DEFLATE_RATIO * data_bytes:
+        raise EOFError("its header promises more voxels than it can hold")
+    if header.encoding == "raw":
+        _check_data(header, shape, dtype)
+
+    def read() -> np.ndarray:
+        with reading_errors(path):
+            if header.encoding in _COMPRESSED:
+                _check_data(header, shape, dtype)
+            with _reader(header, with_data=True, voxel_bytes=voxel_bytes) as reader:
+                image = reader.Execute()
+            # ITK's array is (time, k, j, i, channel), without the axes that the file does not have.
+            values = rescale(SimpleITK.GetArrayViewFromImage(image).reshape(-1, *grid.shape[::-1], channels))
+            return values.transpose(0, 4, 3, 2, 1).reshape(-1, *grid.shape) if layers else values[0, ..., 0].T
+
+    def sample() -> np.ndarray:
+        with reading_errors(path), _data_stream(header, (header.data_files or [path])[0]) as stream:
+            start = next(filter(None, _blocks(header, stream)), b"")
+        stored = dtype.newbyteorder(">" if header.is_big_endian else "<")
+        return np.frombuffer(start, stored, min(len(start), voxel_bytes) // dtype.itemsize)
+
+    events = tuple(geometry_events(header, directions))
+    return Image(grid, read, events, fields=header.fields, voxel_bytes=voxel_bytes, sample=sample)
+
+
+@contextmanager
+def _reader(header: TextHeader, *, with_data: bool, voxel_bytes: int = 0) -> Iterator[Any]:
+    import SimpleITK
+
+    with _on_disk(header, with_data, voxel_bytes) as path:
+        str(path).encode()  # raises for a name that is not Unicode, on which SimpleITK would abort the process
+        reader = SimpleITK.ImageFileReader()
+        reader.SetImageIO("NrrdImageIO" if header.is_nrrd else "MetaImageIO")
+        reader.SetFileName(str(path))
+        reader.ReadImageInformation()
+        yield reader
+
+
+@contextmanager
+def _on_disk(header: TextHeader, with_data: bool, voxel_bytes: int) -> Iterator[Path]:
+    """A path that ITK can open. Files in an archive are unpacked to a temporary folder."""
+    archive = archive_of(header.path)
+    if archive is None:
+        for file in header.data_files:
+            read_start(file, 1)  # ITK would report a lack of permission as damage
+        yield header.path
+        return
+    if any(Path(name).is_absolute() for name in header.data_names):
+        raise LungdetError(f"{header.path} names a data file outside its archive. Unpack the archive first.")
+    files = [header.path, *header.data_files]
+    if with_data and (unpacked := sum(map(file_size, files))) > 2 * voxel_bytes:
+        require_ct_compression(unpacked, sum(map(stored_size, files)), header.path)
+    with tempfile.TemporaryDirectory() as folder:
+        copies = [Path(os.path.normpath(folder / file.relative_to(archive))) for file in files]
+        for file, copy in zip(files, copies, strict=True):
+            with open_file(file) as stream:
+                try:
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    with copy.open("wb") as target:
+                        if with_data:
+                            shutil.copyfileobj(stream, target)
+                        else:
+                            target.write(stream.read(header.length + 1024))
+                except OSError as error:
+                    raise LungdetError(
+                        f"{file} cannot be unpacked to {tempfile.gettempdir()} ({error.strerror or error}). "
+                        "Free some space there, or unpack the archive yourself."
+                    ) from error
+        yield copies[0]
+
+
+@contextmanager
+def _data_stream(header: TextHeader, file: Path) -> Iterator[BinaryIO]:
+    """A data file, positioned after the header and the lines that the header says to skip."""
+    with open_file(file) as stream:
+        stream.seek(0 if header.data_names else header.length)
+        for _ in range(min(int(header.get("lineskip") or 0), 10_000)):
+            stream.readline(2**16)
+        if not header.is_nrrd and header.skipped_bytes > 0:  # MetaImage counts from the file's start
+            stream.seek(header.skipped_bytes)
+        yield stream
+
+
+def _blocks(header: TextHeader, stream: BinaryIO) -> Iterator[bytes]:
+    if header.encoding == "gzip":
+        return inflate(stream)
+    unpacked = bz2.BZ2File(stream) if header.encoding in _COMPRESSED else stream
+    return iter(lambda: unpacked.read(SAMPLE_BYTES), b"")
+
+
+def _check_data(header: TextHeader, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    """Compare the data's length with the header. This also checks the checksum of compressed data, as ITK does not."""
+    expected, files = math.prod(shape) * dtype.itemsize, header.data_files or [header.path]
+    skipped = max(header.skipped_bytes, 0) * len(files) if header.is_nrrd else 0  # NRRD counts unpacked bytes
+    require_ct_compression(skipped, 0, header.path)
+    # Where the voxels are a file's last bytes, anything as long as half of them is no preamble but a wrong type.
+    slack = max(expected // 2 - 1, 0) if header.skipped_bytes < 0 else 0
+    found, limit = -skipped, expected + slack + MAX_PADDING_BYTES
+    for file in files:
+        with _data_stream(header, file) as stream:
+            if header.encoding == "raw":
+                found += file_size(file) - stream.tell()
+                continue
+            for block in _blocks(header, stream):
+                found += len(block)
+                if found > limit:
+                    require_data_size(header.path, shape, dtype, found, exact=False)
+    if not expected <= found <= expected + slack:
+        require_data_size(header.path, shape, dtype, found)
