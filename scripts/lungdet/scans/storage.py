@@ -118,7 +118,7 @@ def access_error(path: Path, error: Exception) -> LungdetError:
     if code in (errno.ENOENT, errno.ENOTDIR):
         if os.path.islink(path):  # noqa: PTH114
             return LungdetError(f"{path} is a symbolic link whose target does not exist. Restore it, or remove it.")
-        return LungdetError(f"{path} does not exist. Check the path; a header and its data file move together.")
+        return LungdetError(f"{path} does not exist. Restore the missing file, or correct the path.")
     cause = getattr(error, "strerror", None) or error
     return LungdetError(f"{path} cannot be read ({cause}). Copy it again.")
 
