@@ -133,7 +133,7 @@ def test_a_miss_shows_the_warning_of_its_scan(tmp_path):
     results, cases = warned_cohort(2)
     write_evaluation_report(tmp_path, evaluate(results, cases, resamples=0), results, {}, None)
     text = Page(tmp_path).text
-    assert "warnings for 2 of 2 scans" in text and "No detection Warning: crop Warning: heavy noise" in text
+    assert "warnings for 2 of 2 scans" in text and "s1 Warning: crop Warning: heavy noise" in text
 
 
 def test_a_comparison_shows_both_sets_on_the_shared_scans(tmp_path):

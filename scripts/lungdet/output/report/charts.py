@@ -64,7 +64,7 @@ def froc(evaluation: Evaluation) -> Figure:
     if (point := m["operating_point"]) and RATES[0] <= point["false_positives_per_scan"] <= RATES[-1]:
         place = point["false_positives_per_scan"], point["sensitivity"]
         axes.plot(*place, "D", color="black", markersize=5, clip_on=False, label="Operating threshold")
-    axes.legend(loc="lower right" if m["sensitivity"][3] > 0.4 else "upper left", frameon=False, fontsize=9)
+    axes.legend(loc="lower right" if m["sensitivity"][3] > 0.4 else "upper left", edgecolor="none", fontsize=9)
     return figure
 
 

@@ -36,7 +36,12 @@ STUDY_TAGS = ("AccessionNumber", "StudyID", "StudyDate", "StudyTime")
 
 def measurement_report(result: Result, classes: Sequence[str], frames: Sequence[Frame]) -> Dataset:
     """A summary, then each finding as a rectangle on the slice nearest its centre, with diameter and certainty."""
-    images = {path: _reference(read_dataset(path)) for path in dict.fromkeys(frame.path for frame in frames)}
+    images, multiframe = {}, set()
+    for path in dict.fromkeys(frame.path for frame in frames):
+        dataset = read_dataset(path)
+        images[path] = _reference(dataset)
+        if int(dataset.get("NumberOfFrames") or 1) > 1:
+            multiframe.add(path)
     findings = result.findings
     warnings = shareable_warnings(result)
     content = (result.source.scan_id, result.status, findings.boxes.tolist(), findings.scores.tolist(), *warnings)
@@ -50,7 +55,7 @@ def measurement_report(result: Result, classes: Sequence[str], frames: Sequence[
         groups.append(
             sr.PlanarROIMeasurementsAndQualitativeEvaluations(
                 sr.TrackingIdentifier(uid(f"finding {row}"), f"{classes[label]} {row + 1}"),
-                referenced_region=_region(box, frames, images),
+                referenced_region=_region(box, frames, images, multiframe),
                 geometric_purpose=BOUNDED_BY,
                 finding_type=NODULE,
                 finding_sites=[sr.FindingSite(LUNG)],
@@ -121,14 +126,16 @@ def _summary(
     return group
 
 
-def _region(box: np.ndarray, frames: Sequence[Frame], images: dict[Path, Dataset]) -> sr.ImageRegion:
+def _region(
+    box: np.ndarray, frames: Sequence[Frame], images: dict[Path, Dataset], multiframe: set[Path]
+) -> sr.ImageRegion:
     centre, size = box[:3], box[3:]
     frame = min(frames, key=lambda f: abs((centre - f.position) @ np.cross(f.orientation[:3], f.orientation[3:])))
     axes = np.reshape(frame.orientation, (2, 3))
     middle = axes @ (centre - frame.position) / frame.spacing + 0.5  # a report counts from the first pixel's corner
     half_size = np.sqrt(axes**2 @ size**2) / frame.spacing / 2
     (left, top), (right, bottom) = np.clip([middle - half_size, middle + half_size], 0, frame.shape)
-    image, is_multiframe = images[frame.path], sum(other.path == frame.path for other in frames) > 1
+    image, is_multiframe = images[frame.path], frame.path in multiframe
     return sr.ImageRegion(
         sr.GraphicTypeValues.POLYLINE,
         np.array([(left, top), (right, top), (right, bottom), (left, bottom), (left, top)]),
