@@ -135,7 +135,7 @@ def patient_groups(sources: Sequence[Source]) -> list[str]:
 @cache
 def _lidc_patients() -> dict[str, set[str]]:
     """From the hash of an LIDC-IDRI patient id or series UID to the hashes of that patient's id and series."""
-    patients = defaultdict(set)
+    patients: dict[str, set[str]] = defaultdict(set)
     for line in Path(__file__).with_name("lidc_series.txt").read_text(encoding="utf-8").splitlines():
         if not line.startswith("#"):
             number, series = line.split()

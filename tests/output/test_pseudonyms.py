@@ -1,10 +1,15 @@
+import zipfile
 from pathlib import Path
 
 import pytest
 
+from lungdet.errors import LungdetError
 from lungdet.output.pseudonyms import Pseudonyms
 from lungdet.output.scan_warnings import shareable_warnings
 from lungdet.records import Event, Result, Source, patient_groups, patient_hash
+from lungdet.scans.discovery import find_scans
+from lungdet.scans.reading import read_scan
+from tests.writing import write_series, write_volume
 
 FILE = Source("Roe, Jane", Path("/data/Dr. Smith/Roe, Jane.nii.gz"))
 SERIES = Source("1.2.3", Path("in/Roe, Jane"), tuple(Path(f"in/Roe, Jane/{name}") for name in ("3", "12", "Roe.dcm")))
@@ -53,3 +58,26 @@ def test_pseudonyms_keep_what_the_leakage_check_and_the_bootstrap_need(tmp_path)
     pseudonymous = list(map(Pseudonyms(tmp_path / "key.json", sources).source, sources))
     assert [one.identities for one in pseudonymous] == [one.identities for one in sources]
     assert patient_groups(pseudonymous) == patient_groups(sources)
+
+
+def test_the_real_messages_of_unreadable_scans_hold_no_name(tmp_path):
+    folder = tmp_path / "Dr. Secret"
+    write_series(folder / "Secret, Ann")
+    with zipfile.ZipFile(folder / "Secret, Bo.zip", "w") as archive:
+        archive.writestr("Secret, Bo/CT 1. Secret.nii", b"no scan")
+        archive.writestr("Secret, Bo/Secret 1.dcm", b"no scan")
+    min((folder / "Secret, Ann").iterdir()).write_bytes(b"")
+    (folder / "Secret, Cy.raw").write_bytes(bytes(5000))
+    (folder / "Secret, Di.nii").symlink_to("Secret, Di.nii")
+    header = write_volume(folder / "e.mhd")
+    (folder / "e.raw").unlink()
+    header.write_text(header.read_text().replace("e.raw", "Secret, E. Secret.raw"))
+    sources = find_scans(folder)
+    pseudonyms = Pseudonyms(tmp_path / "key.json", sources)
+    assert len(sources) >= 5
+    for source in sources:
+        with pytest.raises(LungdetError) as error:
+            read_scan(source)
+        assert "Secret" in str(error.value)
+        shown = pseudonyms.result(Result(source, events=(Event("unreadable_scan", str(error.value), "failed"),)))
+        assert "Secret" not in shown.error and len(shown.error.split()) > 8

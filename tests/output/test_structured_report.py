@@ -86,6 +86,14 @@ def test_only_a_usable_result_reads_as_no_findings(tmp_path, status, summary, fl
     assert (series.SeriesInstanceUID, len(series.ReferencedSOPSequence)) == ("1.2.3", 12)
 
 
+def test_a_series_with_a_damaged_file_gets_a_report_of_its_failure(tmp_path):
+    write_series(tmp_path / "ct")
+    damaged = min((tmp_path / "ct").iterdir())
+    damaged.write_bytes(damaged.read_bytes()[:200])
+    report = write(tmp_path / "ct", tmp_path / "sr.dcm", events=(Event("unreadable_scan", "", "failed"),))
+    assert (codes(report, SUMMARY), report.CompletionFlag) == (["111224"], "PARTIAL")
+
+
 def test_the_same_result_keeps_its_uid_and_another_gets_a_new_one(tmp_path):
     write_series(tmp_path / "ct")
     first, same, other = (write(tmp_path / "ct", tmp_path / "sr.dcm", [[*MARK_MM, d, d, d]]) for d in (4, 4, 5))

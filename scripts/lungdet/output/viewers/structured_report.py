@@ -6,8 +6,9 @@ from pathlib import Path
 
 from lungdet.errors import LungdetError
 from lungdet.files import atomic
-from lungdet.records import Result
-from lungdet.scans.dicom import read_header
+from lungdet.records import Result, Source
+from lungdet.scans.dicom import Frame, read_header
+from lungdet.scans.series import read_frames
 
 
 def write_structured_report(path: Path, result: Result, classes: Sequence[str]) -> None:
@@ -15,7 +16,7 @@ def write_structured_report(path: Path, result: Result, classes: Sequence[str]) 
 
     from lungdet.output.viewers.measurement_report import measurement_report
 
-    frames = [frame for file in result.source.files for frame in read_header(file).frames]
+    frames = _frames(result.source) if result.source.files else []
     if not frames:
         raise LungdetError(f"{result.source.path} is not a readable DICOM series, which a structured report needs.")
     try:
@@ -27,3 +28,10 @@ def write_structured_report(path: Path, result: Result, classes: Sequence[str]) 
             f"{result.source.path} cannot get a structured report: its study, series or instance UIDs are missing, "
             f"or a header is damaged ({type(error).__name__}). Export the series again, or use --export slicer."
         ) from None
+
+
+def _frames(source: Source) -> list[Frame]:
+    try:
+        return read_frames(source)
+    except LungdetError:  # a failed scan still gets a report that says so, which refers to its readable images
+        return [frame for file in source.files for frame in read_header(file).frames]
