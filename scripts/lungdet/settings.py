@@ -34,7 +34,7 @@ class Settings:
     input: Path | None = key(None, ("detect",), "A scan, a DICOM folder or a folder of either; instead of a data list")
     dataset_dir: Path | None = key(None, ALL, "The folder of scans", shown="the data list's folder")
     data_list_file_path: Path | None = key(None, ALL, "A data list in the model zoo's form")
-    annotations: Path | None = key(None, LABELS, "A spreadsheet of nodules, or a folder of markups or masks")
+    annotations: Path | None = key(None, LABELS, "A spreadsheet, a label file or a folder of label files")
     excluded: Path | None = key(None, LABELS, "Findings that are neither nodule nor background, in the same forms")
     unlisted: Literal["healthy", "unlabelled"] = key("healthy", LABELS, "What a scan without an annotation is")
     min_readers: int | None = key(None, LABELS, "How many readers must mark a nodule; with fewer it is excluded",
@@ -42,6 +42,8 @@ class Settings:
     structures: tuple[str, ...] | None = key(None, LABELS, "The names of the structures or segments that are nodules")
     coordinates: Literal["lps", "ras", "voxel"] | None = key(None, LABELS, "The convention of the labels' coordinates",
                                                              shown="as the file says, else lps")
+    section: Literal["validation", "testing"] | None = key(None, (*DETECTING, "score"), "The data list's section",
+                                                           shown="validation, else testing")
     predictions: Path | None = key(None, ("score",), "Marks to score: LUNA16's CSV or the model zoo's JSON")
     scans: Path | None = key(None, ("score",), "A file of the scan ids that count, one a line")
     compare: Path | None = key(None, ("score",), "A second set of marks, for a paired comparison")
