@@ -30,6 +30,13 @@ def voxel_extent(affine: np.ndarray) -> np.ndarray:
     return np.linalg.norm(affine[:3, :3], axis=1)
 
 
+def coarser_affine(affine: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    """The affine of a grid that fills the same space with voxels `factors` times as long."""
+    scaling = np.diag([*factors, 1.0])
+    scaling[:3, 3] = (factors - 1) / 2
+    return affine @ scaling
+
+
 def grid_corners(shape: Sequence[int], affine: np.ndarray, margin: float = 0.0) -> np.ndarray:
     """(8, 3): the centres of a grid's corner voxels or, with a `margin` of 0.5, the corners of the grid itself."""
     indices = itertools.product(*((-margin, side - 1 + margin) for side in shape))

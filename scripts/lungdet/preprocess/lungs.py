@@ -1,4 +1,4 @@
-"""Where the lungs are, roughly. This bounds the search and places pasted nodules; it never discards a finding."""
+"""Approximate lung locations. They bound the search and place pasted nodules, and never discard a finding."""
 
 from collections.abc import Sequence
 
@@ -9,11 +9,13 @@ from lungdet.geometry import transform_points, voxel_spacing
 from lungdet.preprocess.resampling import covering_grid, resample
 from lungdet.records import Scan
 from lungdet.scans.grid import Grid
+from lungdet.scans.plausibility.segmentation import segment
 
 MASK_MM = 3.0
 _TISSUE_HU = -400
 _MIN_LUNGS_ML, _MIN_POCKET_ML = 500, 5
 _MIN_WIDTH_MM = 190  # anything narrower may be one lung beside an airless one
+_MAX_SHARE_OUTSIDE = 0.002  # the trachea may reach beyond the box
 _MARGIN_MM = 15.0  # the centre of a 30 mm tumour in the wall
 
 
@@ -53,7 +55,7 @@ def lung_points(scan: Scan, *, least_share: float = 0.0) -> np.ndarray:
 
 
 def crop_to_lungs(scan: Scan, grid: Grid, multiple: Sequence[int]) -> Grid | None:
-    """The part of `grid` around the lungs' bounding box, or None if no pair of lungs is to be seen.
+    """The part of `grid` around the lungs' bounding box, or None if no pair of lungs is found.
 
     It starts on a multiple of the network's stride, so that anchors fall where they would without the crop.
     """
@@ -61,7 +63,15 @@ def crop_to_lungs(scan: Scan, grid: Grid, multiple: Sequence[int]) -> Grid | Non
     if len(points) * MASK_MM**3 < _MIN_LUNGS_ML * 1000 or np.ptp(points[:, 0]) < _MIN_WIDTH_MM:
         return None
     voxels = grid.to_indices(points)
+    low, high = voxels.min(0), voxels.max(0)
     margin = _MARGIN_MM / grid.spacing
-    start = np.floor((voxels.min(0) - margin) / multiple).clip(0) * multiple
-    stop = np.minimum(np.ceil((voxels.max(0) + margin) / multiple) * multiple, grid.shape)
+    # The scan's status describes the lungs that the plausibility checks found, so those must be searched too.
+    cells = segment(scan.hu, Grid(scan.hu.shape, scan.affine))
+    checked = grid.to_indices(cells.grid.to_world(np.argwhere(cells.lungs)))
+    if not len(checked):
+        return None
+    if ((checked < low - margin / 2) | (checked > high + margin / 2)).any(axis=1).mean() > _MAX_SHARE_OUTSIDE:
+        low, high = np.minimum(low, checked.min(0)), np.maximum(high, checked.max(0))
+    start = np.floor((low - margin) / multiple).clip(0) * multiple
+    stop = np.minimum(np.ceil((high + margin) / multiple) * multiple, grid.shape)
     return Grid(tuple(int(side) for side in stop - start), np.c_[grid.affine[:, :3], grid.affine @ [*start, 1]])

@@ -1,0 +1,95 @@
+"""Whether a scan is a chest CT in which the lungs can be searched. docs/health.md lists the events and their limits."""
+
+import numpy as np
+
+from lungdet.records import Event
+from lungdet.scans.grid import THICK_SLICE_MM, Grid
+from lungdet.scans.plausibility.anatomy import CUT_CM2, check_anatomy, is_crop, is_small
+from lungdet.scans.plausibility.continuity import check_continuity
+from lungdet.scans.plausibility.intensities import check_intensities, check_noise
+from lungdet.scans.plausibility.padding import scanned_region
+from lungdet.scans.plausibility.sampling import Region, axial_axis, subgrid
+from lungdet.scans.plausibility.segmentation import Segmentation, segment
+from lungdet.scans.plausibility.shape import LungShape, measure_lungs
+
+_NO_AIR_HU = -300  # `hounsfield.clean` has already reported a scan without a lower value
+_MIN_LOST_MM = 3.0
+
+
+def check_plausibility(hu: np.ndarray, grid: Grid, slice_thickness: float, name: str) -> list[Event]:
+    """The reasons why a search of this scan is limited (status `ok`) or unusable (`degenerate`)."""
+    extent_mm = float((grid.spacing * grid.shape).max())
+    if grid.spacing.min() <= 0.125 and extent_mm < 60:
+        message = f"{name} is only {extent_mm:.0f} mm across. Its spacing may be in centimetres: correct its header."
+        return [Event("odd_spacing", message, "degenerate")]
+    events, repeated_mm = _check_content(hu, grid, name)
+    return _check_thickness(max(slice_thickness, float(grid.spacing.max()), repeated_mm), name) + events
+
+
+def _check_content(array: np.ndarray, array_grid: Grid, name: str) -> tuple[list[Event], float]:
+    """Each check relies on those before it, so the first that makes the scan unusable is the last."""
+    region = scanned_region(array)
+    hu, grid = array[region], subgrid(array_grid, region)
+    cells = segment(hu, grid)
+    if cells.hu.min() > _NO_AIR_HU and array.min() > _NO_AIR_HU:
+        return [], 0.0
+    lungs = measure_lungs(cells)
+    crop = is_crop(grid, lungs, cells.lung_like_share if is_small(grid) else 0.0)
+
+    events = check_intensities(cells, name, crop=crop)
+    if _unusable(events):
+        return events, 0.0
+    searched = cells.around_lungs(hu.shape, margin_cells=hu.size if crop else 3)
+    first = [part.start for part in region]
+    breaks, repeated_mm = check_continuity(hu, searched, grid, first, name, crop=crop or lungs is None)
+    events += breaks
+    if lungs and not crop and not _unusable(events):
+        events += _check_lost_ends(lungs, region, array_grid, name)
+    if not _unusable(events):
+        events += [_crop_event(grid, name)] if crop else check_anatomy(lungs, grid, name)
+    if not _unusable(events):
+        events += check_noise(hu, grid.spacing, cells, _noise_cells(cells, crop=crop), name)
+    return events, repeated_mm
+
+
+def _unusable(events: list[Event]) -> bool:
+    return any(event.status == "degenerate" for event in events)
+
+
+def _noise_cells(cells: Segmentation, *, crop: bool) -> np.ndarray:
+    return ~cells.padding if crop else cells.lungs & cells.air
+
+
+def _check_thickness(thickness: float, name: str) -> list[Event]:
+    if thickness <= THICK_SLICE_MM + 0.01:
+        return []
+    message = (
+        f"{name} has thick slices ({thickness:.3g} mm), in which small nodules are easily missed. "
+        f"Use a reconstruction of {THICK_SLICE_MM:g} mm or less if there is one."
+    )
+    return [Event("thick_slices", message, "ok", {"thickness_mm": round(thickness, 3)})]
+
+
+def _check_lost_ends(lungs: LungShape, region: Region, grid: Grid, name: str) -> list[Event]:
+    """Padding that begins in the middle of a lung stands where slices were lost."""
+    for axis, part in enumerate(region):
+        # A round field of view cuts the lungs beside its padding too, but not all in one slice.
+        least_cm2 = CUT_CM2 if axis == axial_axis(grid) else max(4 * CUT_CM2, 0.8 * lungs.cut_cm2[:2].sum())
+        ends = ((0, part.start), (part.stop, grid.shape[axis]))
+        for area_cm2, (start, stop) in zip(lungs.face_cm2[axis], ends, strict=True):
+            if area_cm2 > least_cm2 and (stop - start) * grid.spacing[axis] > _MIN_LOST_MM:
+                message = (
+                    f"{name} breaks off in the lungs: slices {start} to {stop - 1} of axis {axis} are blank or copies "
+                    "of other slices. Copy or convert the scan again from its original."
+                )
+                return [Event("blank_slices", message, "degenerate", {"axis": axis, "slice": start})]
+    return []
+
+
+def _crop_event(grid: Grid, name: str) -> Event:
+    sides = (grid.spacing * grid.shape).round()
+    message = (
+        f"{name} is a crop of {' x '.join(f'{side:.0f}' for side in sides)} mm, not a whole chest. "
+        "Its result says nothing about the rest of the lungs."
+    )
+    return Event("crop", message, "ok", {"size_mm": sides.tolist()})
