@@ -4,12 +4,10 @@ import tempfile
 
 import numpy as np
 import pydicom
-import pytest
 import SimpleITK
 from pydicom import DataElement, Dataset, FileMetaDataset, uid
 from pydicom.encaps import encapsulate, generate_frames
 
-from lungdet.scans import reading
 from lungdet.scans.discovery import find_scans
 from lungdet.scans.reading import read_scan
 
@@ -142,9 +140,3 @@ def brightest_mm(scan):
 def kinds(events):
     """Without the warning that every scan of this size gets."""
     return [(event.kind, event.status) for event in events if event.kind != "crop"]
-
-
-@pytest.fixture
-def without_plausibility(monkeypatch):
-    """For tests of reading alone: `chest()` has no anatomy."""
-    monkeypatch.setattr(reading, "check_plausibility", lambda *_: [])

@@ -1,3 +1,4 @@
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -33,6 +34,49 @@ def test_a_damaged_entry_is_made_again(load, tmp_path, suffix):
     (entry,) = (tmp_path / "cache").glob(f"*{suffix}")
     entry.write_bytes(entry.read_bytes()[:300])
     assert np.array_equal(load(), first)
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".npz"])
+@pytest.mark.parametrize("place", [0, 0.3, 0.9])
+def test_a_zeroed_stretch_in_an_entry_is_noticed(load, tmp_path, caplog, suffix, place):
+    first = np.array(load())
+    (entry,) = (tmp_path / "cache").glob(f"*{suffix}")
+    content, times = entry.read_bytes(), entry.stat()
+    start = int(place * len(content))
+    entry.write_bytes(content[:start] + bytes(200) + content[start + 200 :])
+    os.utime(entry, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert np.array_equal(load(), first)
+    assert "is damaged" in caplog.text
+
+
+def test_an_unchanged_entry_is_verified_only_once(load, monkeypatch):
+    monkeypatch.setattr(cache, "_CLOCK_TICK_NS", -(10**9))
+    load(), load()
+    monkeypatch.delattr(cache, "checksum")
+    assert isinstance(load(), np.memmap)
+
+
+def test_an_entry_from_other_checks_is_not_reused(load, tmp_path, monkeypatch):
+    load()
+    monkeypatch.setattr(cache, "code_digest", lambda: "changed")
+    load()
+    assert len(list((tmp_path / "cache").glob("*.npy"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("written", "name"),
+    [(".mhd", "a.mhd"), (".mhd", "a.mha"), (".nhdr", "a.nhdr"), (".nhdr", "a.nrrd"), (".hdr", "a.hdr")],
+)
+@pytest.mark.parametrize("by_folder", [False, True])
+def test_the_fingerprint_follows_the_data_file_behind_any_header(tmp_path, written, name, by_folder):
+    header = write_volume(tmp_path / f"a{written}").rename(tmp_path / name)
+    (data,) = set(tmp_path.iterdir()) - {header}
+    source = Source("a", tmp_path if by_folder else header)
+    before = cache.fingerprint(source)
+    assert cache.fingerprint(source) == before
+    data.write_bytes(chest(seed=1).T.tobytes())
+    os.utime(data, (1e9, 1e9))
+    assert cache.fingerprint(source) != before
 
 
 def test_many_can_fill_the_cache_at_once(load, tmp_path):

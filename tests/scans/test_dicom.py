@@ -24,7 +24,6 @@ from tests.writing import (
     enhanced_ct,
     kinds,
     read_only_scan,
-    without_plausibility,  # noqa: F401
     write_series,
     write_volume,
 )

@@ -10,14 +10,13 @@ from lungdet.errors import LungdetError
 from lungdet.records import Source
 from lungdet.scans.discovery import find_scans
 from lungdet.scans.reading import checked_scan, read_scan, stored_files
-from tests.writing import (  # noqa: F401
+from tests.writing import (
     MARK_MM,
     brightest_mm,
     chest,
     itk_image,
     kinds,
     read_only_scan,
-    without_plausibility,
     write_volume,
 )
 

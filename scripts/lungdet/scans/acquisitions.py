@@ -5,14 +5,14 @@ cuts the series into pieces, and pieces that continue one another, rather than c
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from lungdet.records import Source
-from lungdet.scans.dicom import Frame
+from lungdet.scans.dicom import Frame, read_dataset
 
 SAME_PLACE_MM = 0.01
 _MIN_SLICES = 3
@@ -41,10 +41,40 @@ def depths(frames: Sequence[Frame], reference: Frame | None = None) -> np.ndarra
 
 def split_acquisitions(frames: Sequence[Frame]) -> list[Stack]:
     """The stacks among the frames of one series, in the order of their acquisition."""
-    stacks = [list(frames)]
-    for cut in (_by_plane, _by_numbering, _by_tags, _by_time, _by_folder, _by_repeated_numbers):
+    planes = _by_plane(list(frames))
+    stacks = [plane for plane in planes if len(plane) >= _MIN_SLICES]
+    if not stacks:
+        return [list(frames)]
+    for cut in (_by_numbering, _by_acquisition_number, _by_tags, _by_time, _by_folder, _by_repeated_numbers):
         stacks = [part for stack in stacks for part in _separate(stack, cut)]
+    # Reading the scan will report the odd images of another plane.
+    stacks[0] += [frame for plane in planes if len(plane) < _MIN_SLICES for frame in plane]
+    stacks = _join_copies(stacks)
     return sorted(stacks, key=lambda stack: min((f.acquisition[-1:], f.seconds or 0, f.number or 0) for f in stack))
+
+
+def _join_copies(stacks: list[Stack]) -> list[Stack]:
+    """Slices that were stored twice under new numbers are no second acquisition."""
+    kept: list[Stack] = []
+    for stack in sorted(stacks, key=len, reverse=True):
+        if original := next((other for other in kept if _is_copy(stack, other)), None):
+            original += stack
+        else:
+            kept.append(stack)
+    return kept
+
+
+def _is_copy(stack: Stack, original: Stack) -> bool:
+    at = {frame.position: frame for frame in original}
+    if any(frame.position not in at or frame.index for frame in stack):
+        return False
+    frame = stack[len(stack) // 2]
+    twin = at[frame.position]
+    try:
+        first, second = (read_dataset(one.path, pixels=True).PixelData for one in (frame, twin))
+    except Exception:  # reading the scan will report the damage
+        return False
+    return (first, frame.slope, frame.intercept) == (second, twin.slope, twin.intercept)
 
 
 def _separate(frames: Stack, cut: Callable[[Stack], list[Stack]]) -> list[Stack]:
@@ -65,13 +95,11 @@ def _separate(frames: Stack, cut: Callable[[Stack], list[Stack]]) -> list[Stack]
 
 def _continues(stack: Stack, piece: Stack) -> bool:
     """Whether two pieces belong to one volume. They may share one position, at their seam."""
-    if min(len(stack), len(piece)) > 1:
-        first, second = stack[0], piece[0]
-        if abs(normal(first) @ normal(second)) < 0.9:
-            return False
-        # A change of grid within one acquisition is a contradiction, which reading the series reports.
-        if _grid(first) != _grid(second) and not {f.acquisition for f in stack} & {f.acquisition for f in piece}:
-            return False
+    if min(len(stack), len(piece)) == 1:
+        return True
+    # A change of grid within one acquisition is a contradiction, which reading the series reports.
+    if not _same_grid(stack[0], piece[0]) and not {f.acquisition for f in stack} & {f.acquisition for f in piece}:
+        return False
     ours, theirs = depths(stack), depths(piece, stack[0])
     return min(_count_within(ours, theirs), _count_within(theirs, ours)) < 2
 
@@ -82,13 +110,17 @@ def _count_within(values: np.ndarray, bounds: np.ndarray) -> int:
 
 
 def _is_one_stack(frames: Stack, stacks: list[Stack]) -> bool:
-    """Whether overlapping pieces are one volume after all: slices that abut, with an odd numbering or odd tags."""
-    if len({_grid(frame) for frame in frames}) > 1:
+    """Whether overlapping pieces are one evenly spaced volume after all, with odd numbers or odd tags."""
+    if not all(_same_grid(stacks[0][0], stack[0]) for stack in stacks):
         return False
     along = depths(frames)
     order = np.argsort(along)
     gaps = np.diff(along[order])
-    if gaps.min() < 0.75 * max(gaps.max(), frames[0].thickness):
+    if not _is_even(along):
+        return False
+    if not any(_is_even(depths(stack)) for stack in stacks):  # the clue was noise
+        return True
+    if gaps.mean() < 0.75 * frames[0].thickness:
         return False
     steps = np.diff([frames[index].number or 0 for index in order])
     if np.all(steps > 0) or np.all(steps < 0):  # numbered as one stack
@@ -96,8 +128,15 @@ def _is_one_stack(frames: Stack, stacks: list[Stack]) -> bool:
     return frames[0].thickness > 0 and len({(frame.acquisition, frame.seconds) for frame in frames}) == 1
 
 
-def _grid(frame: Frame) -> Hashable:
-    return frame.shape, tuple(round(value, 3) for value in (*frame.spacing, *frame.orientation))
+def _is_even(along: np.ndarray) -> bool:
+    gaps = np.diff(np.sort(along))
+    return bool(gaps.min() > max(0.75 * gaps.max(), SAME_PLACE_MM))
+
+
+def _same_grid(first: Frame, second: Frame) -> bool:
+    """Whether the pixels of two slices line up."""
+    values = [(*frame.spacing, *frame.orientation) for frame in (first, second)]
+    return first.shape == second.shape and np.allclose(values[0], values[1], atol=2e-3)
 
 
 def _group(frames: Stack, keys: Sequence) -> list[Stack]:
@@ -132,8 +171,12 @@ def _by_numbering(frames: Stack) -> list[Stack]:
     return runs if is_orderly else []
 
 
+def _by_acquisition_number(frames: Stack) -> list[Stack]:
+    return _group(frames, [frame.acquisition[-1:] for frame in frames])
+
+
 def _by_tags(frames: Stack) -> list[Stack]:
-    return _group(frames, [(frame.thickness, _grid(frame), frame.acquisition) for frame in frames])
+    return _group(frames, [(frame.thickness, frame.shape, frame.spacing, frame.acquisition) for frame in frames])
 
 
 def _by_time(frames: Stack) -> list[Stack]:

@@ -21,7 +21,7 @@ from lungdet.scans.formats import data_files, format_suffix, is_mask_file, stem
 from lungdet.scans.grouping import Series, join_across_folders, sort_files
 from lungdet.scans.storage import archive_of, checksum, exists, file_size, is_folder, members
 
-__all__ = ["find_scans", "plain_id", "safe_id", "series_uid", "walk", "with_unique_ids"]
+__all__ = ["find_scans", "plain_id", "safe_id", "series_uid", "walk", "with_unique_ids", "without_unreadable_files"]
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +41,15 @@ def find_scans(path: Path, skip: Collection[Path] = ()) -> list[Source]:
             f"{path} holds no scan. Give NIfTI, MetaImage or NRRD files or DICOM series, in folders or zip archives."
         )
     return with_unique_ids(sorted(sources, key=lambda source: (source.path, source.scan_id)))
+
+
+def without_unreadable_files(sources: Sequence[Source]) -> list[Source]:
+    """For a folder that stands for one scan: leave out the archives and raw files that lie beside the scan."""
+    scans = [source for source in sources if source.files or format_suffix(source.path.name)]
+    for source in sources if scans else ():
+        if source not in scans:
+            logger.warning("%s cannot be read as a scan. It was skipped, as its folder holds one.", source.path)
+    return scans or list(sources)
 
 
 def safe_id(text: str) -> str:
@@ -129,11 +138,10 @@ def _search(root: Path, skip: set[Path]) -> list[Source]:
         # With its suffix, so that it does not share the id of a scan beside it.
         sources += [Source(file.name, file) for file in broken]
     found = join_across_folders(found)
-    studies_with_ct = {(series.first.patient, series.first.study) for series in found if series.is_ct_volume}
+    studies_with_ct = {series.study for series in found if series.is_ct_volume}
     for series in found:
         # PET, a MIP or a bolus-tracking slice is expected beside a CT. On its own it fails, with its cause.
-        is_beside_ct = (series.first.patient, series.first.study) in studies_with_ct
-        if series.is_ct_volume or not (is_beside_ct or series.is_screenshot):
+        if series.is_ct_volume or not (series.study in studies_with_ct or series.is_screenshot):
             sources += _sources(series)
         else:
             what = series.first.derived or ("a screenshot" if series.first.kind == "picture" else "not a CT volume")

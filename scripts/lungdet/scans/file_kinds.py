@@ -25,7 +25,7 @@ _NOT_SCANS = frozenset(
     ".exe .dll .so .dylib .jar .msi .cab .chm .lnk .url .ttf .sock".split()
 )
 _NOT_SCAN_NAMES = re.compile(
-    r"readme|licen[sc]e|notice|lockfile|version|dicomdir|_?success|done|makefile|events\.out\.tfevents\..*"
+    r"readme|licen[sc]e|notice|lockfile|version|dicomdir|_?success|(\w*[_.])?(done|completed?|finished)|makefile|events\.out\.tfevents\..*"
     r"|[0-9a-f]{32}\.np[yz]",  # an entry of lungdet's cache
     re.IGNORECASE,
 )

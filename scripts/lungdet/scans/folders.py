@@ -1,5 +1,6 @@
 """Listing the files in a tree of folders and zip archives."""
 
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,6 +8,8 @@ from pathlib import Path
 
 from lungdet.errors import LungdetError
 from lungdet.scans.storage import access_error, archive_of, is_file, is_folder, members
+
+logger = logging.getLogger(__name__)
 
 _HIDDEN = (".", "__MACOSX")
 
@@ -18,7 +21,8 @@ def walk(
 
     Args:
         root: The top folder.
-        locked: Collects the folders that cannot be listed. Without it, such a folder is an error.
+        locked: Collects the folders that cannot be listed. Without it, such a folder is an error. With it,
+            empty folders are logged.
         archives: Treat zip archives as folders. One that is empty or cannot be opened is listed as a file.
         special: Also list pipes, sockets and devices.
     """
@@ -38,6 +42,8 @@ def walk(
                 raise
             locked.append(folder)
             continue
+        if not entries and locked is not None and folder != root:
+            logger.warning("The folder %s is empty. If it should hold a scan, copy it again.", folder)
         files, subfolders, packed = [], [], []
         for entry in entries:
             if is_folder(entry):

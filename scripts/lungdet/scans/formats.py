@@ -64,7 +64,7 @@ def open_volume(path: Path) -> Image:
 
 
 def is_mask_file(path: Path) -> bool:
-    """Whether a volume is clearly a mask: its name or its folder's says so, and its first voxels are not CT."""
+    """Whether a volume is clearly a mask: its name or its folder's says so, and its values are not CT."""
     if path.name.lower().endswith((".seg.nrrd", ".seg.nhdr")):
         return True
     folders = (path.parent.name, path.parent.parent.name)
@@ -73,9 +73,13 @@ def is_mask_file(path: Path) -> bool:
     try:
         image = open_layers(path)
         values = image.sample() if image.sample else np.zeros(0)
+        if not values.size or values.min() < 0 or len(np.unique(values)) > 64:
+            return False
+        # CT that was cut out with a mask starts with zeros too, but needs more than one byte a voxel.
+        could_be_ct = math.prod(image.grid.shape) < image.voxel_bytes <= 2 * MAX_SPARSE_VOXELS
+        return not could_be_ct or bool(image.read().min() >= 0)
     except LungdetError:
         return False
-    return bool(values.size and values.min() >= 0 and len(np.unique(values)) <= 64)
 
 
 def _open(path: Path, *, layers: bool) -> Image:

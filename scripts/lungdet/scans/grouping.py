@@ -34,6 +34,11 @@ class Series:
         return _key(self.first)
 
     @property
+    def study(self) -> tuple[object, ...]:
+        """Where an anonymiser has removed the study's UID, the folder stands for it."""
+        return self.first.patient, self.first.study or self.first.path.parent
+
+    @property
     def positions(self) -> set[tuple[float, ...]]:
         return {frame.position for frame in self.frames}
 

@@ -11,7 +11,7 @@ import numpy as np
 from lungdet.errors import LungdetError
 from lungdet.records import Event
 from lungdet.scans.grid import Grid, format_sizes
-from lungdet.scans.storage import access_error
+from lungdet.scans.storage import access_error, file_size, open_file
 
 MAX_PADDING_BYTES = 4096  # some writers pad a file to a whole block
 SAMPLE_BYTES = 2**20
@@ -49,6 +49,16 @@ def reading_errors(path: Path) -> Iterator[None]:
         raise LungdetError(
             f"{path} cannot be read ({cause}). It may be damaged or cut short: copy or export it again."
         ) from error
+
+
+def data_size(header: Path, files: Sequence[Path]) -> int:
+    """The bytes in a header's data files. Raises unless each is a regular file that can be opened."""
+    try:
+        for file in files:
+            open_file(file).close()
+    except LungdetError as error:
+        raise LungdetError(f"The voxels of {header} cannot be read: {error}") from error
+    return sum(map(file_size, files))
 
 
 def require_data_size(path: Path, shape: Sequence[int], dtype: np.dtype, found: int, *, exact: bool = True) -> None:

@@ -15,14 +15,13 @@ import numpy as np
 from lungdet.errors import LungdetError
 from lungdet.scans.grid import checked_grid
 from lungdet.scans.hounsfield import rescale
-from lungdet.scans.image import MAX_PADDING_BYTES, SAMPLE_BYTES, Image, reading_errors, require_data_size
+from lungdet.scans.image import MAX_PADDING_BYTES, SAMPLE_BYTES, Image, data_size, reading_errors, require_data_size
 from lungdet.scans.storage import (
     MAX_DEFLATE_RATIO,
     archive_of,
     file_size,
     inflate,
     open_file,
-    read_start,
     require_ct_compression,
     stored_size,
 )
@@ -35,7 +34,7 @@ def open_itk(path: Path, *, layers: bool = False) -> Image:
     import SimpleITK
 
     header = read_text_header(path)
-    data_bytes = sum(map(file_size, header.data_files or [path]))  # refuses a pipe before ITK waits on it
+    data_bytes = data_size(path, header.data_files or [path])  # refuses a pipe before ITK waits on it
     with _reader(header, with_data=False) as reader:
         shape, axes, channels = reader.GetSize(), reader.GetDimension(), reader.GetNumberOfComponents()
         affine, directions = np.eye(4), np.eye(3)
@@ -92,8 +91,6 @@ def _on_disk(header: TextHeader, with_data: bool, voxel_bytes: int) -> Iterator[
     """A path that ITK can open. Files in an archive are unpacked to a temporary folder."""
     archive = archive_of(header.path)
     if archive is None:
-        for file in header.data_files:
-            read_start(file, 1)  # ITK would report a lack of permission as damage
         yield header.path
         return
     if any(Path(name).is_absolute() for name in header.data_names):

@@ -21,12 +21,13 @@ from lungdet.scans.image import (
     SAMPLE_BYTES,
     Image,
     conflicting_geometry,
+    data_size,
     no_orientation,
     no_spacing,
     reading_errors,
     require_data_size,
 )
-from lungdet.scans.storage import ALWAYS_UNPACKED_BYTES, MAX_DEFLATE_RATIO, exists, file_size, open_file, read_start
+from lungdet.scans.storage import ALWAYS_UNPACKED_BYTES, MAX_DEFLATE_RATIO, exists, open_file, read_start
 
 _UNIT_MM = {1: 1000.0, 3: 0.001}  # metres, microns
 _BLOCK_BYTES = 2**22
@@ -39,7 +40,7 @@ def pair_files(path: Path) -> list[Path]:
     """The .img file of a .hdr file and, if there is one, the .mat file in which SPM keeps its affine."""
     name = path.name[: path.name.lower().rindex(".hdr")]
     images = [path.with_name(name + suffix) for suffix in (".img", ".img.gz", ".IMG", ".IMG.GZ")]
-    images.sort(key=lambda image: _is_gzip(image) != _is_gzip(path))
+    images.sort(key=lambda image: (image.suffix.lower() == ".gz") != (path.suffix.lower() == ".gz"))
     matrix = path.with_name(f"{name}.mat")
     return [next(filter(exists, images), images[0]), *([matrix] if exists(matrix) else [])]
 
@@ -62,7 +63,7 @@ def open_nifti(path: Path, *, layers: bool = False) -> Image:
     slope, intercept = header.get_slope_inter()
     scaling = (1.0 if slope is None else slope, intercept or 0.0)
     offset = max(header.get_data_offset(), 0 if is_pair else header.sizeof_hdr + 4)
-    size, voxel_bytes = file_size(data), math.prod(shape) * dtype.itemsize
+    size, voxel_bytes = data_size(path, [data]), math.prod(shape) * dtype.itemsize
     if offset > ALWAYS_UNPACKED_BYTES:
         raise ValueError(f"its header puts the voxels at byte {offset:,}")
     if not _is_gzip(data):
@@ -90,7 +91,8 @@ def open_nifti(path: Path, *, layers: bool = False) -> Image:
 
 
 def _is_gzip(path: Path) -> bool:
-    return path.suffix.lower() == ".gz"
+    """By its content: downloads are often unpacked without being renamed."""
+    return read_start(path, 3) == b"\x1f\x8b\x08"
 
 
 @contextmanager

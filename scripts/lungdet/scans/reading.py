@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from lungdet.errors import LungdetError
 from lungdet.records import Scan, Source
-from lungdet.scans.discovery import find_scans
+from lungdet.scans.discovery import find_scans, without_unreadable_files
 from lungdet.scans.file_kinds import explain
 from lungdet.scans.formats import Image, data_files, format_suffix, open_volume
 from lungdet.scans.grid import checked_grid, require_body_size
@@ -60,7 +60,7 @@ def _located(source: Source) -> Source:
     """Resolve a source that names only a folder, an archive or one slice."""
     if source.files or (format_suffix(source.path.name) and not is_folder(source.path)):
         return source
-    found = find_scans(source.path)
+    found = without_unreadable_files(find_scans(source.path))
     if len(found) > 1:
         raise LungdetError(
             f"{source.path} holds {len(found)} scans, and none was chosen. In a data list, give one as "

@@ -56,7 +56,7 @@ def missing_end_events(slices: Sequence[Frame], headers: Sequence[Header], name:
     stated = {header.stated_files for header in headers}
     # The stated count is that of the raw acquisition in derived images, and of one table position in some scanners.
     is_stated = len(stated) == 1 and all(header.is_original and header.frame_count == 1 for header in headers)
-    before = first - 1 if first > 2 and first % 100 > 1 else 0  # a scout often takes the number 1
+    before = first - 1 if first > 2 and first % 1000 > 1 else 0  # a scout often takes the number 1
     after = max(stated) - last if is_stated and max(stated) > last + 1 else 0
     if not 0 < (before + after) * gap_mm <= _LONGEST_MISSING_END_MM:
         return []

@@ -56,11 +56,11 @@ def _padded(pixels: np.ndarray, frame: Frame, padding: Padding | None) -> np.nda
     outside = (pixels >= padding[0]) & (pixels <= padding[1])
     if not outside[[0, -1]].any() and not outside[:, [0, -1]].any():  # such as metal at the top of the scale
         return None
-    if low < _BODY_HU[1] and high > _BODY_HU[0]:  # tissue has this value too, so take only what joins the border
+    if low < _BODY_HU[1] and high > _BODY_HU[0]:  # tissue has this value too, so take only what joins a corner
         from scipy import ndimage
 
         regions, _ = ndimage.label(outside)
-        return outside & np.isin(regions, np.r_[regions[0], regions[-1], regions[:, 0], regions[:, -1]])
+        return outside & np.isin(regions, regions[[0, 0, -1, -1], [0, -1, 0, -1]])
     return outside
 
 

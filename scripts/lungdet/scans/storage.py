@@ -119,6 +119,8 @@ def access_error(path: Path, error: Exception) -> LungdetError:
         if os.path.islink(path):  # noqa: PTH114
             return LungdetError(f"{path} is a symbolic link whose target does not exist. Restore it, or remove it.")
         return LungdetError(f"{path} does not exist. Restore the missing file, or correct the path.")
+    if isinstance(error, zipfile.BadZipFile | zlib.error | EOFError):
+        return LungdetError(f"{path} is damaged inside its archive. Copy the archive again.")
     cause = getattr(error, "strerror", None) or error
     return LungdetError(f"{path} cannot be read ({cause}). Copy it again.")
 

@@ -1,0 +1,9 @@
+import pytest
+
+from lungdet.scans import reading
+
+
+@pytest.fixture
+def without_plausibility(monkeypatch):
+    """For tests of reading alone: `chest()` has no anatomy."""
+    monkeypatch.setattr(reading, "check_plausibility", lambda *_: [])
