@@ -174,6 +174,12 @@ def test_labels_with_problems_come_first_even_without_a_scan(tmp_path):
     assert re.search("gone 1 problem No such file.* b 1 warning.*Outside the scan.* a 1 nodule", Page(tmp_path).text)
 
 
+def test_a_warning_that_fails_the_check_is_shown_as_a_problem(tmp_path):
+    problems = {"a": [Event("crop", "A crop.")], "b": [Event("overlap", "Also in training.")]}
+    write_label_report(tmp_path, [case("a"), case("b")], problems, None, failing_kinds=["overlap"])
+    assert re.search("Scans with problems 1 .* b 1 problem.* a 1 warning", Page(tmp_path).text)
+
+
 def test_a_long_training_run_fits_a_small_page(tmp_path):
     overflow = {"loss": None, "skipped": "overflow"}
     steps = [step(n, loss_scale=2.0 ** (n % 7), **(overflow if n % 10 == 0 else {})) for n in range(1, 100_001)]

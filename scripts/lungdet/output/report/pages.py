@@ -2,7 +2,7 @@
 
 import base64
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -126,15 +126,20 @@ def write_training_report(
 
 
 def write_label_report(
-    output_dir: Path, cases: Sequence[Case], problems: Mapping[str, Sequence[Event]], read: Reader | None
+    output_dir: Path,
+    cases: Sequence[Case],
+    problems: Mapping[str, Sequence[Event]],
+    read: Reader | None,
+    failing_kinds: Collection[str] = ("patient_overlap",),
 ) -> None:
+    """`problems` holds each scan's events. Warnings of the `failing_kinds` count as problems too."""
     by_id = {case.source.scan_id: case for case in cases}
     scans: list[dict[str, Any]] = []
     for scan_id in dict.fromkeys([*by_id, *filter(None, problems)]):  # a scan that was not found has only problems
         case, events = by_id.get(scan_id), problems.get(scan_id, ())
         locations = [Location(case.source, nodule=box) for box in case.nodules.boxes] if case else []
         scans.append({"scan_id": scan_id, "case": case, "events": events, "locations": locations})
-        scans[-1]["problems"] = sum(map(_is_problem, events))
+        scans[-1]["problems"] = sum(e.status in ("degenerate", "failed") or e.kind in failing_kinds for e in events)
     scans.sort(key=lambda scan: (not scan["problems"], not scan["events"]))
     _write(
         output_dir,
@@ -176,11 +181,6 @@ def _warning_kinds(result: Result) -> list[str]:
     """Short names for a scan's warnings. Those read back from a result file have no kind of their own."""
     kinds = dict.fromkeys(event.kind for event in result.warning_events)
     return ["Warning" if kind == "reported" else f"Warning: {kind.replace('_', ' ')}" for kind in kinds]
-
-
-def _is_problem(event: Event) -> bool:
-    """Whether an event makes `lungdet check` fail. The others are warnings."""
-    return event.status in ("degenerate", "failed") or event.kind == "patient_overlap"
 
 
 def _severity(result: Result) -> int:
