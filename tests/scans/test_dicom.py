@@ -79,10 +79,12 @@ def test_compressed_slices_read_as_plain_ones(tmp_path, kind):
     assert_is_the_chest(read_only_scan(tmp_path))
 
 
-def test_files_without_preamble_or_meta_information_are_read(tmp_path):
+@pytest.mark.parametrize("little_endian", [True, False])
+def test_files_without_preamble_or_meta_information_are_read(tmp_path, little_endian):
     for number, dataset in enumerate(ct_slices()):
+        dataset.PixelData = dataset.pixel_array.astype("<i2" if little_endian else ">i2").tobytes()
         del dataset.file_meta
-        dataset.save_as(tmp_path / str(number), implicit_vr=True)
+        dataset.save_as(tmp_path / str(number), implicit_vr=little_endian, little_endian=little_endian)
     assert_is_the_chest(read_only_scan(tmp_path))
 
 

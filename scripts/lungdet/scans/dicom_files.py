@@ -21,7 +21,8 @@ _PIXEL_TAGS = frozenset((0x7FE00008, 0x7FE00009, 0x7FE00010))
 
 def is_dicom(start: bytes) -> bool:
     """Judge by a file's first bytes. Some old files have no preamble."""
-    return start[128:132] == b"DICM" or (start[:2] in (b"\x02\x00", b"\x08\x00") and start[3:4] == b"\0")
+    is_little_endian = start[:2] in (b"\x02\0", b"\x08\0") and start[3:4] == b"\0"
+    return start[128:132] == b"DICM" or is_little_endian or start.startswith(b"\0\x08\0")
 
 
 def meta_uid(start: bytes, element: int) -> str:

@@ -21,7 +21,7 @@ READERS = {
 }
 # Masks compress a thousand times, so up to this size (512 x 512 x 2048) their compression is not questioned.
 MAX_SPARSE_VOXELS = 2**29
-MASK_WORD = re.compile(r"(?<![a-z])(masks?|segs?|segmentations?|labels?|labelmaps?|gt|rois?)(tr|ts)?(?![a-z])")
+MASK_WORD = re.compile(r"(?<![a-z])(mask|seg|segmentation|label|labelmap|outline|annotation|gt|roi)s?(tr|ts)?(?![a-z])")
 
 
 def format_suffix(name: str) -> str | None:

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 Padding = tuple[int, int]  # the lowest and highest stored value that means "outside the field of view"
 
 _IMPLICIT_SYNTAX, _RLE_SYNTAX = "1.2.840.10008.1.2", "1.2.840.10008.1.2.5"
-_EXPLICIT_SYNTAXES = ("1.2.840.10008.1.2.1", "1.2.840.10008.1.2.2")
+_BIG_ENDIAN_SYNTAX = "1.2.840.10008.1.2.2"
+_EXPLICIT_SYNTAXES = ("1.2.840.10008.1.2.1", _BIG_ENDIAN_SYNTAX)
 _PYDICOM_SYNTAXES = (_IMPLICIT_SYNTAX, *_EXPLICIT_SYNTAXES, DEFLATED_SYNTAX, _RLE_SYNTAX, GE_PRIVATE_SYNTAX)
 _JPEG_FAMILY = "1.2.840.10008.1.2.4."  # ITK is tried on all of these, as newer versions decode more
 # In these a failure means damage: JPEG, lossless JPEG, JPEG-LS and JPEG 2000.
@@ -43,7 +44,8 @@ def read_pixels(paths: Iterable[Path]) -> Iterator[tuple[Path, np.ndarray, Paddi
         for path in paths:
             with _decoding(path):
                 dataset = read_dataset(path, pixels=True)
-                syntax = str(dataset.file_meta.setdefault("TransferSyntaxUID", _IMPLICIT_SYNTAX).value)
+                guess = _IMPLICIT_SYNTAX if dataset.original_encoding[1] else _BIG_ENDIAN_SYNTAX
+                syntax = str(dataset.file_meta.setdefault("TransferSyntaxUID", guess).value)
             with _decoding(path, syntax):
                 shape = (int(dataset.get("NumberOfFrames") or 1), dataset.Rows, dataset.Columns)
                 if syntax in _PYDICOM_SYNTAXES:
