@@ -98,6 +98,13 @@ def test_a_broken_scan_is_listed_and_fails_with_its_cause(tmp_path, kind):
         read_only_scan(broken.path)
 
 
+def test_each_dead_link_in_a_cohort_is_a_scan_of_its_own(tmp_path):
+    write_series(tmp_path / "p1")
+    for name in ("p2", "p3"):
+        (tmp_path / name).symlink_to(tmp_path / "unmounted" / name)
+    assert [source.scan_id for source in find_scans(tmp_path)] == ["1.2.3", "p2", "p3"]
+
+
 def test_labels_and_other_files_among_the_scans_are_not_listed(tmp_path):
     write_series(tmp_path / "p1")
     write_volume(tmp_path / "p2.mhd")

@@ -8,7 +8,7 @@ from typing import Literal
 from lungdet.errors import LungdetError
 from lungdet.scans.dicom import read_header
 from lungdet.scans.formats import MASK_WORD, format_suffix
-from lungdet.scans.storage import archive_of, file_size, members, open_file, read_start
+from lungdet.scans.storage import archive_of, file_size, is_file, members, open_file, read_start
 
 DICOM_SUFFIXES = (".dcm", ".dicom", ".dic", ".ima")
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp")
@@ -35,22 +35,23 @@ FileKind = Literal[
     "no_scan",  # its name or its content shows that it is something else
     "scan",  # its name or its size suggests a scan, which cannot be read as it is
     "blank",  # empty or zeroed
+    "locked",  # it may not be read
     "unknown",  # small and binary
 ]
 
 
-def has_no_scan_name(path: Path) -> bool:
+def _has_no_scan_name(path: Path) -> bool:
     name = re.sub(r"(\.(gz|bz2|xz|bak|old|orig)|~)$", "", path.name.lower())
     return Path(name).suffix in (*_NOT_SCANS, *PICTURE_SUFFIXES) or bool(_NOT_SCAN_NAMES.fullmatch(name))
 
 
 def classify(path: Path) -> FileKind:
-    if has_no_scan_name(path):
+    if _has_no_scan_name(path):
         return "no_scan"
     try:
         start, size = read_start(path, 512), file_size(path)
-    except LungdetError:  # a dead link, a pipe, no permission
-        return "scan"
+    except LungdetError as error:
+        return "locked" if is_file(path) or isinstance(error.__cause__, PermissionError) else "scan"  # a dead link
     name = path.name.lower()
     if name.endswith(".mrb"):
         return "scan" if _bundle_holds_volume(path) else "no_scan"

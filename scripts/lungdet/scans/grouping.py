@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lungdet.scans.dicom import Frame, Header, read_header
-from lungdet.scans.file_kinds import DICOM_SUFFIXES, PICTURE_SUFFIXES, FileKind, classify, has_no_scan_name
+from lungdet.scans.file_kinds import DICOM_SUFFIXES, PICTURE_SUFFIXES, FileKind, classify
 from lungdet.scans.formats import MASK_WORD
 
 logger = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ def sort_files(files: Sequence[Path], *, beside_volumes: bool = False) -> tuple[
         kind = kinds.get(header.path)
         if header.kind == "damaged" or (kind and _is_lost_slice(header.path, kind, slice_names, has_scans)):
             lost.append(header)
-        elif kind == "scan" or (kind == "blank" and re.search(r"\d", header.path.name)):
+        elif kind in ("scan", "locked") or (kind == "blank" and _is_numbered(header.path)):
             broken.append(header.path)
         elif header.kind in _SKIPPED:
             skipped[_SKIPPED[header.kind]] += 1
@@ -132,10 +132,10 @@ def _is_lost_slice(path: Path, kind: FileKind, slice_names: set[str], has_scans:
         return True
     if path.suffix.lower() in DICOM_SUFFIXES:
         return not slice_names or kind != "no_scan"
+    is_slice_name = _is_numbered(path) and not re.fullmatch(r"\.[A-Za-z]\w*", path.suffix)
     if slice_names:
-        return kind == "blank" and not re.fullmatch(r"[A-Za-z_ -]+", path.name)  # a word is a marker, such as COMPLETE
-    is_slice_name = not re.fullmatch(r"\.[A-Za-z]\w*", path.suffix) and not has_no_scan_name(path)
-    return not has_scans and (kind == "blank" or (is_slice_name and kind != "no_scan" and _is_numbered(path)))
+        return kind == "blank" and is_slice_name
+    return not has_scans and (kind == "blank" or (kind in ("locked", "unknown") and is_slice_name))
 
 
 def _is_numbered(path: Path) -> bool:
