@@ -103,7 +103,7 @@ def _from_file(path: Path) -> list[Source]:
     if header.kind != "slices":
         owners = _headers_of(path, siblings(path)) if _DATA_SUFFIX.search(path.name) else []
         return [Source(stem(file.name), file) for file in owners] or [Source(path.name, path)]
-    found = []
+    found: list[Series] = []
     if len(header.frames) == 1:
         found, _ = sort_files([file for file in siblings(path) if not format_suffix(file.name)])
     series = next((one for one in found if path in one.files), Series(header, [path], list(header.frames)))
@@ -133,8 +133,8 @@ def _search(root: Path, skip: set[Path]) -> list[Source]:
         sources += [Source(stem(file.name), file) for file in here if file not in masks]
         others = [file for file in files if not format_suffix(file.name) and os.path.normpath(file) not in claimed]
         others = [file for file in others if not (_DATA_SUFFIX.search(file.name) and _headers_of(file, here))]
-        series, broken = sort_files(others, beside_volumes=bool(here))
-        found += series
+        stacks, broken = sort_files(others, beside_volumes=bool(here))
+        found += stacks
         # With its suffix, so that it does not share the id of a scan beside it.
         sources += [Source(file.name, file) for file in broken]
     found = join_across_folders(found)

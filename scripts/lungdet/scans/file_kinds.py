@@ -8,7 +8,7 @@ from typing import Literal
 from lungdet.errors import LungdetError
 from lungdet.scans.dicom import read_header
 from lungdet.scans.formats import MASK_WORD, format_suffix
-from lungdet.scans.storage import archive_of, file_size, is_file, members, open_file, read_start
+from lungdet.scans.storage import archive_of, file_size, members, open_file, read_start
 
 DICOM_SUFFIXES = (".dcm", ".dicom", ".dic", ".ima")
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp")
@@ -35,7 +35,7 @@ FileKind = Literal[
     "no_scan",  # its name or its content shows that it is something else
     "scan",  # its name or its size suggests a scan, which cannot be read as it is
     "blank",  # empty or zeroed
-    "locked",  # it may not be read
+    "locked",  # by permissions or a password
     "unknown",  # small and binary
 ]
 
@@ -51,7 +51,8 @@ def classify(path: Path) -> FileKind:
     try:
         start, size = read_start(path, 512), file_size(path)
     except LungdetError as error:
-        return "locked" if is_file(path) or isinstance(error.__cause__, PermissionError) else "scan"  # a dead link
+        is_locked = isinstance(error.__cause__, PermissionError) or archive_of(path) not in (None, path)
+        return "locked" if is_locked else "scan"  # a dead link or a pipe
     name = path.name.lower()
     if name.endswith(".mrb"):
         return "scan" if _bundle_holds_volume(path) else "no_scan"

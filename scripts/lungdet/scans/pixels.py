@@ -72,7 +72,7 @@ def unsupported_syntax(path: Path, syntax: str) -> LungdetError:
 def _decode(path: Path, dataset: "Dataset", syntax: str, shape: tuple[int, int, int]) -> np.ndarray:
     if syntax == GE_PRIVATE_SYNTAX:
         dataset.PixelData = np.frombuffer(dataset.PixelData, f"u{dataset.BitsAllocated // 8}").byteswap().tobytes()
-        dataset.file_meta.TransferSyntaxUID = _IMPLICIT_SYNTAX
+        dataset.file_meta["TransferSyntaxUID"].value = _IMPLICIT_SYNTAX
     expected = math.prod(shape) * dataset.BitsAllocated // 8
     found = len(dataset.get("PixelData") or b"")
     if syntax != _RLE_SYNTAX and found - expected >= max(2, expected // max(shape)):  # pydicom would drop the rest
