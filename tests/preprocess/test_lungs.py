@@ -1,6 +1,7 @@
 import numpy as np
 
-from lungdet.geometry import to_voxels
+from benchmarks.spoilt_scans import Z, adult_chest, affine, lung_mask
+from lungdet.geometry import to_voxels, transform_points
 from lungdet.labels.study import load_study
 from lungdet.preprocess.lungs import crop_to_lungs, lung_points
 from lungdet.preprocess.resampling import covering_grid
@@ -41,3 +42,14 @@ def test_gas_below_the_lungs_is_not_searched_and_gas_beside_them_is_not_pasted_i
     scan = Scan(hu, np.diag([3.0, 3, 3, 1]))
     assert lung_points(scan)[:, 2].min() > 60
     assert lung_points(scan)[:, 0].max() > 120 > lung_points(scan, least_share=0.2)[:, 0].max()
+
+
+def test_the_crop_holds_emphysema_that_is_open_to_the_edge_of_the_scan():
+    upper = lung_mask() & (adult_chest() < -500) & (Z > 0)
+    hu = np.where(upper, -965, adult_chest()).astype(np.int16)
+    kept = np.s_[:, 70:]  # the front is outside the field of view
+    scan = Scan(hu[kept], affine())
+    crop = crop_to_lungs(scan, covering_grid(scan, (2, 2, 2)), (8, 8, 8))
+    voxels = crop.to_indices(transform_points(np.argwhere(lung_mask()[kept]), affine()))
+    assert (voxels > -1).all()
+    assert (voxels < crop.shape).all()
