@@ -2,7 +2,8 @@
 
     python -m benchmarks.drill
 
-Every cell is what was seen to happen. The command fails if lungdet's is not what the fault should lead to.
+It ends with the tables of `benchmarks.drill_accidents`. Every cell is what was seen to happen. The command fails if
+lungdet's is not what the fault should lead to.
 """
 
 import json
@@ -21,7 +22,7 @@ import nibabel
 import numpy as np
 import torch
 
-from benchmarks import plain_loop
+from benchmarks import drill_accidents, plain_loop
 from benchmarks.sabotage import overlay, started
 from lungdet import cli
 from lungdet.scans.phantoms import write_phantoms
@@ -181,7 +182,8 @@ def after_training(ours, fault, keys, folder):
         outcome = "Finishes" if all(value.isfinite().all() for value in weights.values()) else "Ends with NaN weights"
     health = Path(keys["bundle_root"], "eval", "health.jsonl")
     kinds = [json.loads(line)["kind"] for line in health.read_text().splitlines()] if health.exists() else []
-    routine = ("stopped", "loss_scale_search", "nothing_learnt")  # runs this short learn nothing, fault or no fault
+    # With or without a fault, runs this short learn nothing, and phantoms this small are crops.
+    routine = ("stopped", "loss_scale_search", "nothing_learnt", "crop")
     kinds = [kind for kind in dict.fromkeys(kinds) if kind not in routine]
     return outcome + (f"; logs `{'`, `'.join(kinds)}`" if kinds else "")
 
@@ -195,7 +197,8 @@ def after_evaluation(ours, folder, entry, suffix, value, precision):
         torch.save(state, folder / "spoilt.pt")
         keys = {"weights": str(folder / "spoilt.pt"), "input": entry["image"], "output_dir": str(folder / "out")}
         started(quietly, "detect", keys | {"precision": precision}).join()
-        event = json.loads((folder / "out" / "health.jsonl").read_text().splitlines()[0])
+        events = map(json.loads, (folder / "out" / "health.jsonl").read_text().splitlines())
+        event = next((event for event in events if event["kind"] != "crop"), {"status": "ok", "kind": "nothing"})
         return f"Marks the scan `{event['status']}`; logs `{event['kind']}`"
     if "bbox" in suffix:  # an untrained network has no candidates whose boxes could be wrong
         detector.box_selector.score_thresh = 0.0
@@ -241,6 +244,7 @@ def main():
                 after_evaluation, folder=root, entry=clean[0], suffix=suffix, value=value, precision=precision
             )
             row(title, "Marks the scan `degenerate", outcome)
+    wrong += drill_accidents.print_tables()
     if wrong:
         sys.exit(f"lungdet did not do as it should: {', '.join(wrong)}")
 

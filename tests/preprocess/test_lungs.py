@@ -47,7 +47,7 @@ def test_gas_below_the_lungs_is_not_searched_and_gas_beside_them_is_not_pasted_i
 def test_the_crop_holds_emphysema_that_is_open_to_the_edge_of_the_scan():
     upper = lung_mask() & (adult_chest() < -500) & (Z > 0)
     hu = np.where(upper, -965, adult_chest()).astype(np.int16)
-    kept = np.s_[:, 70:]  # the front is outside the field of view
+    kept = np.s_[:, 80:]  # the front is outside the field of view
     scan = Scan(hu[kept], affine())
     crop = crop_to_lungs(scan, covering_grid(scan, (2, 2, 2)), (8, 8, 8))
     voxels = crop.to_indices(transform_points(np.argwhere(lung_mask()[kept]), affine()))
