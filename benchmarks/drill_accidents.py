@@ -1,6 +1,6 @@
 """The fault drill's second part: ordinary accidents with scans, files and weights, given to the lungdet command.
 
-    python -m benchmarks.drill_accidents [scans] [files] [limits] [weights] [work]
+    python -m benchmarks.drill_accidents [scans] [files] [limits] [weights] [work] [statistics]
 
 Every cell is what was seen to happen. The command fails if that is not what the accident should lead to.
 """
@@ -208,12 +208,33 @@ def work(folder):
     yield "A raw file changes before `detect --resume`", "Reads", outcome
 
 
+def statistics(folder):
+    names = [f"scan{n}" for n in range(7)]
+    (folder / "scans.txt").write_text("\n".join(names))
+    for file, last, value, count in (
+        ("truth", "diameter_mm", 10, 7),
+        ("a", "probability", 1, 7),
+        ("b", "probability", 1, 3),
+    ):
+        rows = "".join(f"{name},0,0,0,{value}\n" for name in names[:count])
+        (folder / f"{file}.csv").write_text(f"seriesuid,coordX,coordY,coordZ,{last}\n{rows}")
+    given = {"annotations": "truth.csv", "predictions": "a.csv", "compare": "b.csv", "scans": "scans.txt"}
+    lungdet("score", folder, **{key: folder / name for key, name in given.items()})
+    difference = json.loads((folder / "eval" / "metrics.json").read_text())["comparison"]["difference"]
+    yield (
+        "Equal predictions, for 7 scans and for 3 of them",
+        "Reports a difference of 0$",
+        f"Reports a difference of {difference:g}",
+    )
+
+
 SECTIONS = {
     scans: "Accident to a chest",
     files: "File in a cohort",
     limits: "Input, under caps of 2 GB and 60 CPU seconds",
     weights: "Weights file",
     work: "Earlier work",
+    statistics: "Comparison",
 }
 
 

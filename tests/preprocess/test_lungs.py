@@ -1,6 +1,6 @@
 import numpy as np
 
-from benchmarks.spoilt_scans import Z, adult_chest, affine, lung_mask
+from benchmarks.spoilt_scans import X, Z, adult_chest, affine, lung_mask
 from lungdet.geometry import to_voxels, transform_points
 from lungdet.labels.study import load_study
 from lungdet.preprocess.lungs import crop_to_lungs, lung_points
@@ -9,7 +9,7 @@ from lungdet.preprocess.volume import to_volume
 from lungdet.records import Scan
 from lungdet.scans.discovery import find_scans
 from lungdet.scans.phantoms import phantom
-from lungdet.scans.reading import read_scan
+from lungdet.scans.reading import checked_scan, read_scan
 
 
 def test_no_real_nodule_is_lost_to_the_crop(real_data, real_dicom):
@@ -47,9 +47,16 @@ def test_gas_below_the_lungs_is_not_searched_and_gas_beside_them_is_not_pasted_i
 def test_the_crop_holds_emphysema_that_is_open_to_the_edge_of_the_scan():
     upper = lung_mask() & (adult_chest() < -500) & (Z > 0)
     hu = np.where(upper, -965, adult_chest()).astype(np.int16)
-    kept = np.s_[:, 80:]  # the front is outside the field of view
+    kept = np.s_[:, 80:148]  # the front and the table are outside the field of view
     scan = Scan(hu[kept], affine())
     crop = crop_to_lungs(scan, covering_grid(scan, (2, 2, 2)), (8, 8, 8))
     voxels = crop.to_indices(transform_points(np.argwhere(lung_mask()[kept]), affine()))
     assert (voxels > -1).all()
     assert (voxels < crop.shape).all()
+
+
+def test_the_whole_volume_is_searched_if_one_lung_is_airless():
+    hu = np.where(lung_mask() & (X > 0), 20, adult_chest())
+    volume = to_volume(checked_scan(hu, affine(), "a"), (3, 3, 2.5), (-1024, 400), (8, 8, 8), crop=True)
+    assert volume.image.shape[1:] == (84, 120)
+    assert volume.note == "whole volume, as the lungs may not all be visible"

@@ -1,4 +1,4 @@
-"""A scan as the network takes it."""
+"""The network's input: a scan that is resampled, cropped to the lungs and scaled."""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ class Volume:
 
 
 def scaled(hu: Tensor, window_hu: Sequence[float]) -> Tensor:
-    """To 0..1, in place."""
+    """Scale the window to 0..1 and clip, in place."""
     low, high = window_hu
     return hu.sub_(low).div_(high - low).clamp_(0, 1)
 
@@ -34,9 +34,13 @@ def to_volume(
 ) -> Volume:
     grid, note = covering_grid(scan, spacing_mm), "whole volume"
     if crop:
-        lungs = crop_to_lungs(scan, grid, multiple)
-        if lungs is None:
-            note += ", as no pair of lungs was found"
+        # The lungs' box is no guide where a lung is airless, or where the scan is not what it should be.
+        doubted = any(event.kind == "one_lung" or event.status == "degenerate" for event in scan.events)
+        lungs = None if doubted else crop_to_lungs(scan, grid, multiple)
+        if doubted:
+            note += ", as the lungs may not all be visible"
+        elif lungs is None:
+            note += ", as no pair of lungs was found that is large enough to crop to"
         elif (share := math.prod(lungs.shape) / math.prod(grid.shape)) > _WORTH_CROPPING:
             note += ", as it is already cropped"
         else:
