@@ -123,8 +123,8 @@ def test_an_roi_is_read_in_its_own_frame(tmp_path, change, expected):
     np.testing.assert_allclose(read_markups(write_markups(tmp_path / "a.mrk.json", ROI | change)).boxes, [expected])
 
 
-@pytest.mark.parametrize(("markup", "cause"), [({"type": "Line"}, "Line markup"), ({"type": "ROI"}, "center")])
-def test_a_markup_that_is_no_box_is_refused(tmp_path, markup, cause):
+@pytest.mark.parametrize(("markup", "cause"), [({"type": "Plane"}, "Plane markup"), ({"type": "ROI"}, "center")])
+def test_a_markup_that_marks_no_nodule_is_refused(tmp_path, markup, cause):
     with pytest.raises(LungdetError, match=cause):
         read_markups(write_markups(tmp_path / "a.mrk.json", ROI, markup))
 
@@ -155,7 +155,7 @@ def test_touching_nodules_of_different_values_stay_apart_and_ct_is_no_mask(tmp_p
 def test_a_folder_of_markups_and_masks_labels_the_scans_they_are_named_after(scans, folder):
     labels = scans / folder
     write_markups(labels / "first" / "R.mrk.json", ROI)
-    write_markups(labels / "first" / "R_1.mrk.json", ROI)
+    write_markups(labels / "first" / "R_1.mrk.json", ROI | {"center": [6, 2, 3]})
     write_markups(labels / "1.2.4.mrk.json", ROI)
     write_volume(labels / "c.seg.nrrd", two_nodules())
     study = load_study(dataset_dir=scans, annotations=labels)

@@ -1,12 +1,19 @@
 import json
 import logging
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from lungdet.errors import LungdetError
-from lungdet.labels.checks import box_problems, empty_box_problems, overlap_problems, require_labels_fit
+from lungdet.labels.checks import (
+    box_problems,
+    coinciding_box_problems,
+    empty_box_problems,
+    overlap_problems,
+    require_labels_fit,
+)
 from lungdet.labels.study import load_study
 from lungdet.records import Case, Findings, Scan, Source
 from lungdet.tasks.check import check
@@ -64,9 +71,9 @@ def test_a_patient_or_a_scan_on_both_sides_is_a_warning():
 
 @pytest.mark.parametrize(
     ("box", "misfits", "of", "stops"),
-    [(FAR, 0, 0, False), (FAR, 5, 10, False), (FAR, 6, 10, True), (MIRRORED, 1, 10, False), (MIRRORED, 3, 10, True)],
+    [(FAR, 0, 0, False), (FAR, 5, 10, False), (FAR, 6, 10, True), (MIRRORED, 1, 10, True), (MIRRORED, 3, 10, True)],
 )
-def test_training_stops_for_a_wrong_convention_and_not_for_slips(box, misfits, of, stops):
+def test_training_stops_for_a_wrong_convention_and_not_for_single_mistakes(box, misfits, of, stops):
     events = [event for n in range(misfits) for event in box_problems(case(str(n), box, box), SHAPE, AFFINE)]
     if stops:
         with pytest.raises(LungdetError, match=f"{misfits} of {of} scans"):
@@ -102,3 +109,19 @@ def test_the_check_passes_sound_labels_on_thick_slices_with_a_warning(tmp_path, 
     write_series(tmp_path / "a", ct_slices(SliceThickness=5))
     run_check(tmp_path, [{"image": "a", "box": [GOOD]}], [])
     assert [record.levelno for record in caplog.records if "thick" in record.message] == [logging.WARNING]
+
+
+@pytest.mark.parametrize(("scans", "stops"), [(1, False), (2, True)])
+def test_boxes_in_air_stop_training_if_ras_cures_several_scans(scans, stops):
+    affine = np.eye(4)
+    affine[:3, 3] = (-10, -8, 0)
+    events = [
+        e for n in range(scans) for e in empty_box_problems(case(str(n), [-6, -4, 8, 2, 2, 2]), Scan(chest(), affine))
+    ]
+    with pytest.raises(LungdetError, match="--coordinates ras") if stops else nullcontext():
+        require_labels_fit(10, events)
+
+
+def test_boxes_of_a_data_list_that_coincide_give_a_warning():
+    assert kinds(coinciding_box_problems(case("a", GOOD, GOOD, FAR))) == [("boxes_coincide", "ok")]
+    assert coinciding_box_problems(case("a", GOOD, FAR)) == []

@@ -49,7 +49,7 @@ def test_a_file_as_a_spreadsheet_saves_it_reads_as_the_clean_one(tmp_path, conte
         (CLEAN.replace(".", ","), "line 2: 5 cells under 3 headings"),
         (CLEAN.replace("1.234", "NaN"), "line 3: coordX is 'NaN'"),
         (CLEAN.replace("1.234", "#DIV/0!"), "line 3: coordX is '#DIV/0!'"),
-        (CLEAN.replace("007", "Total"), "line 3: 'Total' looks like a row of sums"),
+        (CLEAN + "Total,-11.27,0.251\n", "line 4: 'Total' is a row of sums"),
         (CLEAN.replace("007", ""), "line 3: seriesuid is empty"),
         (CLEAN.replace(",1e-3", ""), "line 3: probability is empty"),
         (CLEAN.replace("Zoë", '"Zoë'), "line 2: a quotation mark"),
@@ -57,7 +57,7 @@ def test_a_file_as_a_spreadsheet_saves_it_reads_as_the_clean_one(tmp_path, conte
         (CLEAN.replace("coordX", "left"), "no column coordX"),
         (CLEAN.partition("\n")[2], "no header row"),
         ("\n", "is empty"),
-        (b"PK\x03\x04", "Save it as CSV"),
+        (b"PK\x03\x04", "damaged workbook"),
     ],
 )
 def test_what_is_ambiguous_or_wrong_is_named_with_its_line(tmp_path, content, message):

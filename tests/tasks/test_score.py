@@ -1,12 +1,15 @@
 import json
 
+import openpyxl
 import pytest
 
 from lungdet.errors import LungdetError
+from lungdet.output.predictions import read_predictions
 from lungdet.output.results import write_results
 from lungdet.records import Event, Result
 from lungdet.scoring.evaluation import evaluate
 from lungdet.tasks.score import score
+from tests.labels.writing import roi, write_markups
 from tests.scoring.cohorts import case, random_cohort, result
 
 MARKS = "seriesuid,coordX,coordY,coordZ,probability\n"
@@ -110,3 +113,58 @@ def test_an_input_is_never_overwritten(run, tmp_path):
     write_results(tmp_path / "out", [result("a", (0, 0.9))], "metrics.json")
     with pytest.raises(LungdetError, match="overwrite"):
         run(predictions=tmp_path / "out" / "metrics.json", cases=[case("a")])
+
+
+SEVEN = NODULES + "".join(f"s{k},0,0,0,10\n" for k in range(7))
+
+
+@pytest.mark.parametrize(("name", "counts"), [("detections.json", (3, 7)), ("bare", (7, 3))])
+def test_two_sets_are_compared_only_on_the_scans_that_both_have(run, tmp_path, name, counts):
+    given = {}
+    for key, count in zip(("predictions", "compare"), counts, strict=True):
+        write_results(tmp_path / key, [result(f"s{k}", (0, 0.9)) for k in range(count)])
+        rows = "".join(f"s{k},0,0,0,0.9\n" for k in range(count))
+        given[key] = MARKS + rows if name == "bare" else tmp_path / key / name
+    comparison = run(**given, annotations=SEVEN)["comparison"]
+    assert (comparison["scans"], comparison["difference"], comparison["difference_ci"]) == (3, 0, [0, 0])
+
+
+def test_with_a_list_of_scans_a_csv_without_a_row_has_missed_that_scan(run):
+    both = MARKS + "s0,0,0,0,0.9\ns1,0,0,0,0.9\n"
+    m = run(predictions=both, compare=MARKS + "s0,0,0,0,0.9\n", annotations=SEVEN, scans="s0\ns1")
+    assert (m["comparison"]["scans"], m["comparison"]["difference"]) == (2, 0.5)
+    assert "--compare has no row for 1 scan" in " ".join(m["warnings"])
+
+
+@pytest.mark.parametrize(("predicted", "annotated"), [("1", "LNDb-0001"), ("LNDb-0001", "1")])
+def test_a_scan_may_be_named_by_its_number(run, predicted, annotated):
+    m = run(predictions=MARKS + f"{predicted},0,0,0,0.9\n", annotations=NODULES + f"{annotated},0,0,0,10\n")
+    assert (m["scans"], m["cpm"]) == (1, 1)
+
+
+def test_label_files_are_scored_without_their_scans(run, tmp_path):
+    for name in ("a_rad1", "a_rad2", "b/R"):
+        write_markups(tmp_path / "labels" / f"{name}.mrk.json", roi((0, 0, 0)))
+    m = run(predictions=MARKS + "a,0,0,0,0.9\n", annotations=tmp_path / "labels")
+    assert (m["scans"], m["nodules"], m["found"]) == (2, 2, 1)
+    (tmp_path / "labels" / "c.json").write_text("{")
+    with pytest.raises(LungdetError, match=r"c\.json"):
+        run(predictions=MARKS + "a,0,0,0,0.9\n", annotations=tmp_path / "labels")
+
+
+def test_every_table_may_be_a_workbook(run, tmp_path):
+    texts = {"predictions": MARKS + "a,0,0,0,0.9", "annotations": NODULES + "a,0,0,0,10", "scans": "a\nb"}
+    for key, text in texts.items():
+        book = openpyxl.Workbook()
+        for line in text.splitlines():
+            book.active.append(line.split(","))
+        book.save(tmp_path / f"{key}.xlsx")
+    m = run(**{key: tmp_path / f"{key}.xlsx" for key in texts})
+    assert (m["scans"], m["cpm"]) == (2, 1)
+
+
+@pytest.mark.parametrize("name", ["detections.json", "detections.csv"])
+def test_a_scans_warnings_are_read_back_once(tmp_path, name):
+    write_results(tmp_path, [Result(result("a").source, result("a", (0, 0.9)).findings, (Event("crop", "A crop."),))])
+    (back,) = read_predictions(tmp_path / name).results
+    assert (back.status, back.warnings) == ("ok", ["A crop."])

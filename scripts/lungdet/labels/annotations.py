@@ -1,110 +1,236 @@
-"""Labels from a spreadsheet with one row a nodule, LUNA16's annotations.csv among them."""
+"""Labels from a table with one row a nodule: LUNA16's, LUNA25's, LNDb's, Slicer's control points, or a user's own."""
 
+import logging
+import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from lungdet.errors import LungdetError
-from lungdet.labels.tables import Table, read_table
+from lungdet.geometry import from_corners
+from lungdet.labels import columns
+from lungdet.labels.common import (
+    ASSUMED_DIAMETER_MM,
+    Annotation,
+    Content,
+    LabelOptions,
+    Labels,
+    Role,
+    diameter_of,
+    findings_of,
+    from_ras,
+    from_voxels,
+    listed,
+    require_scan,
+)
+from lungdet.labels.dicom_files import place_pixels
+from lungdet.labels.tables import Table, plain, read_table
+from lungdet.labels.words import meaning
 from lungdet.records import Findings, Source
 from lungdet.scans.reading import open_scan
 from lungdet.scans.series import read_frames
 
-UNMEASURED_DIAMETER_MM = 10.0  # what LUNA16 means by a negative diameter
+logger = logging.getLogger(__name__)
 
-NAME_COLUMNS = ("seriesuid", "file", "folder", "patient")  # the first that is present names the scan
-WORLD_COLUMNS = ("coordX", "coordY", "coordZ")
-PIXEL_COLUMNS = ("column", "row", "slice")
-ALIASES = {
-    "seriesuid": ["SeriesInstanceUID", "series_id", "scan_id", "uid", "scan"],
-    "file": ["filename", "path", "file_path"],
-    "folder": ["directory"],
-    "patient": ["PatientID"],
-    "coordX": ["x", "x_mm", "coordX_mm"],
-    "coordY": ["y", "y_mm", "coordY_mm"],
-    "coordZ": ["z", "z_mm", "coordZ_mm"],
-    "column": ["col"],
-    "slice": ["slice_number", "slice_no", "InstanceNumber"],
-    "diameter_mm": ["diameter", "size_mm"],
+VERDICTS: dict[str, Role] = {
+    **dict.fromkeys(["accept", "accepted", "confirmed", "approved", "keep", "yes", "true", "1", "tp"], "nodule"),
+    **dict.fromkeys(["reject", "rejected", "deleted", "no", "false", "0", "fp", "falsepositive"], "rejected"),
+    **dict.fromkeys(["unsure", "uncertain", "maybe", "exclude", "excluded", "ignore"], "excluded"),
 }
-
-
-@dataclass(frozen=True, eq=False)
-class Rows:
-    """The rows of a spreadsheet that bear one name. A row with nothing but the name says that there is no nodule."""
-
-    where: str  # the file and lines
-    quotable: bool  # whether a message may repeat the name, if it matches no scan
-    patient: str
-    findings: Findings  # where `in_pixels`, the centres are column, row and slice number
-    in_pixels: bool
-
-    def placed_in(self, source: Source) -> Findings:
-        if not (self.in_pixels and len(self.findings)):
-            return self.findings
-        place = _place_in_series if source.files else _place_in_volume
-        boxes = np.hstack([place(self.findings.centres, source), self.findings.boxes[:, 3:]])
-        return Findings.of(boxes, self.findings.labels)
+_SIZE_HEADING = re.compile(r"diam|radius|volume|(?<!pixel)(?<!voxel)(?<!file)size")
 
 
 def read_annotations(path: Path) -> dict[str, Findings]:
-    """Rows in LUNA16's form by seriesuid, for which no scan is needed."""
-    table = read_table(path, ["seriesuid", *WORLD_COLUMNS, "diameter_mm"], optional=["label"], aliases=ALIASES)
-    return {name: rows.findings for name, rows in _group(table, "seriesuid", WORLD_COLUMNS).items()}
+    """A table's nodules by the name of their scan, one for each row."""
+    contents = {labels.name: labels.read(None) for labels in open_table(path, LabelOptions())}
+    return {name: findings_of([a for a in c.annotations if a.role == "nodule"]) for name, c in contents.items()}
 
 
-def read_rows(path: Path) -> dict[str, Rows]:
-    """Rows in any form, by the name that they give their scan."""
-    optional = [*NAME_COLUMNS, *WORLD_COLUMNS, *PIXEL_COLUMNS, "label"]
-    table = read_table(path, ["diameter_mm"], optional=optional, aliases=ALIASES)
-    name_column = next((column for column in NAME_COLUMNS if column in table), None)
-    place_columns = next((set_ for set_ in (WORLD_COLUMNS, PIXEL_COLUMNS) if all(c in table for c in set_)), None)
-    if name_column is None:
-        raise LungdetError(f"{path} has no column that names the scan. Add one of: {', '.join(NAME_COLUMNS)}.")
-    if place_columns is None:
+def open_table(path: Path, options: LabelOptions) -> list[Labels]:
+    """The rows, grouped by the name of their scan. A row with nothing but the name says that there is no nodule."""
+    table = read_table(
+        path, [], optional=columns.ALL, aliases=columns.ALIASES, text_columns=columns.TEXT, needs=columns.NEEDS
+    )
+    position = next((names for names in columns.POSITIONS if all(name in table for name in names)), None)
+    if position is None:
         raise LungdetError(
-            f"{path} does not say where the nodules are. It needs the columns coordX, coordY and coordZ "
-            "(LPS millimetres), or slice, row and column (pixels)."
+            f"{path} is a table, but does not say where the nodules are. It needs the columns coordX, coordY and "
+            "coordZ (LPS millimetres), or slice, row and column (pixels)."
         )
-    return _group(table, name_column, place_columns)
+    size = next((names for names in columns.SIZES if all(name in table for name in names)), ())
+    if not size and position != columns.CORNERS:
+        _require_nodules_without_size(table, options)
+    filled = [row for row in range(len(table)) if any(table.cells[name][row] for name in (*position, *size))]
+    annotations = dict(zip(filled, _annotations(table.take(filled), position, size, options), strict=True))
 
-
-def _group(table: Table, name_column: str, place_columns: Sequence[str]) -> dict[str, Rows]:
-    columns = [*place_columns, "diameter_mm"]
-    filled = np.array([any(cells) for cells in zip(*(table.cells[column] for column in columns), strict=True)], bool)
-    nodules = table.take(np.flatnonzero(filled).tolist())
-    boxes, labels = np.zeros((len(table), 6)), np.zeros(len(table))
-    boxes[filled, :3] = np.column_stack([nodules.numbers(column) for column in place_columns])
-    diameters = nodules.numbers("diameter_mm")
-    boxes[filled, 3:] = np.where(diameters < 0, UNMEASURED_DIAMETER_MM, diameters)[:, None]
-    if "label" in table:
-        labels[filled] = nodules.numbers("label")
-        if len(wrong := np.flatnonzero((labels < 0) | (labels >= 2**31) | (labels % 1 != 0))):
-            raise table.error(wrong[0], "label is not a class number. Count the classes from 0.")
+    name_column = next((name for name in columns.NAMES if name in table), None)
     by_name = defaultdict(list)
-    for row, name in enumerate(table.text(name_column)):
+    for row, name in enumerate(table.text(name_column) if name_column else [""] * len(table)):
         by_name[name].append(row)
-    everything = Findings.of(boxes, labels)
-    return {
-        name: Rows(
-            f"{table.path}, line {', '.join(str(table.lines[row]) for row in rows)}",
-            name_column in ("seriesuid", "file"),
-            table.cells["patient"][rows[0]] if "patient" in table else "",
-            everything[np.array(rows)[filled[rows]]],
-            place_columns == PIXEL_COLUMNS,
+    if name_column is None:
+        by_name.setdefault("", [])
+    return [
+        Labels(
+            path,
+            partial(_content, table, rows, annotations, position, options.coordinates),
+            f"{path}, line {listed([str(table.lines[row]) for row in rows])}" if name_column else "",
+            name,
+            quotable=name_column in ("seriesuid", "file"),
+            patient=table.cells["patient"][rows[0]] if "patient" in table and rows else "",
         )
         for name, rows in by_name.items()
-    }
+    ]
 
 
-def _place_in_volume(pixels: np.ndarray, source: Source) -> np.ndarray:
-    return open_scan(source).grid.to_world(pixels)
+def _require_nodules_without_size(table: Table, options: LabelOptions) -> None:
+    """A table without sizes may be one of detections or candidates, or have them under an unknown heading."""
+    if "probability" in table and "verdict" not in table:
+        raise LungdetError(
+            f"{table.path} has scores and no sizes, so it holds detections, not labels. Give it as --predictions, or "
+            "add a column verdict with accept, reject or unsure for each row."
+        )
+    if "class" in table and set(table.cells["class"]) <= {"0", "1"} and len(options.classes or ()) < 2:
+        raise LungdetError(
+            f"{table.path} looks like LUNA16's list of candidates, where class 0 is no nodule. Give annotations.csv, "
+            "or rename the column class to verdict."
+        )
+    unused = [name for names in columns.SIZES for name in names if name in table]
+    if unused := unused + [heading for heading in table.other_headings if _SIZE_HEADING.search(plain(heading))]:
+        raise LungdetError(
+            f"{table.path} has the column '{unused[0]}', but no size that can be read. Name it diameter_mm or "
+            "volume_mm3, give all of width, height and depth, or remove it."
+        )
 
 
-def _place_in_series(pixels: np.ndarray, source: Source) -> np.ndarray:
+def _annotations(table: Table, position: Sequence[str], size: Sequence[str], options: LabelOptions) -> list[Annotation]:
+    """One for each row, still in the table's own coordinates."""
+    values = np.column_stack([table.numbers(name) for name in position])
+    if position == columns.CORNERS:
+        boxes, measured = from_corners(values), np.ones(len(table), bool)
+    else:
+        sides = _sides(table, size)
+        measured = (sides >= 0).all(axis=1)  # not NaN either
+        boxes = np.hstack([values, np.where(measured[:, None], sides, ASSUMED_DIAMETER_MM)])
+    names, labels = _classes(table, position, options)
+    readers, votes = _readers(table)
+    return [
+        Annotation(box, bool(measured[row]), _role(table, row), names[row], labels[row], None, readers[row], votes[row])
+        for row, box in enumerate(boxes)
+    ]
+
+
+def _sides(table: Table, size: Sequence[str]) -> np.ndarray:
+    if not size:
+        return np.full((len(table), 3), np.nan)
+    values = np.column_stack([table.numbers_or_nan(name) for name in size]) * columns.SIZES[tuple(size)]
+    if size[0].startswith("volume"):
+        values = np.where(values > 0, diameter_of(values), np.nan)
+    return values if len(size) == 3 else np.repeat(values.mean(axis=1, keepdims=True), 3, axis=1)
+
+
+def _classes(
+    table: Table, position: Sequence[str], options: LabelOptions
+) -> tuple[list[tuple[str, ...]], list[int | None]]:
+    """Each row's names and class number."""
+    chosen = len(options.classes or ()) > 1 or options.structures
+    column = next((name for name in (("label", "class", "type") if chosen else ("label",)) if name in table), None)
+    if column == "label" and "AnnotationID" in table and not chosen:
+        logger.info("%s has LUNA25's form, where label is malignancy. --classes benign,malignant uses it.", table.path)
+        column = None
+    if column is None:
+        return [()] * len(table), [None] * len(table)
+    cells = table.cells[column]
+    if position in columns.SLICER:  # the points' names
+        return [(cell,) if cell else () for cell in cells], [None] * len(table)
+    if any(re.search(r"[^\W\d_eE]", cell) for cell in table.text(column)):
+        if not chosen and (unknown := [cell for cell in cells if meaning(cell) == "unknown"]):
+            raise table.error(
+                cells.index(unknown[0]),
+                f"{column} is '{unknown[0]}'. Say which of {listed(sorted(set(cells)))} are nodules with --structures, "
+                "or name them all with --classes.",
+            )
+        return [(cell,) for cell in cells], [None] * len(table)
+    numbers = table.numbers(column)
+    if len(wrong := np.flatnonzero((numbers < 0) | (numbers >= 2**31) | (numbers % 1 != 0))):
+        raise table.error(wrong[0], f"{column} is not a class number. Count the classes from 0.")
+    return [(str(int(number)),) for number in numbers], [int(number) for number in numbers]
+
+
+def _readers(table: Table) -> tuple[list[str], list[int]]:
+    """A row may be one reader's, or the consensus of several: LNDb then lists them as "1,2"."""
+    cells = table.cells.get("reader", [""] * len(table))
+    if "agreement" in table:
+        return [""] * len(table), np.nan_to_num(table.numbers_or_nan("agreement"), nan=1).astype(int).tolist()
+    votes = [len(re.findall(r"\d+", cell)) if re.fullmatch(r"\d+([,;] ?\d+)+", cell) else 1 for cell in cells]
+    return ([""] * len(table) if max(votes, default=1) > 1 else [cell.casefold() for cell in cells]), votes
+
+
+def _role(table: Table, row: int) -> Role:
+    def cell(column: str) -> str:
+        return plain(table.cells[column][row].removesuffix(".0")) if column in table else ""
+
+    if cell("verdict"):
+        if cell("verdict") not in VERDICTS:
+            raise table.error(row, f"the verdict is '{table.cells['verdict'][row]}'. Write accept, reject or unsure.")
+        return VERDICTS[cell("verdict")]
+    if not cell("status").isdigit() and cell("status") in VERDICTS:
+        return VERDICTS[cell("status")]
+    if cell("defined") in ("0", "false") or cell("rejected") in ("1", "true", "yes", "x", "rejected"):
+        return "rejected"
+    if cell("visible") in ("0", "false"):
+        return "hidden"
+    # Outside LNDb's tables, which have a FindingID, a column called Nodule may number the nodules from 0.
+    flag = cell("is_nodule") or (cell("Nodule") if "FindingID" in table or not cell("Nodule").isdigit() else "")
+    return "excluded" if flag in ("0", "false", "no") else "nodule"
+
+
+def _content(
+    table: Table,
+    rows: Sequence[int],
+    by_row: dict[int, Annotation],
+    position: tuple[str, ...],
+    coordinates: str | None,
+    source: Source | None,
+) -> Content:
+    _require_reviewed(table, rows)
+    annotations = [by_row[row] for row in rows if row in by_row]
+    boxes = np.array([annotation.box for annotation in annotations]).reshape(-1, 6)
+    convention = columns.POSITIONS[position] or coordinates or "lps"
+    if convention == "ras":
+        boxes = from_ras(boxes)
+    elif convention != "lps" and annotations:
+        scan = require_scan(source, table.path)
+        if position == columns.PIXELS and scan.files:
+            boxes[:, :3] = _place_by_instance_number(boxes[:, :3], scan)
+        elif position == columns.CORNERS:
+            boxes = from_voxels(boxes, open_scan(scan).grid)
+        else:
+            boxes[:, :3] = open_scan(scan).grid.to_world(boxes[:, :3])
+    one_reader_a_row = "reader" in table and all(annotation.reader for annotation in annotations)
+    return Content(
+        [replace(annotation, box=box) for annotation, box in zip(annotations, boxes, strict=True)],
+        "notes" if position in columns.SLICER else "values",
+        readers=len({table.cells["reader"][row].casefold() for row in rows} - {""}) if one_reader_a_row else 0,
+        used_coordinates=convention == coordinates,
+    )
+
+
+def _require_reviewed(table: Table, rows: Sequence[int]) -> None:
+    """A table of detections serves as labels only where someone has judged them."""
+    if "verdict" not in table or "probability" not in table:
+        return
+    for row in rows:
+        if "status" in table and (status := table.cells["status"][row].lower()) in ("degenerate", "failed"):
+            raise table.error(row, f"the scan's status is {status}, so nodules may be missing. Remove the scan.")
+        if table.cells["probability"][row] and not table.cells["verdict"][row]:
+            raise table.error(row, "the finding has no verdict. Write accept, reject or unsure.")
+
+
+def _place_by_instance_number(pixels: np.ndarray, source: Source) -> np.ndarray:
     frames = read_frames(source)
     points = []
     for column, row, number in pixels:
@@ -112,10 +238,8 @@ def _place_in_series(pixels: np.ndarray, source: Source) -> np.ndarray:
         if len(named) != 1:
             raise LungdetError(
                 f"{len(named)} slices of {source.path} have the Instance Number {number:g}. "
-                "Correct the row, or give its place in millimetres."
+                "Correct the row, or give its position in millimetres."
             )
         (frame,) = named.values()
-        points.append(
-            frame.position + np.multiply((column, row), frame.spacing) @ np.reshape(frame.orientation, (2, 3))
-        )
+        points.append(place_pixels(np.array([[column, row]]), frame)[0])
     return np.array(points)

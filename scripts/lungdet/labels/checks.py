@@ -1,17 +1,19 @@
-"""Whether labels fit their scans, and a split its purpose. Nothing here reads a file."""
+"""Checks that labels fit their scans and classes, and that no patient is on both sides. Nothing here reads a file."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from lungdet.errors import LungdetError
 from lungdet.geometry import from_corners, grid_corners
-from lungdet.labels.common import Unlabelled, from_ras, from_voxels, problem
-from lungdet.records import Case, Event, Scan
+from lungdet.labels.common import MOST_ANNOTATIONS, Annotation, Unlabelled, from_ras, from_voxels, listed, problem
+from lungdet.labels.consensus import merge
+from lungdet.records import Case, Event, Scan, Source
 from lungdet.scans.grid import Grid
 
 SIZE_MM = (0.1, 250.0)  # of a box's sides
+MISFITS = ("box_outside", "box_without_size")
 EMPTY_BELOW_HU = -800  # even ground glass has a voxel denser than this
 
 
@@ -56,40 +58,82 @@ def empty_box_problems(case: Case, scan: Scan) -> list[Event]:
 
     rows = [row for row in np.flatnonzero(_sized(boxes) & _inside(boxes, grid)).tolist() if is_empty(boxes[row])]
     fits_as = [] if not rows or any(map(is_empty, from_ras(boxes[rows]))) else ['"coordinates": "ras"']
-    return [
-        problem("box_in_air", case.source, f"{_name(boxes, row)} holds only air. {_remedy(fits_as)}", box=row + 1)
-        for row in rows
-    ]
+    messages = {row: f"{_name(boxes, row)} holds only air. {_remedy(fits_as)}" for row in rows}
+    return [problem("box_in_air", case.source, text, box=row + 1, fits_as=fits_as) for row, text in messages.items()]
+
+
+def coinciding_box_problems(case: Case) -> list[Event]:
+    """A warning if boxes that a data list gives seem to be one nodule. Those from label files are merged instead."""
+    boxes = [Annotation(box, label=label) for box, label in zip(case.nodules.boxes, case.nodules.labels, strict=True)]
+    if len(boxes) > MOST_ANNOTATIONS or not (count := merge([boxes]).merged):
+        return []
+    message = f"{count} of its boxes coincide with another, and each counts as a nodule. Give one box for each nodule."
+    return [problem("boxes_coincide", case.source, message, "ok")]
+
+
+def class_problems(cases: Sequence[Case], classes: Sequence[str] | None) -> list[Event]:
+    """A warning for classes without a box, and one for labels without a class."""
+    used = {label for case in cases for label in case.nodules.labels.tolist()}
+    events = []
+    if cases and (empty := [name for number, name in enumerate(classes or ()) if number not in used]):
+        message = (
+            f"The class(es) {listed(empty)} have no box, so they cannot be learned or scored. Mask values count the "
+            "classes from 1, and a label column from 0; markups and segments are matched by name."
+        )
+        events.append(Event("empty_class", message, details={"classes": empty}))
+    if unnamed := sorted(label for label in used if label >= len(classes or ["nodule"])):
+        message = (
+            f"The label(s) {listed([*map(str, unnamed)])} have no class. Name every class, from 0, with --classes a,b, "
+            "or choose the labels that are nodules with --structures."
+        )
+        events.append(Event("unknown_class", message, details={"labels": unnamed}))
+    return events
 
 
 def overlap_problems(training: Sequence[Case], validation: Sequence[Case]) -> list[Event]:
     """A warning for each validation scan whose patient is trained on."""
-    trained = defaultdict(list)
-    for case in training:
-        for key in (case.source.group, case.source.scan_id):
-            trained[key].append(case.source.scan_id)
+    trained = {key: case.source.scan_id for case in reversed(training) for key in _keys(case.source)}
     events = []
     for source in (case.source for case in validation):
-        if others := trained.get(source.scan_id) or trained.get(source.group):
+        if other := next((trained[key] for key in _keys(source) if key in trained), None):
             message = (
-                f"this validation scan's patient is in training too ({others[0]}), which flatters every score. "
+                f"this validation scan's patient is in training too ({other}), which makes every score too high. "
                 "Keep each patient on one side."
             )
-            events.append(problem("patient_overlap", source, message, "ok", training_scan_id=others[0]))
+            events.append(problem("patient_overlap", source, message, "ok", training_scan_id=other))
     return events
 
 
 def require_labels_fit(cases_with_boxes: int, misfits: Sequence[Event]) -> None:
-    """Raise where the events of `box_problems` point to a wrong convention rather than to a few slips."""
-    by_scan = {event.details["scan_id"]: event for event in misfits if "fits_as" in event.details}
-    votes = Counter(name for event in by_scan.values() for name in event.details["fits_as"])
-    agreed = [name for name, count in votes.items() if count == len(by_scan)]
-    # Under a wrong convention many boxes still fall inside their scans, so a shared cure counts for more.
-    if len(by_scan) > cases_with_boxes / 2 or (agreed and len(by_scan) > max(2, cases_with_boxes / 10)):
-        raise LungdetError(
-            f"The labels do not fit the scans: {len(by_scan)} of {cases_with_boxes} scans with boxes have one that "
-            f"is outside or without size. {_remedy(agreed)} `lungdet check` lists them all and draws them."
-        )
+    """Raise where the events of `box_problems` and `empty_box_problems` are more than a few single mistakes."""
+    require_right_convention(cases_with_boxes, misfits)
+    scans = {event.details["scan_id"] for event in misfits if event.kind in MISFITS}
+    if len(scans) > cases_with_boxes / 2:
+        raise _misfit_error(len(scans), cases_with_boxes, [])
+
+
+def require_right_convention(cases_with_boxes: int, misfits: Sequence[Event]) -> None:
+    """Raise if another convention cures the misfits. Under a wrong one, most boxes still fall inside their scans."""
+    outside = {e.details["scan_id"]: e.details["fits_as"] for e in misfits if e.kind in MISFITS}
+    in_air = {e.details["scan_id"]: e.details["fits_as"] for e in misfits if e.kind == "box_in_air"}
+    # A mirrored box often lands on tissue by chance, so boxes in air are evidence only in several scans.
+    for cures, least in ((outside, 1), (in_air, max(2, cases_with_boxes / 10))):
+        votes = Counter(name for names in cures.values() for name in names)
+        # A few true mistakes must not hide a cure for all the rest.
+        enough = max(least, min(len(cures), max(3, 0.75 * len(cures))))
+        if agreed := [name for name, count in votes.items() if count >= enough]:
+            raise _misfit_error(len(cures), cases_with_boxes, agreed)
+
+
+def _misfit_error(count: int, cases_with_boxes: int, fits_as: Sequence[str]) -> LungdetError:
+    return LungdetError(
+        f"The labels do not fit the scans: {count} of {cases_with_boxes} scans with boxes have one that is outside, "
+        f"in air or without size. {_remedy(fits_as)} `lungdet check` lists them all and draws them."
+    )
+
+
+def _keys(source: Source) -> list[str]:
+    return [source.scan_id, *sorted(source.identities)]
 
 
 def _sized(boxes: np.ndarray) -> np.ndarray:
@@ -115,4 +159,10 @@ def _remedy(fits_as: Sequence[str]) -> str:
         return "A box is its centre and size in LPS millimetres: correct it, or remove it."
     words = {'"ras"': "RAS", '"voxel"': "voxels", '"corners"': "corners"}
     readings = (f"{' and '.join(word for key, word in words.items() if key in name)} ({name})" for name in fits_as)
-    return f"The boxes would fit if read as {' or as '.join(readings)}: declare that in the data list, or convert them."
+    flag = next(
+        (f"give --coordinates {name}" for name in ("ras", "voxel") if f'"coordinates": "{name}"' in fits_as), ""
+    )
+    return (
+        f"The boxes would fit if read as {' or as '.join(readings)}. If that is their convention, "
+        f"{flag}{' or ' * bool(flag)}declare it in the data list; if not, correct them."
+    )

@@ -1,17 +1,91 @@
-"""What all forms of labels share: the ways to LPS millimetres, and the mark of a scan whose labels are unknown."""
+"""What all label formats share: the records that they give, the user's options, and the ways to LPS millimetres."""
 
-import json
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lungdet.errors import LungdetError
-from lungdet.geometry import transform_sizes
-from lungdet.labels.tables import read_text
+from lungdet.geometry import RAS_TO_LPS, transform_boxes, transform_sizes
+from lungdet.labels.text import read_json as read_json
 from lungdet.records import Case, Event, Findings, Source, Status
 from lungdet.scans.grid import Grid
+
+ASSUMED_DIAMETER_MM = 10.0  # of a nodule without a size; LUNA16 uses the same
+MOST_ANNOTATIONS = 5000  # in one scan
+
+# "excluded" is neither nodule nor background, and so is "hidden" (in Slicer). "rejected" is background.
+Role = Literal["nodule", "excluded", "hidden", "rejected"]
+
+
+@dataclass(frozen=True)
+class LabelOptions:
+    """The keys that say how labels are read. None means that the key was not given."""
+
+    min_readers: int | None = None
+    structures: tuple[str, ...] | None = None
+    coordinates: str | None = None
+    classes: tuple[str, ...] | None = None
+    value_names: Mapping[int, str] = field(default_factory=dict)  # of mask values, from a dataset.json
+
+
+@dataclass(frozen=True, eq=False)
+class Annotation:
+    """One row, point, box or outline, as one reader gave it."""
+
+    box: np.ndarray  # centre and size in LPS mm
+    measured: bool = True  # if not, the size is the assumed one
+    role: Role = "nodule"
+    names: tuple[str, ...] = ()  # what `structures` and `classes` may call it; messages show the first
+    label: int | None = None  # a class number that the file states
+    value: int | None = None  # a mask's value: the first class is 1
+    reader: str = ""
+    votes: int = 1  # how many readers it stands for
+    nodule: str = ""  # where the file says which annotations are one nodule
+    layer: str = ""  # annotations of one layer of a mask are different nodules, however close they are
+
+
+@dataclass(frozen=True, eq=False)
+class Content:
+    """What one file says about one scan."""
+
+    annotations: Sequence[Annotation] = ()
+    # What its names are. "structures" must be chosen from; "segments" and "values" may be organs; "notes" are not.
+    naming: Literal["structures", "segments", "values", "notes"] = "notes"
+    names: Sequence[tuple[str, ...]] = ()  # of all its structures, the empty ones too
+    readers: int = 0  # how many read the scan, where the file says so
+    reader: str = ""  # who made the file, where its path says so
+    used_coordinates: bool = False  # whether the key `coordinates` applied to it
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """A label file, or the rows of a table that bear one name. Reading is put off until its scan is known."""
+
+    path: Path
+    read: Callable[[Source | None], Content]  # None where the scans are not at hand
+    where: str = ""  # for messages, if more than the path; never with a name that may be a PatientID
+    name: str = ""  # the scan's name in a table
+    quotable: bool = False  # whether a message may repeat that name, if it matches no scan
+    series: tuple[str, ...] = ()  # the SeriesInstanceUIDs that it refers to
+    patient: str = ""
+    # A "copy" gives way to the LIDC XML that it was made from, and a "companion" to any other labels of its scan.
+    rank: Literal["original", "ordinary", "copy", "companion"] = "ordinary"
+    error: str = ""  # why the file cannot be read, where that is known already
+
+    def __str__(self) -> str:
+        return self.where or str(self.path)
+
+    @classmethod
+    def unreadable(cls, path: Path, error: str, **fields: Any) -> "Labels":
+        def read(_: Source | None) -> Content:
+            raise LungdetError(error)
+
+        return cls(path, read, error=error, **fields)
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,13 +104,42 @@ def problem(kind: str, source: Source, message: str, status: Status = "failed", 
     return Event(kind, f"{source.scan_id}: {message}", status, {"scan_id": source.scan_id, **details})
 
 
+def require_scan(source: Source | None, path: Path) -> Source:
+    if source is None:
+        raise LungdetError(f"{path} gives positions in pixels, which need the scans. Give them with --dataset_dir.")
+    return source
+
+
+def listed(names: Sequence[str], most: int = 20, between: str = ", ") -> str:
+    return between.join(names[:most]) + (f"{between}and {len(names) - most} more" if len(names) > most else "")
+
+
+def findings_of(annotations: Sequence[Annotation]) -> Findings:
+    return Findings.of([a.box for a in annotations], [a.label or 0 for a in annotations])
+
+
 def joined(*parts: Findings) -> Findings:
     parts = (Findings.of(), *parts)
     return Findings.of(np.concatenate([p.boxes for p in parts]), np.concatenate([p.labels for p in parts]))
 
 
+def cube(centre: ArrayLike, side: float = ASSUMED_DIAMETER_MM) -> np.ndarray:
+    return np.append(centre, [side] * 3)
+
+
+def diameter_of(volume: Any) -> Any:
+    """Of the ball that has this volume."""
+    return np.cbrt(6 * volume / math.pi)
+
+
+def box_around(points: np.ndarray, margin: ArrayLike = 0.0) -> np.ndarray:
+    """`margin` is added to each side's length."""
+    low, high = points.min(axis=0), points.max(axis=0)
+    return np.concatenate([(low + high) / 2, high - low + margin])
+
+
 def from_ras(boxes: np.ndarray) -> np.ndarray:
-    return boxes * (-1, -1, 1, 1, 1, 1)
+    return np.hstack([transform_boxes(boxes, RAS_TO_LPS)[:, :3], boxes[:, 3:]])
 
 
 def from_voxels(boxes: np.ndarray, grid: Grid) -> np.ndarray:
@@ -47,18 +150,3 @@ def from_voxels(boxes: np.ndarray, grid: Grid) -> np.ndarray:
 def turned_sizes(sizes: np.ndarray, axes: np.ndarray) -> np.ndarray:
     """`transform_sizes` for boxes whose sides run along the columns of `axes`. A box without size stays so."""
     return transform_sizes(sizes, axes) * (sizes > 0).all(axis=1, keepdims=True)
-
-
-def read_json(path: Path) -> Any:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        keys = [key for key, _ in pairs]
-        if len(set(keys)) < len(keys):
-            raise LungdetError(f'{path} has "{max(keys, key=keys.count)}" twice in one object. Merge the two.')
-        return dict(pairs)
-
-    try:
-        return json.loads(read_text(path), object_pairs_hook=without_repeats)
-    except json.JSONDecodeError as error:
-        raise LungdetError(
-            f"{path} is not JSON: {error.msg} at line {error.lineno}, column {error.colno}. Correct it there."
-        ) from error

@@ -1,120 +1,175 @@
-"""Data lists in the model zoo's form: reading them, and writing them."""
+"""Data lists in the form of the model zoo or the Medical Segmentation Decathlon: reading them, and writing them."""
 
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lungdet.errors import LungdetError, suggest
+from lungdet.errors import LungdetError
 from lungdet.files import write_json
 from lungdet.geometry import from_corners
-from lungdet.labels.common import Unlabelled, from_ras, from_voxels, read_json
-from lungdet.labels.markups import read_markups
-from lungdet.labels.masks import read_mask
+from lungdet.labels.common import LabelOptions, Labels, Unlabelled, from_ras, from_voxels, listed
+from lungdet.labels.labelling import Labeller
+from lungdet.labels.layouts import is_dataset
+from lungdet.labels.names import ScanNames
+from lungdet.labels.search import find_labels
+from lungdet.labels.tables import plain
 from lungdet.records import Case, Findings, Source, patient_hash
 from lungdet.scans.discovery import find_scans, plain_id, safe_id, with_unique_ids
-from lungdet.scans.formats import stem
+from lungdet.scans.formats import format_suffix, stem
 from lungdet.scans.reading import open_scan
+from lungdet.scans.storage import exists
 
 logger = logging.getLogger(__name__)
 
-SECTIONS = ("training", "validation")
+SECTIONS = {"training": ("training", "train"), "validation": ("validation", "val"), "testing": ("testing", "test")}
 # For a whole list or for one entry. The first choice is the default.
 DECLARATIONS = {"coordinates": ("lps", "ras", "voxel"), "box_format": ("centre_size", "corners")}
-LABEL_FILES = {"markups": read_markups, "mask": read_mask}
-NO_LABELS = 'its entry in the data list has no "box". Add its boxes, or "box": [] if the scan is healthy.'
+FILE_KEYS = ("markups", "mask", "annotations", "seg")  # and "label", where it holds a path
+NO_LABELS = 'its entry in the data list has no "box" and no "mask". Add one, or "box": [] if the scan is healthy.'
 
 
-def read_data_list(path: Path, base: Path) -> tuple[list[Case], list[Case]]:
-    """The cases for training and for validation."""
-    content = read_json(path)
-    if not isinstance(content, dict) or not any(content.get(section) for section in SECTIONS):
-        raise LungdetError(f'{path} lists no scans. It must be an object with a "training" or a "validation" list.')
-    entries = {}
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """One entry of a data list. Its label files are not read yet."""
+
+    case: Case
+    files: tuple[Path, ...] = ()
+    used_coordinates: bool = False  # whether the key `coordinates` applied to it
+
+    def labels(self, options: LabelOptions) -> list[Labels]:
+        names, found = ScanNames([self.case.source], self.case.source.path.parent), []
+        for path in self.files:
+            try:
+                matches = find_labels(path, names, options)
+            except LungdetError as error:
+                return [Labels.unreadable(path, str(error))]
+            # The entry says which scan a file is for, but a table may hold the rows of others too.
+            own = [match.labels for match in matches if match.candidates or not match.labels.name]
+            if not own:
+                return [Labels.unreadable(path, f"{path} has no row for this scan. Add one, if only with its name.")]
+            found += own
+        return found
+
+
+def read_data_list(path: Path, content: Any, base: Path, options: LabelOptions) -> dict[str, list[Entry]]:
+    """The entries of each of `SECTIONS`. `content` is the JSON in `path`."""
+    known = [key for keys in SECTIONS.values() for key in keys]
+    if not isinstance(content, dict) or not any(content.get(key) for key in known):
+        raise LungdetError(
+            f'{path} lists no scans. A data list is an object with a "training", "validation" or "testing" list. '
+            "Give a label file as --annotations."
+        )
+    unused = [key for key in content if key not in (*known, *DECLARATIONS)]
+    if unused := [key for key in unused if not is_dataset(content) or isinstance(content[key], list)]:
+        logger.warning("%s: not used: %s. The keys are %s.", path, listed(unused), listed([*SECTIONS, *DECLARATIONS]))
     declared = {key: content[key] for key in DECLARATIONS if key in content}
-    for key, value in content.items():
-        if key in SECTIONS and not isinstance(value, list | None):
+    items, sections = {}, []
+    for section, key in ((section, key) for section, keys in SECTIONS.items() for key in keys):
+        if not isinstance(content.get(key), list | None):
             raise LungdetError(f'{path}: "{key}" must be a list of entries.')
-        if key not in (*SECTIONS, *DECLARATIONS):
-            logger.warning('%s: "%s" is not used.%s', path, key, suggest(key, (*SECTIONS, *DECLARATIONS)))
-    for section in SECTIONS:
-        for number, entry in enumerate(content.get(section) or [], 1):
-            entries[f"{path}, {section} entry {number}"] = declared | entry if isinstance(entry, dict) else entry
-    cases, count = _cases(entries, base), len(content.get("training") or [])
-    return cases[:count], cases[count:]
+        for number, item in enumerate(content.get(key) or [], 1):
+            items[f"{path}, {key} entry {number}"] = declared | item if isinstance(item, dict) else item
+            sections.append(section)
+    entries = list(zip(sections, _entries(items, base, options), strict=True))
+    return {section: [entry for own, entry in entries if own == section] for section in SECTIONS}
 
 
-def cases_from_entries(entries: Sequence[Mapping[str, Any]], base: Path) -> list[Case]:
+def cases_from_entries(
+    entries: Sequence[Mapping[str, Any]], base: Path, options: LabelOptions | None = None
+) -> list[Case]:
     """One case for each entry. One without labels becomes `Unlabelled`, which `box_problems` reports."""
-    return _cases({f"Data list entry {number}": entry for number, entry in enumerate(entries, 1)}, base)
+    labeller = Labeller(options or LabelOptions())
+    read = _entries({f"Data list entry {n}": entry for n, entry in enumerate(entries, 1)}, base, labeller.options)
+    cases = labeller.label([(entry.case, entry.labels(labeller.options)) for entry in read])
+    for warning in labeller.conclude():
+        logger.warning("%s", warning.message)
+    return cases
 
 
 def save_data_list(path: Path, training: Sequence[Case], validation: Sequence[Case]) -> None:
     """Write a list that loads back to the same cases from any folder. Patients are named by their hashes."""
-    write_json(path, {"training": [*map(_entry, training)], "validation": [*map(_entry, validation)]})
+    sections = {"training": [*map(_item, training)], "validation": [*map(_item, validation)]}
+    write_json(path, sections | {"coordinates": "lps"})
 
 
-def _entry(case: Case) -> dict[str, Any]:
+def _item(case: Case) -> dict[str, Any]:
     source = case.source
-    entry: dict[str, Any] = {"image": str(source.path.absolute()), "scan_id": source.scan_id}
+    item: dict[str, Any] = {"image": str(source.path.absolute()), "scan_id": source.scan_id}
     if source.files:
-        entry["series"] = plain_id(source.scan_id)
+        item["series"] = plain_id(source.scan_id)
     if source.patient:
-        entry["patient_hash"] = source.patient
+        item["patient_hash"] = source.patient
     if not isinstance(case, Unlabelled):
-        entry |= {"box": case.nodules.boxes.tolist(), "label": case.nodules.labels.tolist()}
+        item |= {"box": case.nodules.boxes.tolist(), "label": case.nodules.labels.tolist()}
     if len(case.excluded):
-        entry["excluded"] = case.excluded.boxes.tolist()
-    return entry
+        item["excluded"] = case.excluded.boxes.tolist()
+    return item
 
 
-def _cases(entries: Mapping[str, Any], base: Path) -> list[Case]:
+def _entries(items: Mapping[str, Any], base: Path, options: LabelOptions) -> list[Entry]:
     find = cache(find_scans)  # several entries may choose among the series of one folder
-    cases = []
-    for where, entry in entries.items():
+    entries = []
+    for where, item in items.items():
         try:
-            cases.append(_case({"image": entry} if isinstance(entry, str) else entry, base, find))
+            entries.append(_entry({"image": item} if isinstance(item, str) else item, base, find, options))
         except ValueError as error:
             raise LungdetError(f"{where}: {error}") from error
-    sources = with_unique_ids([case.source for case in cases])
-    return [replace(case, source=source) for case, source in zip(cases, sources, strict=True)]
+    sources = with_unique_ids([entry.case.source for entry in entries])
+    return [replace(e, case=replace(e.case, source=source)) for e, source in zip(entries, sources, strict=True)]
 
 
-def _case(entry: Any, base: Path, find: Callable[[Path], list[Source]]) -> Case:
+def _entry(item: Any, base: Path, find: Callable[[Path], list[Source]], options: LabelOptions) -> Entry:
     """Raises ValueError for what is wrong with the entry itself. Trouble with its files concerns this case only."""
-    if not isinstance(entry, Mapping):
+    if not isinstance(item, Mapping):
         raise ValueError('it must be an object such as {"image": "a.nii.gz", "box": [], "label": []}.')
-    source = _source(entry, base, find)
-    forms = [key for key in ("box", *LABEL_FILES) if entry.get(key) is not None]
+    source = _source(item, base, find)
+    forms = [key for key in ("box", *FILE_KEYS) if item.get(key) is not None]
+    forms = [key for key in forms if key in ("box", "markups", "mask")] or forms  # the others may be another program's
     if len(forms) > 1:
         raise ValueError(f'it has both "{forms[0]}" and "{forms[1]}". Keep one.')
+    if not forms and any(isinstance(value, str | os.PathLike) and value for value in _as_list(item.get("label"))):
+        forms = ["label"]
+    item = {"coordinates": options.coordinates or "lps", **item}
+    used = _declared(item, "coordinates") == options.coordinates and (forms == ["box"] or "excluded" in item)
     try:
-        excluded = Findings.of(_boxes(entry, "excluded", source))
-        if not forms:
-            return Unlabelled(source, excluded=excluded, reason=NO_LABELS)
-        if forms[0] in LABEL_FILES:
-            return Case(source, LABEL_FILES[forms[0]](_path(entry, forms[0], base)), excluded)
-        boxes = _boxes(entry, "box", source)
-        return Case(source, Findings.of(boxes, _labels(entry, len(boxes))), excluded)
+        excluded = Findings.of(_boxes(item, "excluded", source))
+        if forms == ["box"]:
+            boxes = _boxes(item, "box", source)
+            return Entry(Case(source, Findings.of(boxes, _labels(item, len(boxes), options)), excluded), (), used)
     except LungdetError as error:
-        return Unlabelled(source, reason=str(error))
+        return Entry(Unlabelled(source, reason=str(error)), (), used)
+    files = tuple(_path(value, key, base) for key in forms for value in _as_list(item[key]))
+    return Entry(Unlabelled(source, excluded=excluded, reason=NO_LABELS), files, used)
 
 
-def _path(entry: Mapping[str, Any], key: str, base: Path) -> Path:
-    value = entry.get(key)
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _path(value: Any, key: str, base: Path) -> Path:
     if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
-        raise ValueError(f'"{key}" must be the path of a file or a DICOM folder.')
-    path = base / value
-    return path if os.path.lexists(path) else base / str(value).strip().replace("\\", "/")  # written on Windows
+        raise ValueError(f'"{key}" must be the path of a file or a folder.')
+    path = base / str(value).strip().replace("\\", "/")  # written on Windows
+    # nnU-Net 1 lists a scan without the number of its channel.
+    channel = path.parent / f"{stem(path.name)}_0000{format_suffix(path.name) or ''}"
+    for candidate in (base / value, path, *([channel] if key == "image" else [])):
+        try:
+            if exists(candidate):
+                return candidate
+        except LungdetError:  # a damaged archive, which reading will name
+            return candidate
+    return path
 
 
-def _source(entry: Mapping[str, Any], base: Path, find: Callable[[Path], list[Source]]) -> Source:
-    path, series = _path(entry, "image", base), entry.get("series")
+def _source(item: Mapping[str, Any], base: Path, find: Callable[[Path], list[Source]]) -> Source:
+    images, series = _as_list(item.get("image")), item.get("series")
+    path = _path(images[0] if len(images) == 1 else None, "image", base)
     try:
         found = find(path)
     except LungdetError:  # reading the scan will raise it again
@@ -122,23 +177,23 @@ def _source(entry: Mapping[str, Any], base: Path, find: Callable[[Path], list[So
     if series is not None and found:
         found = [source for source in found if plain_id(source.scan_id) == str(series).strip()]
         found = [replace(s, scan_id=plain_id(s.scan_id)) for s in found if s.path == path or len(found) == 1]
-        if not found and "scan_id" not in entry:
+        if not found and "scan_id" not in item:
             raise ValueError(f'"series" does not name one of the series in {path}. Give its SeriesInstanceUID.')
     if len(found) == 1:
         source = found[0]
     else:  # a chosen series that has gone must fail on reading, and not be replaced by another in its folder
         source = Source(stem(path.name), path, (path / safe_id(str(series)),) if series else ())
-    patient = "" if entry.get("patient") is None else str(entry["patient"]).strip()
+    patient = "" if item.get("patient") is None else str(item["patient"]).strip()
     return replace(
         source,
-        scan_id=safe_id(str(entry.get("scan_id") or source.scan_id)),
-        patient=patient_hash(patient) if patient else str(entry.get("patient_hash") or "") or source.patient,
+        scan_id=safe_id(str(item.get("scan_id") or source.scan_id)),
+        patient=patient_hash(patient) if patient else str(item.get("patient_hash") or "") or source.patient,
     )
 
 
-def _declared(entry: Mapping[str, Any], key: str) -> str:
+def _declared(item: Mapping[str, Any], key: str) -> str:
     choices = DECLARATIONS[key]
-    value = str(entry.get(key, choices[0])).strip().lower()
+    value = str(item.get(key, choices[0])).strip().lower().replace("center", "centre")
     if value not in choices:
         raise ValueError(f"\"{key}\" is '{value}'. Choose from: {', '.join(choices)}.")
     return value
@@ -151,9 +206,9 @@ def _numbers(value: Any) -> np.ndarray:
         return np.array([np.nan])
 
 
-def _boxes(entry: Mapping[str, Any], key: str, source: Source) -> np.ndarray:
-    coordinates, box_format = _declared(entry, "coordinates"), _declared(entry, "box_format")
-    boxes = _numbers([] if entry.get(key) is None else entry[key])
+def _boxes(item: Mapping[str, Any], key: str, source: Source) -> np.ndarray:
+    coordinates, box_format = _declared(item, "coordinates"), _declared(item, "box_format")
+    boxes = _numbers([] if item.get(key) is None else item[key])
     if not boxes.size:
         return np.zeros((0, 6))
     if boxes.ndim > 2 or boxes.shape[-1:] != (6,) or not np.isfinite(boxes).all():
@@ -166,8 +221,14 @@ def _boxes(entry: Mapping[str, Any], key: str, source: Source) -> np.ndarray:
     return from_ras(boxes) if coordinates == "ras" else boxes
 
 
-def _labels(entry: Mapping[str, Any], count: int) -> np.ndarray:
-    labels = np.zeros(count) if entry.get("label") is None else _numbers(entry["label"]).ravel()
+def _labels(item: Mapping[str, Any], count: int, options: LabelOptions) -> np.ndarray:
+    if item.get("label") is None:
+        return np.zeros(count)
+    numbers = {plain(name): number for number, name in enumerate(options.classes or ())}
+    values = [
+        numbers.get(plain(value), value) if isinstance(value, str) else value for value in _as_list(item["label"])
+    ]
+    labels = _numbers(values).ravel()
     if len(labels) != count or not np.all((labels >= 0) & (labels < 2**31) & (labels == labels.round())):
         raise ValueError(f'"label" must hold one class number, counted from 0, for each of its {count} box(es).')
     return labels

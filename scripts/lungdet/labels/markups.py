@@ -1,37 +1,106 @@
-"""Labels from the ROI markups of 3D Slicer."""
+"""Labels from the JSON markups of 3D Slicer and MONAI Label: ROIs, points, lines and curves."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lungdet.errors import LungdetError
-from lungdet.labels.common import from_ras, read_json, turned_sizes
+from lungdet.labels.common import (
+    Annotation,
+    Content,
+    LabelOptions,
+    Labels,
+    box_around,
+    cube,
+    findings_of,
+    from_ras,
+    turned_sizes,
+)
+from lungdet.labels.text import read_json
 from lungdet.records import Findings
 
-SUFFIX = ".mrk.json"
 NO_FINDINGS = "No finding at or over the threshold"  # names the one markup in the export of a healthy scan
+INCOMPLETE = "INCOMPLETE"  # starts the name of a markup in the export of a degenerate or failed scan
+FLAT = 0.25  # a curve that is thinner than this share of its width was drawn on one slice
 
 
 def read_markups(path: Path) -> Findings:
-    content = read_json(path)
+    return findings_of([a for a in _content(path, None).annotations if a.role == "nodule"])
+
+
+def open_markups(path: Path, options: LabelOptions) -> list[Labels]:
+    return [Labels(path, lambda _: _content(path, options.coordinates))]
+
+
+def line(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """The box of a nodule whose diameter was measured from `start` to `end`."""
+    return cube((start + end) / 2, float(np.linalg.norm(end - start)))
+
+
+def flat_outline(points: np.ndarray) -> np.ndarray:
+    """The box of an outline. If it was drawn on one slice, the nodule is taken to be as deep as it is wide."""
+    box = box_around(points)
+    thinnest, width = 3 + box[3:].argmin(), np.sort(box[3:])[1:].mean()
+    if box[thinnest] < FLAT * width:
+        box[thinnest] = width
+    return box
+
+
+def _content(path: Path, coordinates: str | None) -> Content:
+    document, annotations, used = read_json(path), [], False
     try:
-        markups = [m for m in content["markups"] if m.get("controlPoints") or m.get("name") != NO_FINDINGS]
-        if others := {markup["type"] for markup in markups} - {"ROI"}:
-            raise LungdetError(f"{path} holds a {min(others)} markup, which is no box. Draw an ROI around each nodule.")
-        return Findings.of([_box(markup) for markup in markups])
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        for markup in document["markups"]:
+            system = markup.get("coordinateSystem", "RAS" if coordinates == "ras" else "LPS").lower()
+            used |= system == coordinates
+            for annotation in _annotations(path, markup):
+                if not np.isfinite(annotation.box).all():
+                    raise ValueError("a number is not finite")
+                box = {"lps": annotation.box, "ras": from_ras(annotation.box[None])[0]}[system]
+                annotations.append(replace(annotation, box=box))
+    except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
         raise LungdetError(
-            f"{path} does not hold ROI markups with a center and a size ({error!r}). Save it again from 3D Slicer."
+            f"{path} holds a markup that lacks its center, size or points ({error!r}). Save it again from 3D Slicer."
         ) from error
+    return Content(annotations, used_coordinates=used)
 
 
-def _box(markup: dict[str, Any]) -> np.ndarray:
+def _annotations(path: Path, markup: dict[str, Any]) -> Iterator[Annotation]:
+    """In the markup's own coordinate system."""
+    kind, name = markup["type"], str(markup.get("name") or "")
     units = markup.get("coordinateUnits", "mm")
     to_mm = {"mm": 1.0, "um": 0.001}[units if isinstance(units, str) else units[0]]
-    centre, size = (np.array(markup[key], dtype=np.float64).reshape(1, 3) * to_mm for key in ("center", "size"))
-    axes = np.array(markup.get("orientation", np.eye(3)), dtype=np.float64).reshape(3, 3)
-    box = np.hstack([centre, turned_sizes(size, axes)])
-    if not np.isfinite(box).all():
-        raise ValueError("a number is not finite")
-    return {"LPS": box, "RAS": from_ras(box)}[markup.get("coordinateSystem", "LPS")]
+    controls = [p for p in markup.get("controlPoints") or [] if p.get("positionStatus", "defined") == "defined"]
+    shown = (markup.get("display") or {}).get("visibility", True)
+    label = markup.get("label")  # MONAI Label writes the class number here
+    value = int(label["value"]) + 1 if isinstance(label, dict) and "value" in label else None
+
+    def annotation(box: np.ndarray, point: dict[str, Any], measured: bool = True) -> Annotation:
+        names = tuple(str(text) for text in (name, point.get("label"), point.get("description")) if text)
+        visible = shown and (kind != "Fiducial" or point.get("visibility", True))
+        return Annotation(box, measured, "nodule" if visible else "hidden", names, value=value)
+
+    if name.startswith(INCOMPLETE) and not controls:
+        raise LungdetError(f"{path} is the export of a scan without a usable result. Label the scan, or leave it out.")
+    if kind == "ROI":
+        centre = markup["center"] if "center" in markup or not controls else controls[0]["position"]
+        centre, size = (np.array(values, np.float64).reshape(1, 3) * to_mm for values in (centre, markup["size"]))
+        axes = np.array(markup.get("orientation", np.eye(3)), np.float64).reshape(3, 3)
+        if controls or size.any():  # Slicer also saves an ROI that was never placed
+            yield annotation(np.hstack([centre, turned_sizes(size, axes)])[0], controls[0] if controls else {})
+        return
+    points = np.array([point["position"] for point in controls], np.float64).reshape(len(controls), 3) * to_mm
+    if kind == "Fiducial":
+        for point, control in zip(points, controls, strict=True):
+            yield annotation(cube(point), control, measured=False)
+    elif kind in ("Line", "Curve") and len(points) == 2:
+        yield annotation(line(*points), controls[0])
+    elif kind in ("Curve", "ClosedCurve") and len(points) > 2:
+        yield annotation(flat_outline(points), controls[0])
+    elif len(points) or kind not in ("Line", "Curve", "ClosedCurve"):
+        raise LungdetError(
+            f"{path} holds a {kind} markup with {len(points)} point(s), which marks no nodule. "
+            "Use an ROI, a point, a line across the nodule or a closed curve around it."
+        )

@@ -1,36 +1,127 @@
-"""Labels from a mask volume, which is placed by its own affine and need not share the scan's grid."""
+"""Labels from a mask volume or a 3D Slicer segmentation. It is placed by its own affine, so it may be cropped."""
 
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from lungdet.errors import LungdetError
 from lungdet.geometry import voxel_extent
+from lungdet.labels.common import (
+    MOST_ANNOTATIONS,
+    Annotation,
+    Content,
+    LabelOptions,
+    Labels,
+    box_around,
+    findings_of,
+)
+from lungdet.labels.text import read_json
+from lungdet.labels.words import reader_in
 from lungdet.records import Findings
-from lungdet.scans.formats import open_image
+from lungdet.scans.formats import Image, open_layers, stem
 from lungdet.scans.grid import Grid
+from lungdet.scans.storage import exists
 
 
 def read_mask(path: Path) -> Findings:
-    """One box for each component: voxels of one value that touch at a face, an edge or a corner."""
+    return findings_of(_content(path, {}).annotations)
+
+
+def open_mask(path: Path, options: LabelOptions) -> list[Labels]:
+    return [Labels(path, lambda _: _content(path, options.value_names))]
+
+
+def instance_file(mask: Path) -> Path:
+    """Where nnDetection keeps the class of each of a mask's values."""
+    return mask.with_name(f"{stem(mask.name)}.json")
+
+
+def component_boxes(inside: np.ndarray, grid: Grid, start: np.ndarray, path: Path) -> list[np.ndarray]:
+    """One box for each group of voxels that touch at a face, an edge or a corner. `inside` begins at index `start`."""
     from scipy import ndimage
 
-    image = open_image(path)
-    mask = image.read()
+    components, count = ndimage.label(inside, np.ones((3, 3, 3)))
+    if count > MOST_ANNOTATIONS:
+        raise LungdetError(f"{path} has {count} separate regions, so it is no mask of nodules. Give the right file.")
+    boxes = []
+    for number, part in enumerate(ndimage.find_objects(components), 1):
+        own = components[part] == number
+        # Only the two ends of each row can be a box's extreme, and a whole lung has millions of voxels.
+        i, j = np.nonzero(own.any(axis=2))
+        first, last = own.argmax(axis=2)[i, j], own.shape[2] - 1 - own[..., ::-1].argmax(axis=2)[i, j]
+        ends = np.vstack([np.column_stack([i, j, k]) for k in (first, last)]) + start + [p.start for p in part]
+        boxes.append(box_around(grid.to_world(ends), voxel_extent(grid.affine)))
+    return boxes
+
+
+def _boxes(mask: np.ndarray, grid: Grid, path: Path, whole: bool = False) -> Iterator[tuple[int, np.ndarray]]:
+    """Each box with its value. With `whole`, a value is one nodule even where it is in pieces."""
+    from scipy import ndimage
+
     if not (mask.min() >= 0 and mask.max() < 2**16) or (mask.dtype.kind == "f" and np.any(mask % 1)):
         raise LungdetError(f"{path} is not a mask. It must hold whole numbers: 0 outside the nodules, more inside.")
     mask = mask.astype(np.uint16)
-    boxes = []
+    count = 0
     for value, region in enumerate(ndimage.find_objects(mask), 1):
         if region is not None:
-            components, _ = ndimage.label(mask[region] == value, np.ones((3, 3, 3)))
-            for number, part in enumerate(ndimage.find_objects(components), 1):
-                start = [outer.start + inner.start for outer, inner in zip(region, part, strict=True)]
-                boxes.append(_box_around(np.argwhere(components[part] == number) + start, image.grid))
-    return Findings.of(boxes)
+            boxes = np.array(component_boxes(mask[region] == value, grid, np.array([p.start for p in region]), path))
+            if whole:
+                boxes = box_around(np.vstack([boxes[:, :3] + side * boxes[:, 3:] for side in (-0.5, 0.5)]))[None]
+            if (count := count + len(boxes)) > MOST_ANNOTATIONS:
+                raise LungdetError(f"{path} has over {MOST_ANNOTATIONS} regions, so it is not a mask of nodules.")
+            yield from ((value, box) for box in boxes)
 
 
-def _box_around(voxels: np.ndarray, grid: Grid) -> np.ndarray:
-    points = grid.to_world(voxels)
-    low, high = points.min(axis=0), points.max(axis=0)
-    return np.concatenate([(low + high) / 2, high - low + voxel_extent(grid.affine)])
+def _content(path: Path, value_names: Mapping[int, str]) -> Content:
+    image = open_layers(path)
+    if broken := [event.message for event in image.events if event.status in ("degenerate", "failed")]:
+        raise LungdetError(broken[0])
+    if any(re.match(r"Segment\d+_", key) for key in image.fields):
+        return _segmentation(path, image)
+    layers, instances = image.read(), _instances(path)
+    if len(layers) > 1:
+        raise LungdetError(
+            f"{path} has {len(layers)} channels, which have no names. Save one value a voxel, or a .seg.nrrd."
+        )
+    if instances is not None:  # nnDetection's dataset.json counts the classes from 0
+        value_names = {number + 1: name for number, name in value_names.items()}
+    annotations = []
+    for value, box in _boxes(layers[0], image.grid, path, whole=instances is not None):
+        if instances is not None and value not in instances:
+            raise LungdetError(f"{instance_file(path)} gives no class for the value {value} of its mask. Add it.")
+        number = value if instances is None else instances[value] + 1
+        names = (value_names[number], str(number)) if number in value_names else (str(number),)
+        annotations.append(Annotation(box, names=names, value=number, layer=str(path)))
+    return Content(annotations, "values", [(name, str(value)) for value, name in value_names.items() if value])
+
+
+def _instances(mask: Path) -> dict[int, int] | None:
+    file = instance_file(mask)
+    content = read_json(file) if exists(file) else None
+    if not isinstance(content, dict) or "instances" not in content:
+        return None
+    try:
+        return {int(value): int(number) for value, number in content["instances"].items()}
+    except (AttributeError, TypeError, ValueError) as error:
+        raise LungdetError(f'{file}: "instances" must give a class number for each value, as in {{"1": 0}}.') from error
+
+
+def _segmentation(path: Path, image: Image) -> Content:
+    """Slicer keeps segments that overlap in separate layers."""
+    header, layers, segments = image.fields, image.read(), {}
+    for index in (int(found[1]) for key in header if (found := re.fullmatch(r"Segment(\d+)_Name", key))):
+        # Before Slicer 4.11 each segment had a layer of its own, and the header did not say so.
+        layer = header.get(f"Segment{index}_Layer", str(index if len(layers) > 1 else 0))
+        value = header.get(f"Segment{index}_LabelValue", "")
+        segments[layer.strip(), value.strip()] = index, header[f"Segment{index}_Name"].strip()
+    annotations = []
+    for depth, mask in enumerate(layers):
+        for value, box in _boxes(mask, image.grid, path):
+            listed = segments.get((str(depth), str(value))) or segments.get((str(depth), ""))
+            index, name = listed or (depth, f"Segment_{value}")
+            number = value if len(layers) == 1 else index + 1
+            names, layer = (name, str(number)), f"{path} {depth}"
+            annotations.append(Annotation(box, names=names, value=number, reader=reader_in(name), layer=layer))
+    return Content(annotations, "segments", [(name,) for _, name in segments.values()])

@@ -1,42 +1,118 @@
-"""Which scan a name in a spreadsheet, or the name of a label file, stands for."""
+"""Which scan a name in a table, or the name of a label file, stands for."""
 
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from lungdet.records import Source, patient_hash
-from lungdet.scans.discovery import plain_id
+from lungdet.labels.words import IMAGE_WORDS, MASK_WORDS, READER, meaning, words
+from lungdet.records import Source, patient_hash, text_hash
+from lungdet.scans.discovery import plain_id, series_uid
 from lungdet.scans.formats import stem
+
+LABEL_SUFFIX = re.compile(
+    r"(\.mrk)?\.(json|xml|dcm|[af]?csv|tsv|txt|xlsx|mrb)$|(?<=[^.])\.[a-z]\w{0,4}$", re.IGNORECASE
+)
+CHANNEL = re.compile(r"_0000$")  # nnU-Net and nnDetection add it to a scan's name, and not to its mask's
 
 
 class ScanNames:
-    """Looks scans up by id, file, folder or PatientID."""
+    """Looks scans up by id, file, folder, PatientID or number. Without a `root`, the scans are known by id alone."""
 
-    def __init__(self, sources: Sequence[Source], root: Path) -> None:
-        self._root = _key(str(root.absolute()))
-        self._by_id: dict[str, list[Source]] = defaultdict(list)
-        self._by_path: dict[str, list[Source]] = defaultdict(list)
-        self._by_patient: dict[str | None, list[Source]] = defaultdict(list)
-        self._files = {source.path.resolve() for source in sources}
+    def __init__(self, sources: Sequence[Source], root: Path | None) -> None:
+        self.sources, self.has_files = list(sources), root is not None
+        self._root = _key(str(root.absolute())) if root else ""
+        self._by_id, self._by_path, self._by_patient, self._by_number, self._by_core = (
+            defaultdict[str, list[Source]](list) for _ in range(5)
+        )
         for source in sources:
-            for name in {source.scan_id, plain_id(source.scan_id)}:
-                self._by_id[_key(name)].append(source)
-            for name in set(self._path_names(source)):
+            ids = {source.scan_id, plain_id(source.scan_id), series_uid(source.scan_id)}
+            for name in {*map(_key, ids), f"~{text_hash(source.scan_id)[:8]}"}:
+                self._by_id[name].append(source)
+            for name in set(self._path_names(source)) if root else ():
                 self._by_path[name].append(source)
-            self._by_patient[source.patient].append(source)
+            for name in {source.group, source.patient_hashes[0]} if source.patient else ():
+                self._by_patient[name].append(source)
+            own_name = self._own_name(source)
+            for name in {_core(words(own_name)), _core(words(CHANNEL.sub("", own_name)))}:
+                self._by_core[name].append(source)
+            numbers = re.findall(r"\d+", CHANNEL.sub("", own_name)) or re.findall(r"\d+", own_name)
+            if len(numbers) == 1:
+                self._by_number[numbers[0].lstrip("0")].append(source)
 
     def find(self, name: str) -> list[Source]:
-        """Every scan that the name could mean: more than one makes it ambiguous."""
+        """Every scan that has exactly this name: more than one makes it ambiguous."""
         if found := self._by_id.get(_key(name)):
-            return found
-        by_path = self._by_path.get(self._below_root(name), [])
-        return list(dict.fromkeys([*by_path, *self._by_patient.get(patient_hash(name), [])]))
+            return [source for source in found if source.scan_id == name] or found
+        patient = Source(name, Path(), patient=patient_hash(name))
+        by_patient = self._by_patient.get(patient.group) or self._by_patient.get(patient.patient_hashes[0], [])
+        return list(dict.fromkeys([*self._by_path.get(self._below_root(name), []), *by_patient]))
 
-    def holds(self, file: Path) -> bool:
-        """Whether a file is one of the scans."""
-        return file.resolve() in self._files
+    def find_row(self, name: str) -> list[Source]:
+        """As `find`, or else by the file's name in another format, or by number: 1 means LNDb-0001."""
+        bare = stem(_key(name))
+        if found := self.find(name) or (bare != _key(name) and self._find_file(bare)):
+            return found
+        return self.find(f"{name}_0000") or self.find_number(name)
+
+    def find_number(self, name: str) -> list[Source]:
+        number = re.fullmatch(r"'?0*(\d*)(\.0)?", name)
+        return self._by_number.get(number[1], []) if number and name else []
+
+    def find_file(self, file: Path, folder: Path, extras: Sequence[str] = ()) -> list[Source]:
+        """The scans that a label file under `folder` may be for, by its own name or that of a folder above it.
+
+        `extras` are names of classes and structures, which may follow the scan's name.
+        """
+        name, parts = label_stem(file), [stem(part) for part in file.parent.relative_to(folder).parts]
+        bare = re.sub(rf"[._ -]({MASK_WORDS.pattern})$", "", name, flags=re.IGNORECASE)
+        tails = [parts[start:] for start in range(len(parts) + 1)]
+        by_name = (self.find("/".join([*tail, own])) for tail in tails for own in (name, bare, f"{bare}_0000"))
+        named = next(filter(None, by_name), []) or self._by_id.get(name[-9:] if "~" in name else "", [])
+        if len(named) == 1:
+            return named
+        runs = ("/".join(parts[start:stop]) for stop in range(len(parts), 0, -1) for start in range(stop))
+        in_folder = next(filter(None, map(self.find, runs)), [])
+        named = named or self._find_by_words(words(READER.sub(" ", name)), extras)
+        if both := [source for source in named if source in in_folder]:
+            return both
+        if len(in_folder) == 1 or named:
+            return in_folder if len(in_folder) == 1 else named
+        if in_folder or not _is_description(words(READER.sub(" ", name)), extras):
+            return in_folder or self.find_number(name)
+        # Only a word such as "mask": the given folder may be named after the scan, or there may be only one.
+        if not _is_description(words(READER.sub(" ", " ".join(parts))), extras):
+            return []
+        return self.find(folder.absolute().name) or (self.sources if self.has_files and len(self.sources) == 1 else [])
+
+    def describes(self, file: Path, source: Source) -> str:
+        """What a label file's name says beside the name of its scan: "gtv 1" for `a_mask_GTV-1.nii.gz`."""
+        own, rest = set(words(f"{source.scan_id} {self._own_name(source)}")), words(READER.sub(" ", label_stem(file)))
+        while rest and (rest[0] in own or _is_role(rest[0])):
+            del rest[0]
+        return " ".join(word for word in rest if not _is_role(word)) if any(map(str.isalpha, rest)) else ""
+
+    def _find_file(self, path: str) -> list[Source]:
+        """A table may have been made where the scans lay in another folder."""
+        return self.find(path) or (
+            self._by_id.get(path.rpartition("/")[2], []) if _is_absolute(path) or not self.has_files else []
+        )
+
+    def _find_by_words(self, name: list[str], extras: Sequence[str]) -> list[Source]:
+        """`label0001` is for `img0001`, `a_seg` for `a_ct`, and `a_nodule2` for `a`."""
+        for stop in range(len(name), 0, -1):
+            core = _core(name[:stop])
+            if core and core in self._by_core and _is_description(name[stop:], extras):
+                return self._by_core[core]
+        return []
+
+    def _own_name(self, source: Source) -> str:
+        """The file's name or, for DICOM, that of the top folder: the others are named after dates and protocols."""
+        if not (source.files and self.has_files):
+            return plain_id(source.scan_id)
+        return stem(self._below_root(str(source.path.absolute())).split("/")[:2][-1])
 
     def _below_root(self, path: str) -> str:
         """A path from the folder that holds the root, so that the root's own name counts as a folder."""
@@ -47,10 +123,42 @@ class ScanNames:
         parts = self._below_root(str(source.path.absolute())).split("/")
         for start in range(len(parts)):
             for stop in range(start + 1, len(parts) + 1):
-                name = "/".join(parts[start:stop])
-                yield from (name, stem(name))
+                yield from ("/".join(parts[start:stop]), "/".join(map(stem, parts[start:stop])))
         for file in source.files:
             yield from (_key(file.name), self._below_root(str(file.absolute())).partition("/")[2])
+
+
+def label_stem(file: Path) -> str:
+    bare = stem(file.name)
+    return bare if bare != file.name else LABEL_SUFFIX.sub("", file.name, count=1)
+
+
+def scan_name(file: Path, folder: Path) -> str:
+    """The id of a label file's scan, where nothing else gives it: `a` for `a_mask_reader2.nii.gz` or `a/R.mrk.json`."""
+    name = READER.sub("", label_stem(file)).strip("._- ")
+    if _is_description(words(name), ()) and file.parent != folder:
+        return file.parent.name
+    return re.sub(rf"([._ -]+({MASK_WORDS.pattern}))+$", "", name, flags=re.IGNORECASE) or label_stem(file)
+
+
+def _is_absolute(path: str) -> bool:
+    return re.match(r"/|[a-z]:/", path) is not None
+
+
+def _is_role(word: str) -> bool:
+    return bool(MASK_WORDS.fullmatch(word) or IMAGE_WORDS.fullmatch(word))
+
+
+def _core(name: list[str]) -> str:
+    return " ".join(word for word in name if not _is_role(word))
+
+
+def _is_description(name: list[str], extras: Sequence[str]) -> bool:
+    """Whether words say what was marked. If they begin with a number, they rather name another scan."""
+    known = {word for extra in extras for word in words(extra)}
+    if name and name[0].isdigit():
+        return False
+    return all(word in known or meaning(word) != "unknown" for word in name)
 
 
 def _key(name: str) -> str:

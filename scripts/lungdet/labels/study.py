@@ -1,11 +1,8 @@
 """Scans and their labels, brought together from whatever form they are in."""
 
 import logging
-import re
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Literal
@@ -13,40 +10,33 @@ from typing import Literal
 import numpy as np
 
 from lungdet.errors import LungdetError
-from lungdet.labels import markups
-from lungdet.labels.annotations import read_rows
-from lungdet.labels.common import Unlabelled, joined
-from lungdet.labels.datalist import NO_LABELS, cases_from_entries, read_data_list, save_data_list
-from lungdet.labels.masks import read_mask
+from lungdet.labels.assignment import assign, by_scan, leftovers, require_some_match, split_off_excluded
+from lungdet.labels.checks import class_problems
+from lungdet.labels.common import LabelOptions, Unlabelled, joined
+from lungdet.labels.datalist import NO_LABELS, SECTIONS, cases_from_entries, read_data_list, save_data_list
+from lungdet.labels.labelling import Labeller
+from lungdet.labels.layouts import dataset_folder, is_dataset, is_test_scan, value_names
 from lungdet.labels.names import ScanNames
-from lungdet.records import Case, Event, Findings, Source, patient_hash
-from lungdet.scans.discovery import find_scans, walk
-from lungdet.scans.formats import format_suffix, stem
+from lungdet.labels.search import Match, find_labels, label_files_among_scans
+from lungdet.labels.text import read_json
+from lungdet.records import Case, Event, Findings
+from lungdet.scans.discovery import find_scans
 
-__all__ = ["Study", "Unlabelled", "cases_from_entries", "load_study", "save_data_list"]
+__all__ = ["LabelOptions", "Study", "Unlabelled", "cases_from_entries", "listed_scans", "load_study", "save_data_list"]
 
 logger = logging.getLogger(__name__)
 
-LABEL_ENDING = re.compile(r"[._-](mask|seg|segmentation|labels?)$", re.IGNORECASE)
-MOST_PLACES = 20  # that one message lists
+Sections = dict[str, list[Case]]
 
 
 @dataclass(frozen=True)
 class Study:
     training: list[Case]  # never `Unlabelled`
-    validation: list[Case]  # may be `Unlabelled`: inference runs on this section too
-    listed: bool  # if not, there was no data list, and every case is in `training`
+    validation: list[Case]  # may be `Unlabelled`. Without such a section, it is `testing` if that has labels
+    listed: bool  # if not, the user gave no test set, and every case is in `training`
     problems: list[Event] = field(default_factory=list)  # `details["scan_id"]` says which scan, if it is about one
-
-
-@dataclass(frozen=True)
-class _Note:
-    """Some rows of a spreadsheet, or a label file, with the scans that their name could mean."""
-
-    where: str  # for messages; never with the name that matched a scan, which may be its PatientID
-    candidates: list[Source]
-    read: Callable[[Source], Findings]
-    patient: str = ""
+    testing: list[Case] = field(default_factory=list)  # may be `Unlabelled`, which is no problem there
+    warnings: list[Event] = field(default_factory=list)
 
 
 def load_study(
@@ -56,55 +46,90 @@ def load_study(
     annotations: Path | None = None,
     excluded: Path | None = None,
     unlisted: Literal["healthy", "unlabelled"] = "healthy",
+    options: LabelOptions | None = None,
 ) -> Study:
     """Read a data list, or find the scans in `dataset_dir` and label them from `annotations`. No CT is loaded.
 
-    `annotations` and `excluded` are each a spreadsheet, or a folder of markups or masks named after the scans.
-    `unlisted` says what a scan is that `annotations` does not mention.
+    `annotations` and `excluded` are each a label file, or a folder of them. `unlisted` says what a scan is that
+    `annotations` does not mention.
     """
     if unlisted not in ("healthy", "unlabelled"):
         raise LungdetError(f"unlisted is '{unlisted}'. Choose from: healthy, unlabelled.")
-    if data_list is not None:
-        root = dataset_dir or data_list.parent
-        sections = [_merge_repeats(cases) for cases in read_data_list(data_list, root)]
-    elif dataset_dir is not None and annotations is not None:
-        root = dataset_dir
-        sources = [s for s in find_scans(root) if not _is_label_file(s, root, (annotations, excluded))]
-        sections = [[Unlabelled(source, reason=NO_LABELS) for source in sources], []]
+    content = read_json(data_list) if data_list else None
+    root = dataset_dir or (data_list.parent if data_list else None)
+    labeller = Labeller(replace(options or LabelOptions(), value_names=value_names(content)))
+    given = [path for path in (annotations, excluded) if path]
+    if data_list and root and not (is_dataset(content) and not content.get("training") and dataset_folder(root)):
+        sections = _from_list(data_list, content, root, labeller, with_labels=annotations is None)
+        listed = not is_dataset(content) or any("box" in item for item in content.get("training") or ())
+    elif root and (annotations or dataset_folder(root)):
+        if annotations is None:
+            root = annotations = dataset_folder(root) or root
+        skip = set().union(*(label_files_among_scans(path, root) for path in (annotations, *given)))
+        cases: list[Case] = [Unlabelled(source, reason=NO_LABELS) for source in find_scans(root, skip)]
+        sections, listed = {"training": cases, "validation": [], "testing": []}, False
     else:
         raise LungdetError("No labels were given. Give --data_list_file_path, or --dataset_dir with --annotations.")
 
+    names = ScanNames(list({case.source.scan_id: case.source for case in chain(*sections.values())}.values()), root)
     problems: list[Event] = []
+    ignored: list[Match] = []
     if annotations is not None:
-        if any(not isinstance(case, Unlabelled) or case.reason != NO_LABELS for case in chain(*sections)):
-            raise LungdetError(f"Both {data_list} and {annotations} hold labels. Give only one of them.")
-        notes = _read_notes(annotations, _names(sections, root))
-        if not notes:
+        matches = find_labels(annotations, names, labeller.options, [path for path in (excluded, data_list) if path])
+        matches, ignored = split_off_excluded(matches, annotations)
+        require_some_match(matches, annotations, root)
+        if not matches:
             problems.append(Event("no_annotations", f"{annotations} has no rows, so no scan has a nodule."))
-        elif not any(note.candidates for note in notes):
-            raise LungdetError(
-                f"Nothing in {annotations} names a scan in {root}; the first try is {notes[0].where}. "
-                "Name each scan by its SeriesInstanceUID, its file, its folder or its PatientID."
-            )
-        problems += _unmatched(notes)
-        sections = _label(sections, _by_scan(notes), unlisted)
+        problems += leftovers(matches, all_labelled=len(by_scan(matches)) == len(names.sources))
+        labelled = assign(list(chain(*sections.values())), matches, labeller, unlisted)
+        for name, own in sections.items():
+            sections[name] = [labelled[case.source.scan_id] for case in own if case.source.scan_id in labelled]
     if excluded is not None:
-        notes = _read_notes(excluded, _names(sections, root))
+        matches = find_labels(excluded, names, labeller.options, [path for path in (annotations, data_list) if path])
         # LUNA16's file covers all its scans, so names without a scan are the rule.
-        matched = sum(bool(note.candidates) for note in notes)
-        logger.info("%d of the %d names in %s are scans here.", matched, len(notes), excluded)
-        problems += [] if matched else _unmatched(notes)
-        by_scan = _by_scan(notes)
-        sections = [[_exclude(case, by_scan[case.source.scan_id]) for case in cases] for cases in sections]
+        matched = sum(bool(match.candidates) for match in matches)
+        logger.info("%d of the %d names in %s are scans here.", matched, len(matches), excluded)
+        problems += leftovers([match for match in matches if match.labels.error or not matched])
+        ignored += matches
+    files = by_scan(ignored)
+    for name, own in sections.items():
+        sections[name] = [labeller.exclude(case, files.get(case.source.scan_id, ())) for case in own]
+    labeller.require_keys_used()
+    return _study(sections, listed, problems, labeller)
 
-    training, validation = sections
-    problems += [case.problem for case in chain(*sections) if isinstance(case, Unlabelled)]
+
+def listed_scans(data_list: Path, dataset_dir: Path | None = None) -> Sections:
+    """The scans in each section of a data list, without their labels."""
+    content, root = read_json(data_list), dataset_dir or data_list.parent
+    if is_dataset(content) and not content.get("training") and (folder := dataset_folder(root)):
+        tests = find_scans(folder / "imagesTs") if (folder / "imagesTs").is_dir() else []
+        return {"training": [], "validation": [], "testing": [Case(source) for source in tests]}
+    entries = read_data_list(data_list, content, root, LabelOptions())
+    return {name: _merge_repeats([Case(entry.case.source) for entry in own]) for name, own in entries.items()}
+
+
+def _from_list(path: Path, content: object, root: Path, labeller: Labeller, *, with_labels: bool) -> Sections:
+    by_section = read_data_list(path, content, root, labeller.options)
+    entries = list(chain(*by_section.values()))
+    if not with_labels and any(entry.files or getattr(entry.case, "reason", "") != NO_LABELS for entry in entries):
+        raise LungdetError(f"Both {path} and --annotations hold labels. Give only one of them.")
+    labeller.used_coordinates = any(entry.used_coordinates for entry in entries)
+    cases = iter(labeller.label([(entry.case, entry.labels(labeller.options)) for entry in entries]))
+    return {name: _merge_repeats([next(cases) for _ in by_section[name]]) for name in SECTIONS}
+
+
+def _study(sections: Sections, listed: bool, problems: list[Event], labeller: Labeller) -> Study:
+    training, validation, testing = (sections[name] for name in SECTIONS)
+    if not listed and any(not is_test_scan(case.source) for case in training):  # imagesTs has masks in labelsTs
+        testing = testing + [case for case in training if is_test_scan(case.source)]
+        training = [case for case in training if not is_test_scan(case.source)]
+    if not validation and any(getattr(case, "reason", "") != NO_LABELS for case in testing):
+        validation = testing
+    lost = [case for case in testing if getattr(case, "reason", "") != NO_LABELS and validation is not testing]
+    problems = problems + [case.problem for case in (*training, *validation, *lost) if isinstance(case, Unlabelled)]
     training = [case for case in training if not isinstance(case, Unlabelled)]
-    return Study(training, validation, data_list is not None, problems)
-
-
-def _names(sections: list[list[Case]], root: Path) -> ScanNames:
-    return ScanNames(list({case.source.scan_id: case.source for case in chain(*sections)}.values()), root)
+    warnings = labeller.conclude() + class_problems(training or validation, labeller.options.classes)
+    return Study(training, validation, listed or bool(validation), problems, testing, warnings)
 
 
 def _merge_repeats(cases: Sequence[Case]) -> list[Case]:
@@ -125,96 +150,3 @@ def _merge_repeats(cases: Sequence[Case]) -> list[Case]:
             )
         merged[case.source.scan_id] = case
     return list(merged.values())
-
-
-def _is_label_file(source: Source, root: Path, label_paths: Sequence[Path | None]) -> bool:
-    """Masks look like scans. They are those in a folder of their own, or else those whose name says so."""
-    for folder in (path.resolve() for path in label_paths if path is not None and path.is_dir()):
-        inside = (source.path.parent.resolve() / source.path.name).is_relative_to(folder) and not source.files
-        if inside and (not root.resolve().is_relative_to(folder) or LABEL_ENDING.search(stem(source.path.name))):
-            return True
-    return False
-
-
-def _read_notes(path: Path, names: ScanNames) -> list[_Note]:
-    if path.is_dir():
-        files = [file for files in walk(path) for file in files if not names.holds(file)]
-        notes = [_note_of_file(file, path, names) for file in files if _is_markups(file) or format_suffix(file.name)]
-        if not notes:
-            raise LungdetError(f"{path} holds no markups ({markups.SUFFIX}) and no masks. Give their folder, or a CSV.")
-        return notes
-    if _is_markups(path) or format_suffix(path.name):
-        return [_note_of_file(path, path.parent, names)]
-    notes = []
-    for name, rows in read_rows(path).items():
-        candidates = names.find(name)
-        where = f"{rows.where} ({name!r})" if rows.quotable and not candidates else rows.where
-        notes.append(_Note(where, candidates, rows.placed_in, rows.patient))
-    return notes
-
-
-def _is_markups(file: Path) -> bool:
-    return file.name.lower().endswith(markups.SUFFIX)
-
-
-def _note_of_file(file: Path, folder: Path, names: ScanNames) -> _Note:
-    """A label file is named after its scan, or lies in a folder that is: Slicer saves one file for each ROI."""
-    name = file.name[: -len(markups.SUFFIX)] if _is_markups(file) else stem(file.name)
-    bare, below = LABEL_ENDING.sub("", name), file.parent.relative_to(folder)
-    guesses = (below / name, below / bare, name, bare, below, below.name)
-    candidates = next(filter(None, (names.find(str(guess)) for guess in guesses)), [])
-    read = partial(markups.read_markups if _is_markups(file) else read_mask, file)
-    return _Note(str(file), candidates, lambda _: read())
-
-
-def _unmatched(notes: Sequence[_Note]) -> list[Event]:
-    places = [note.where for note in notes if not note.candidates]
-    more = f"; and {len(places) - MOST_PLACES} more" if len(places) > MOST_PLACES else ""
-    message = (
-        f"{len(places)} name(s) match no scan, so their labels are not used: {'; '.join(places[:MOST_PLACES])}{more}. "
-        "Correct each name (a spreadsheet drops leading zeros), or add its scan."
-    )
-    return [Event("unmatched_labels", message, "failed", {"places": places})] if places else []
-
-
-def _by_scan(notes: Sequence[_Note]) -> defaultdict[str, list[_Note]]:
-    by_scan = defaultdict(list)
-    for note in notes:
-        for source in note.candidates:
-            by_scan[source.scan_id].append(note)
-    return by_scan
-
-
-def _findings(source: Source, notes: Sequence[_Note]) -> Findings:
-    for note in notes:
-        if len(note.candidates) > 1:
-            raise LungdetError(
-                f"{note.where} is ambiguous: it could mean this scan or {len(note.candidates) - 1} more. "
-                "Name one by its SeriesInstanceUID or its path."
-            )
-    return joined(*(note.read(source) for note in notes))
-
-
-def _label(sections: list[list[Case]], by_scan: dict[str, list[_Note]], unlisted: str) -> list[list[Case]]:
-    def label(case: Case) -> Case:
-        source, notes = case.source, by_scan.get(case.source.scan_id, [])
-        if source.patient is None and notes and notes[0].patient:
-            source = replace(source, patient=patient_hash(notes[0].patient))
-        try:
-            return Case(source, _findings(source, notes), case.excluded)
-        except LungdetError as error:
-            return Unlabelled(source, reason=str(error))
-
-    mentioned = [case.source.scan_id in by_scan for case in chain(*sections)]
-    fate = "taken as healthy" if unlisted == "healthy" else "left out as unlabelled"
-    logger.info(
-        "%d of %d scans have no annotation and are %s (see --unlisted).", mentioned.count(False), len(mentioned), fate
-    )
-    return [[label(c) for c in cases if unlisted == "healthy" or c.source.scan_id in by_scan] for cases in sections]
-
-
-def _exclude(case: Case, notes: Sequence[_Note]) -> Case:
-    try:
-        return replace(case, excluded=joined(case.excluded, _findings(case.source, notes)))
-    except LungdetError as error:
-        return Unlabelled(case.source, reason=str(error))

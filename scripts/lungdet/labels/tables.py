@@ -1,4 +1,4 @@
-"""CSV files as spreadsheets save them.
+"""Tables as spreadsheets save them: CSV or .xlsx.
 
     table = read_table(path, ["seriesuid", "probability"], optional=["label"])
     table.text("seriesuid")       # a list of strings, trimmed and never empty
@@ -10,14 +10,14 @@ case, spacing and punctuation in the header; other columns; empty rows; a title 
 Whatever is ambiguous raises a LungdetError that names the line.
 """
 
-import codecs
 import csv
 import io
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -26,9 +26,13 @@ from typing import Self
 import numpy as np
 
 from lungdet.errors import LungdetError
+from lungdet.labels.text import TEXT, WORKBOOK, kind_of, opening, read_text, require_short_lines, require_small
+from lungdet.labels.workbooks import read_sheets
 
 DELIMITERS = ",;\t|"
 TITLE_LINES = 50  # how far down the header may be
+NO_VALUE = ("", "-", "na", "n/a", "#n/a", "nan", "null", "none")
+SUM_NAMES = ("total", "totals", "sum", "grand total")
 
 _TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u2013": "-", "\u200b": None, "\ufeff": None})
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d*|\d{1,3}(\.\d{3})+),\d+([eE][-+]?\d+)?")
@@ -42,6 +46,8 @@ class Table:
     path: Path
     cells: dict[str, list[str]]  # trimmed; an empty cell is ""
     lines: list[int]  # each row's line in the file, from 1
+    other_headings: tuple[str, ...] = ()  # of the columns that were not asked for
+    text_columns: Collection[str] = ()  # a comma in these says nothing about the decimal separator
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -51,7 +57,7 @@ class Table:
 
     def take(self, rows: Sequence[int]) -> Self:
         cells = {name: [column[row] for row in rows] for name, column in self.cells.items()}
-        return type(self)(self.path, cells, [self.lines[row] for row in rows])
+        return replace(self, cells=cells, lines=[self.lines[row] for row in rows])
 
     def error(self, row: int, problem: str) -> LungdetError:
         return LungdetError(f"{self.path}, line {self.lines[row]}: {problem}")
@@ -70,10 +76,19 @@ class Table:
                 return values
         return np.array([self._number(row, column) for row in range(len(cells))], dtype=np.float64)
 
+    def numbers_or_nan(self, column: str) -> np.ndarray:
+        """As `numbers`, with NaN for a cell that is empty or says that there is no value."""
+        values = np.full(len(self), np.nan)
+        for row, cell in enumerate(self.cells[column]):
+            if cell.lower() not in NO_VALUE:
+                values[row] = self._number(row, column)
+        return values
+
     @cached_property
     def _has_decimal_commas(self) -> bool:
         """Whether some cell, such as 12,5, can be read in no other way."""
-        with_comma = (_bare(cell) for column in self.cells.values() for cell in column if "," in cell)
+        columns = (cells for name, cells in self.cells.items() if name not in self.text_columns)
+        with_comma = (_bare(cell) for cells in columns for cell in cells if "," in cell)
         return any(_DECIMAL_COMMA.fullmatch(cell) and not _MAYBE_THOUSANDS.fullmatch(cell) for cell in with_comma)
 
     def _number(self, row: int, column: str) -> float:
@@ -102,59 +117,72 @@ def read_table(
     *,
     optional: Sequence[str] = (),
     aliases: Mapping[str, Sequence[str]] | None = None,
+    text_columns: Collection[str] = (),
+    needs: str = "",
 ) -> Table:
-    """Read the named columns. `aliases` gives other headings for a column, which serve where its own is absent."""
-    text = read_text(path)
-    headings = {name: [_key(h) for h in (name, *(aliases or {}).get(name, ()))] for name in (*required, *optional)}
-    delimiter, header_line, header = _find_header(path, text, headings)
-    places = _place_columns(path, header, headings)
-    if missing := [name for name in required if name not in places]:
-        raise LungdetError(
-            f"{path} has no column {', '.join(missing)}. It needs a header row with {', '.join(required)}."
-        )
+    """Read the named columns.
+
+    `aliases` gives other headings for a column, which serve where its own is absent. `text_columns` never hold decimal
+    numbers. `needs` tells the user which columns to give, where `required` does not say it all.
+    """
+    headings = {name: [plain(h) for h in (name, *(aliases or {}).get(name, ()))] for name in (*required, *optional)}
+    known = {key for keys in headings.values() for key in keys}
+    needs = needs or f"the columns {', '.join(required)}"
+    kind = kind_of(path)
+    if kind not in (TEXT, WORKBOOK):
+        require_small(path)
+        raise LungdetError(f"{path} is {kind}. Give a table, saved as CSV or .xlsx, with {needs}.")
+    with opening(path):
+        header, rows = _workbook_rows(path, known) if kind == WORKBOOK else _csv_rows(path, known)
+        places = _place_columns(path, header, headings, needs)
+        if missing := [name for name in required if name not in places]:
+            raise LungdetError(f"{path} has no column {', '.join(missing)}. It needs a header row with {needs}.")
+        others = tuple(heading.strip() for place, heading in enumerate(header) if place not in places.values())
+        table = Table(path, {name: [] for name in places}, [], others, text_columns)
+        _fill(table, header, places, rows, cells_may_slip=kind == TEXT)
+    return table
+
+
+def plain(name: str) -> str:
+    """A heading or a name without letter case, spaces and punctuation."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def _fill(
+    table: Table, header: list[str], places: dict[str, int], rows: Iterable[tuple[int, list[str]]], cells_may_slip: bool
+) -> None:
     width = max(place for place, heading in enumerate(header) if heading.strip()) + 1
-    table = Table(path, {name: [] for name in places}, [])
     columns = [(table.cells[name].append, place) for name, place in places.items()]
-    for line, row in _rows(path, text, delimiter, header_line):
+    named_as_sums = []
+    for line, row in rows:
         if row == header or not "".join(row).strip():
             continue
         if len(row) < width:
             row += [""] * (width - len(row))
-        elif len(row) > width and "".join(row[width:]).strip():
+        elif cells_may_slip and len(row) > width and "".join(row[width:]).strip():
             raise LungdetError(
-                f"{path}, line {line}: {len(row)} cells under {width} headings. If commas mark both cells and "
+                f"{table.path}, line {line}: {len(row)} cells under {width} headings. If commas mark both cells and "
                 "decimals, save the file with decimal points or with semicolons between the cells."
             )
-        if row[0].strip(" :").lower() in ("total", "totals", "sum", "grand total"):
-            raise LungdetError(f"{path}, line {line}: '{row[0]}' looks like a row of sums, not like a scan. Delete it.")
+        if row[0].strip(" :").lower() in SUM_NAMES:
+            named_as_sums.append((len(table), row[0]))
         table.lines.append(line)
         for append, place in columns:
             append(row[place].strip())
-    return table
+    if named_as_sums and _holds_sums(table, named_as_sums[-1][0]):
+        index, name = named_as_sums[-1]
+        raise table.error(index, f"'{name}' is a row of sums, not a scan. Delete it.")
 
 
-def read_text(path: Path) -> str:
-    """The text of a file in any encoding that editors and spreadsheets commonly write, with plain line ends."""
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise LungdetError(f"{path} cannot be read ({error.strerror}). Check the path.") from error
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise LungdetError(f"{path} is a workbook or an archive, not text. Save it as CSV, or unpack it.")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16", errors="replace")
-    elif b"\0" in content[:2]:
-        text = content.decode("utf-16-le" if content[0] else "utf-16-be", errors="replace")
-    else:
-        try:
-            text = content.decode()
-        except UnicodeDecodeError:
-            text = content.decode("cp1252", errors="replace")
-    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
-
-
-def _key(heading: str) -> str:
-    return re.sub(r"[\W_]", "", heading.casefold())
+def _holds_sums(table: Table, row: int) -> bool:
+    """Whether most numbers in a row are the sums of those above them. A scan may be named Total too."""
+    agrees = []
+    for column in table.cells.keys() - table.text_columns:
+        with suppress(LungdetError):
+            values = table.numbers_or_nan(column)
+            if np.isfinite(values[row]) and values[row] != 0:
+                agrees.append(math.isclose(np.nansum(values[:row]), values[row], rel_tol=1e-3, abs_tol=0.051))
+    return sum(agrees) > len(agrees) / 2
 
 
 def _bare(cell: str) -> str:
@@ -162,8 +190,56 @@ def _bare(cell: str) -> str:
     return cell.translate(_TYPOGRAPHY).lstrip("'").removesuffix("mm").removesuffix("%").strip()
 
 
-def _rows(path: Path, text: str, delimiter: str, header_line: int) -> Iterator[tuple[int, list[str]]]:
-    """The rows below the header, each with the line on which it starts."""
+def _rank(row: Sequence[str], known: set[str]) -> tuple[int, int]:
+    """How much a row looks like the header: by the columns that it names, then by its width."""
+    named = len(known & {plain(cell) for cell in row})
+    return named, 0 if named else len(row)
+
+
+def _workbook_rows(path: Path, known: set[str]) -> tuple[list[str], Iterable[tuple[int, list[str]]]]:
+    """The header and the rows of the one sheet that holds the table."""
+    found = {}
+    for title, rows in read_sheets(path).items():
+        if rows:
+            top = max(range(len(rows[:TITLE_LINES])), key=lambda index: _rank(rows[index][1], known))
+            found[title] = rows[top][1], rows[top + 1 :]
+    if not found:
+        raise LungdetError(f"{path} is empty. It needs at least a header row.")
+    ranks = {title: _rank(header, known) for title, (header, _) in found.items()}
+    best = max(ranks, key=lambda title: (ranks[title], bool(found[title][1])))
+    # Another sheet with a scan's name and a position may hold more nodules, or rejected ones.
+    if (
+        len(
+            tables := [title for title in found if ranks[title][0] >= min(4, ranks[best][0]) > 0 < len(found[title][1])]
+        )
+        > 1
+    ):
+        raise LungdetError(
+            f"{path} has such a table on several sheets: {', '.join(tables)}. "
+            "Put all rows on one sheet, or hide the sheets that are not meant."
+        )
+    return found[best]
+
+
+def _csv_rows(path: Path, known: set[str]) -> tuple[list[str], Iterable[tuple[int, list[str]]]]:
+    """The header, which is the first row that names the most columns, and the rows below it."""
+    require_small(path)
+    require_short_lines(path)
+    text = read_text(path)
+    if not text.strip():
+        raise LungdetError(f"{path} is empty. It needs at least a header row.")
+    top = [line[:10_000] for line in islice(io.StringIO(text), TITLE_LINES)]
+    candidates = [
+        (delimiter, number, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
+        for number, line in enumerate(top, 1)
+        for delimiter in DELIMITERS
+    ]
+    delimiter, header_line, header = max(candidates, key=lambda candidate: _rank(candidate[2], known))
+    return header, _rows_below(path, text, delimiter, header_line)
+
+
+def _rows_below(path: Path, text: str, delimiter: str, header_line: int) -> Iterator[tuple[int, list[str]]]:
+    """Each row with the line on which it starts."""
     below = islice(io.StringIO(text), header_line, None)
     reader = csv.reader(below, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = header_line + 1
@@ -172,31 +248,24 @@ def _rows(path: Path, text: str, delimiter: str, header_line: int) -> Iterator[t
             yield line, row
             line = header_line + reader.line_num + 1
     except csv.Error as error:  # left lenient, an unclosed quote would swallow the rows below it
-        raise LungdetError(f"{path}, line {line}: a quotation mark is out of place ({error}). Remove it.") from error
+        raise LungdetError(
+            f"{path}, line {line}: a quotation mark is out of place, or a cell is too long ({error}). Correct it."
+        ) from error
 
 
-def _find_header(path: Path, text: str, headings: Mapping[str, list[str]]) -> tuple[str, int, list[str]]:
-    """The delimiter, line and cells of the first row that names the most columns."""
-    known = {key for keys in headings.values() for key in keys}
-    top = [line[:10_000] for line in islice(io.StringIO(text), TITLE_LINES)]
-    candidates = [
-        (delimiter, number, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
-        for number, line in enumerate(top, 1)
-        for delimiter in DELIMITERS
-    ]
-    if not text.strip():
-        raise LungdetError(f"{path} is empty. It needs at least a header row.")
-    return max(candidates, key=lambda candidate: len(known & {_key(cell) for cell in candidate[2]}))
-
-
-def _place_columns(path: Path, header: list[str], headings: Mapping[str, list[str]]) -> dict[str, int]:
-    keys = [_key(cell) for cell in header]
+def _place_columns(path: Path, header: list[str], headings: Mapping[str, list[str]], needs: str) -> dict[str, int]:
+    keys = [plain(cell) for cell in header]
     places = {}
     for name, accepted in headings.items():
         if key := next((key for key in accepted if key in keys), None):
             if keys.count(key) > 1:
                 raise LungdetError(f"{path} has {keys.count(key)} columns for {name}. Rename or delete all but one.")
             places[name] = keys.index(key)
-    if not places:
-        raise LungdetError(f"{path} has no header row. Add one that names its columns: {', '.join(headings)}.")
-    return places
+    if places:
+        return places
+    if len(header) < 2:
+        raise LungdetError(f"{path} is text, but no table. Give a table, saved as CSV or .xlsx, with {needs}.")
+    if any(re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", _bare(cell)) for cell in header):
+        raise LungdetError(f"{path} has no header row. Add one that names {needs}.")
+    shown = ", ".join(repr(cell[:40]) for cell in header[:8])
+    raise LungdetError(f"{path} is a table whose headings are not known: {shown}. It needs {needs}.")

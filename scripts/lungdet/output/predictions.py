@@ -1,9 +1,7 @@
 """Reading result files back, ours or any other tool's: LUNA16's CSV and the model zoo's JSON."""
 
-import json
 import logging
 import re
-from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any, cast, get_args
@@ -11,28 +9,34 @@ from typing import Any, cast, get_args
 import numpy as np
 
 from lungdet.errors import LungdetError
-from lungdet.labels.annotations import ALIASES
-from lungdet.labels.tables import read_table, read_text
+from lungdet.labels import text
+from lungdet.labels.columns import ALIASES
+from lungdet.labels.tables import TITLE_LINES, plain, read_table
+from lungdet.labels.workbooks import read_sheets
 from lungdet.output.results import FORMAT_VERSION, MARK_COLUMNS, from_text
 from lungdet.records import Event, Findings, Result, Source, Status
 from lungdet.scans.formats import stem
 
 logger = logging.getLogger(__name__)
 
+FORMS = f"a table (CSV or .xlsx) with the columns {', '.join(MARK_COLUMNS)}, or JSON as in detections.json"
+SCORE_HEADINGS = ("score", "prob", "confidence", "Nodule")  # the last is LNDb's
 ID_HEADINGS = ("scan_id", "id", "seriesuid", "seriesuids", *ALIASES["seriesuid"])
-_ID_HEADER = re.compile(rf"""^["' ]*({"|".join(ID_HEADINGS).replace("_", "[_ ]?")})["' ]*([,;\t]|$)""", re.I | re.M)
 _FIRST_CELL = re.compile(r'^[ \t]*+(?:"(.*?)"|(?!# |sep=|```)([^,;\t\n]*))', re.M)  # of a line that is no remark
 
 
 @dataclass(frozen=True)
 class Predictions:
     results: list[Result]
-    complete: bool  # whether scans without a mark are named too, which LUNA16's CSV alone cannot do
+    complete: bool  # whether scans without a detection are named too, which LUNA16's CSV alone cannot do
 
 
 def read_predictions(path: Path) -> Predictions:
-    """The marks in `path`, with the statuses of a scans.csv beside it."""
-    is_json = path.suffix.lower() == ".json" or read_text(path).lstrip().startswith(("[", "{"))
+    """The detections in `path`, with the statuses and warnings of a scans.csv beside it."""
+    kind = text.kind_of(path)
+    if kind not in (text.JSON, text.TEXT, text.WORKBOOK):
+        raise LungdetError(f"{path} is {kind}. Predictions are {FORMS}.")
+    is_json = kind == text.JSON or (kind == text.TEXT and path.suffix.lower() == ".json")
     results = _read_json(path) if is_json else _read_csv(path)
     listed = _read_statuses(path.with_name("scans.csv"))
     if listed is None:
@@ -43,42 +47,54 @@ def read_predictions(path: Path) -> Predictions:
     foreign = results.keys() - listed.keys()
     for scan_id, row in listed.items():
         own = results.setdefault(scan_id, row)
-        if own.status != row.status:  # the worse one holds
-            results[scan_id] = replace(own, events=own.events + row.events)
+        if own.status != row.status or not own.events:  # the worse status holds
+            new = [event for event in row.events if event.status != "ok" or not own.warnings]
+            results[scan_id] = replace(own, events=(*own.events, *new))
     return Predictions(list(results.values()), complete=is_json or not foreign)
 
 
 def read_scan_ids(path: Path) -> list[str]:
     """One id a line, or the id column of a table such as scans.csv. A repeated id counts once."""
-    text = read_text(path)
-    if _ID_HEADER.search(text):
-        ids = read_table(path, ["scan_id"], aliases={"scan_id": ID_HEADINGS}).text("scan_id")
+    kind = text.kind_of(path)
+    if kind == text.WORKBOOK:
+        rows = [row for sheet in read_sheets(path).values() for _, row in sheet]
+        ids = [next((cell.strip() for cell in row if cell.strip()), "") for row in rows]
+        top = [cell for row in rows[:TITLE_LINES] for cell in row]
+    elif kind == text.TEXT:
+        text.require_short_lines(path)
+        content = text.read_text(path)
+        ids = [(quoted or bare).strip() for quoted, bare in _FIRST_CELL.findall(content)]
+        top = re.split(r"[,;|\t\n]", "\n".join(content.split("\n", TITLE_LINES)[:TITLE_LINES]))
     else:
-        ids = [(quoted or bare).strip() for quoted, bare in _FIRST_CELL.findall(text)]
+        raise LungdetError(f"{path} is {kind}. Give a text file with one scan id a line, or a table with a scan_id.")
+    if {plain(heading) for heading in ID_HEADINGS}.intersection(map(plain, top)):
+        ids = read_table(path, ["scan_id"], aliases={"scan_id": ID_HEADINGS}).text("scan_id")
     if not any(ids):
         raise LungdetError(f"{path} names no scan. Write one scan id a line.")
     return list(dict.fromkeys(from_text(scan_id) for scan_id in ids if scan_id))
 
 
 def _read_csv(path: Path) -> dict[str, Result]:
-    table = read_table(path, MARK_COLUMNS, aliases={**ALIASES, "probability": ["score", "prob", "confidence"]})
+    aliases = {**ALIASES, "probability": SCORE_HEADINGS}
+    table = read_table(path, MARK_COLUMNS, aliases=aliases, text_columns=["seriesuid"])
+    # findings.csv gives a scan without findings a row with nothing but its name.
+    rows: dict[str, list[int]] = {from_text(name): [] for name in table.text("seriesuid")}
+    filled = zip(*(table.cells[column] for column in MARK_COLUMNS[1:]), strict=True)
+    table = table.take([row for row, cells in enumerate(filled) if any(cells)])
     *centre, scores = (table.numbers(column) for column in MARK_COLUMNS[1:])
-    marks = Findings.of(np.column_stack([*centre, np.zeros((len(table), 3))]), scores=scores)
-    rows = defaultdict(list)
+    detections = Findings.of(np.column_stack([*centre, np.zeros((len(table), 3))]), scores=scores)
     for row, scan_id in enumerate(map(from_text, table.text("seriesuid"))):
         rows[scan_id].append(row)
-    return {name: Result(Source(name, Path(name)), _best_first(marks[np.array(own)])) for name, own in rows.items()}
+    found = {name: _best_first(detections[np.array(own, int)]) for name, own in rows.items()}
+    return {name: Result(Source(name, Path(name)), own) for name, own in found.items()}
 
 
 def _read_json(path: Path) -> dict[str, Result]:
-    try:
-        entries = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise LungdetError(f"{path} is not valid JSON ({error}). Correct it, or write it again.") from error
+    entries = text.read_json(path)
     if isinstance(entries, dict):
         entries = entries.get("validation")  # as MONAI's detection tutorial writes it
     if not isinstance(entries, list):
-        raise LungdetError(f"{path} is not a list with one entry per scan. Give detections.json or a LUNA16 CSV.")
+        raise LungdetError(f"{path} is JSON, but not a list with one entry per scan. Predictions are {FORMS}.")
 
     results: dict[str, Result] = {}
     for number, entry in enumerate(entries, 1):
@@ -100,10 +116,9 @@ def _result(entry: Any, where: str) -> Result:
     image = str(entry.get("image", ""))
     scan_id = str(entry.get("scan_id") or stem(PureWindowsPath(image).name))  # which splits at either slash
     warnings = entry.get("warnings") or []
-    message = entry.get("error") or ""
-    if entry.get("status") == "recovered" and isinstance(warnings, list):
-        message = " ".join(map(str, warnings))
-    events = _events(str(entry.get("status", "failed" if message else "ok")), str(message), where)
+    error = str(entry.get("error") or "")
+    status = str(entry.get("status", "failed" if error else "ok"))
+    events = _events(status, error, [*map(str, warnings)] if isinstance(warnings, list) else [str(warnings)], where)
     return Result(Source(scan_id, Path(image)), _findings(entry, where), events)
 
 
@@ -114,7 +129,7 @@ def _findings(entry: dict[str, Any], where: str) -> Findings:
         labels = np.array(entry.get("label", np.zeros(scores.shape)), np.float64)
     except KeyError as error:
         raise LungdetError(f"{where} has no {error}. Predictions need 'box' and 'label_scores'.") from error
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise LungdetError(f"{where}: 'box', 'label' and 'label_scores' must be lists of numbers ({error}).") from error
     if not (boxes.size or scores.size):
         return Findings.of()
@@ -132,26 +147,27 @@ def _findings(entry: dict[str, Any], where: str) -> Findings:
 
 def _read_statuses(path: Path) -> dict[str, Result] | None:
     """None where there is no such table: a plain list of scan ids may bear the same name."""
-    if not path.is_file() or not re.search(r"\bstatus\b", read_text(path), re.I):
+    if not path.is_file() or not re.search(r"\bstatus\b", text.decode(text.first_bytes(path)), re.I):
         return None
-    table = read_table(path, ["scan_id", "status"], optional=["error"], aliases={"scan_id": ID_HEADINGS})
+    table = read_table(path, ["scan_id", "status"], optional=["error", "warnings"], aliases={"scan_id": ID_HEADINGS})
     logger.info("Taking the scans' statuses from %s", path)
-    errors = table.cells.get("error", [""] * len(table))
-    rows = zip(map(from_text, table.text("scan_id")), table.text("status"), errors, table.lines, strict=True)
-    return {
-        name: Result(Source(name, Path(name)), events=_events(status, from_text(error), f"{path}, line {line}"))
-        for name, status, error, line in rows
-    }
+    results = {}
+    for row, (name, status) in enumerate(zip(map(from_text, table.text("scan_id")), table.text("status"), strict=True)):
+        error, warning = (from_text(table.cells[key][row]) if key in table else "" for key in ("error", "warnings"))
+        events = _events(status, error, [warning] if warning else [], f"{path}, line {table.lines[row]}")
+        results[name] = Result(Source(name, Path(name)), events=events)
+    return results
 
 
-def _events(status: str, message: str, where: str) -> tuple[Event, ...]:
+def _events(status: str, error: str, warnings: list[str], where: str) -> tuple[Event, ...]:
     status = status.strip().lower()
     if status not in get_args(Status):
         raise LungdetError(f"{where}: the status is '{status}'. It must be one of {', '.join(get_args(Status))}.")
-    if status == "ok":
-        return ()
-    return (Event("reported", message or f"The predictions list this scan as {status}.", cast(Status, status)),)
+    events = [Event("reported", warning, "recovered" if status == "recovered" else "ok") for warning in warnings]
+    if status != "ok" and not (status == "recovered" and events):
+        events.append(Event("reported", error or f"The predictions list this scan as {status}.", cast(Status, status)))
+    return tuple(events)
 
 
-def _best_first(marks: Findings) -> Findings:
-    return marks[np.argsort(-marks.scores, kind="stable")]
+def _best_first(detections: Findings) -> Findings:
+    return detections[np.argsort(-detections.scores, kind="stable")]

@@ -1,4 +1,4 @@
-"""The check before the work: every problem of a study at once, and a picture of each label."""
+"""Checking scans and labels before training: every problem at once, and a picture of each label."""
 
 import logging
 from collections import defaultdict
@@ -7,7 +7,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from lungdet.errors import LungdetError
-from lungdet.labels.checks import box_problems, empty_box_problems, overlap_problems
+from lungdet.labels.checks import box_problems, coinciding_box_problems, empty_box_problems, overlap_problems
 from lungdet.labels.study import Study, Unlabelled
 from lungdet.output.folder import archive
 from lungdet.output.report.pages import write_label_report
@@ -18,18 +18,23 @@ from lungdet.tasks import inputs
 
 logger = logging.getLogger(__name__)
 
+# Training goes on despite these warnings, but they need a decision.
+FAILING_WARNINGS = ("patient_overlap", "sizes_lost")
+MOST_REPEATS = 5  # a warning that more scans share is logged once
+
 
 def run(settings: Settings) -> None:
-    study = inputs.study(settings)
-    archive(settings.outputs, ["report.html"])
+    study = inputs.study(settings, log_warnings=False)
+    archive(settings.outputs, ["report.html"], inputs=inputs.given_paths(settings))
     check(study, settings.outputs)
 
 
 def check(study: Study, output_dir: Path) -> None:
     """Write `report.html`, then raise if there was any problem. Warnings, such as thick slices, are none."""
-    cases = [*study.training, *study.validation]
+    held_out = list(dict.fromkeys([*study.validation, *study.testing]))
+    cases = [*study.training, *held_out]
     events: dict[str, list[Event]] = defaultdict(list)
-    for event in (*study.problems, *overlap_problems(study.training, study.validation)):
+    for event in (*study.problems, *study.warnings, *overlap_problems(study.training, held_out)):
         events[event.details.get("scan_id", "")].append(event)
     for case in tqdm(cases, desc="Checking", unit="scan", disable=None):
         known = events[case.source.scan_id]
@@ -37,8 +42,9 @@ def check(study: Study, output_dir: Path) -> None:
 
     everything = [event for group in events.values() for event in group]
     problems = [event for event in everything if _is_problem(event)]
-    for event in everything:
-        logger.log(logging.ERROR if _is_problem(event) else logging.WARNING, "%s", event.message)
+    _log_warnings([event for event in everything if not _is_problem(event)])
+    for event in problems:
+        logger.error("%s", event.message)
     write_label_report(output_dir, cases, {name: group for name, group in events.items() if group}, read_scan)
     boxes, report = sum(len(case.nodules) for case in cases), output_dir / "report.html"
     if problems:
@@ -53,10 +59,22 @@ def _examine(case: Case) -> list[Event]:
         scan = read_scan(case.source)
     except LungdetError as error:
         return [Event("unreadable_scan", str(error), "failed")]
-    if isinstance(case, Unlabelled):  # among the study's problems already
+    if isinstance(case, Unlabelled):  # among the study's problems already, unless it is a test scan
         return list(scan.events)
-    return [*scan.events, *box_problems(case, scan.hu.shape, scan.affine), *empty_box_problems(case, scan)]
+    misfits = [*box_problems(case, scan.hu.shape, scan.affine), *empty_box_problems(case, scan)]
+    return [*scan.events, *misfits, *coinciding_box_problems(case)]
+
+
+def _log_warnings(warnings: list[Event]) -> None:
+    by_kind = defaultdict(list)
+    for event in warnings:
+        by_kind[event.kind].append(event.message)
+    for kind, messages in by_kind.items():
+        if len(messages) > MOST_REPEATS:
+            messages = [f"{len(messages)} warnings of the kind {kind} are in the report. The first: {messages[0]}"]
+        for message in messages:
+            logger.warning("%s", message)
 
 
 def _is_problem(event: Event) -> bool:
-    return event.status in ("degenerate", "failed") or event.kind == "patient_overlap"
+    return event.status in ("degenerate", "failed") or event.kind in FAILING_WARNINGS

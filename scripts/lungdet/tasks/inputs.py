@@ -1,12 +1,17 @@
 """The scans and labels that the keys point to."""
 
 import logging
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 
 from lungdet.errors import LungdetError
-from lungdet.labels.study import Study, load_study
-from lungdet.records import Case
+from lungdet.labels.checks import box_problems, require_right_convention
+from lungdet.labels.study import LabelOptions, Study, Unlabelled, listed_scans, load_study
+from lungdet.records import Case, Event
 from lungdet.scans.discovery import find_scans
+from lungdet.scans.reading import open_scan
 from lungdet.settings import SPLIT_FILE, Settings
 
 log = logging.getLogger(__name__)
@@ -14,14 +19,27 @@ log = logging.getLogger(__name__)
 _ZOO_LIST = Path("LUNA16_datasplit", "dataset_fold0.json")  # where the model zoo's bundle looks
 
 
-def study(settings: Settings) -> Study:
-    return load_study(
+def label_options(settings: Settings) -> LabelOptions:
+    return LabelOptions(settings.min_readers, settings.structures, settings.coordinates, settings.classes)
+
+
+def given_paths(settings: Settings) -> dict[str, Path]:
+    values = {field.name: getattr(settings, field.name) for field in fields(settings)}
+    return {name: value for name, value in values.items() if isinstance(value, Path)}
+
+
+def study(settings: Settings, *, log_warnings: bool = True) -> Study:
+    whole = load_study(
         dataset_dir=settings.dataset_dir,
         data_list=_data_list(settings),
         annotations=settings.annotations,
         excluded=settings.excluded,
         unlisted=settings.unlisted,
+        options=label_options(settings),
     )
+    for warning in whole.warnings if log_warnings else ():
+        log.warning("%s", warning.message)
+    return whole
 
 
 def study_to_train_on(settings: Settings) -> Study:
@@ -32,28 +50,43 @@ def study_to_train_on(settings: Settings) -> Study:
 
 def cases_to_detect(settings: Settings) -> list[Case]:
     if settings.input:
+        refuse_section(settings)
         return [Case(source) for source in find_scans(settings.input)]
-    if not _data_list(settings):
+    if not (data_list := _data_list(settings)):
         return []
-    return [Case(case.source) for case in _validation(study(settings), settings)]
+    return _section(listed_scans(data_list, settings.dataset_dir), settings)
 
 
 def cases_to_score(settings: Settings) -> list[Case]:
-    """A list's validation section, or without a list every scan."""
-    whole = study(settings)
-    require_sound_labels(whole)
-    return _validation(whole, settings) if whole.listed else whole.training
+    """One section of a data list, or without sections every scan."""
+    return labelled_cases(study(settings), settings)[0]
 
 
 def cases_to_evaluate(settings: Settings) -> list[Case]:
-    """As for scoring, but without a list only the share that training kept back from these scans, if it did."""
-    cases = cases_to_score(settings)
-    if not _data_list(settings) and (split := settings.models / SPLIT_FILE).exists():
-        kept_back = {case.source.scan_id for case in load_study(data_list=split).validation}
-        if chosen := [case for case in cases if case.source.scan_id in kept_back]:
-            log.info("Evaluating the %d of %d scans that %s kept back.", len(chosen), len(cases), split)
+    """As for scoring, but without sections only the test set that training split from these scans, if it did."""
+    whole = study(settings)
+    cases, _ = labelled_cases(whole, settings)
+    if not whole.listed and (split := settings.models / SPLIT_FILE).exists():
+        test_ids = {case.source.scan_id for case in listed_scans(split)["validation"]}
+        if chosen := [case for case in cases if case.source.scan_id in test_ids]:
+            log.info("Evaluating %d of %d scans: the test set in %s.", len(chosen), len(cases), split)
             return chosen
     return cases
+
+
+def labelled_cases(whole: Study, settings: Settings) -> tuple[list[Case], list[Event]]:
+    """The cases to score, and the events of their boxes that do not fit. Raises if the figures would be false."""
+    require_sound_labels(whole)
+    if whole.listed or settings.section:
+        validation = [] if whole.validation is whole.testing else whole.validation
+        cases = _section({"validation": validation, "testing": whole.testing}, settings)
+    else:
+        cases = whole.training
+    if unlabelled := [case for case in cases if isinstance(case, Unlabelled)]:
+        raise LungdetError(
+            f"{len(unlabelled)} scans to score have no labels. The first: {unlabelled[0].problem.message}"
+        )
+    return cases, _misfits(cases)
 
 
 def require_sound_labels(whole: Study) -> None:
@@ -64,10 +97,30 @@ def require_sound_labels(whole: Study) -> None:
         )
 
 
-def _validation(whole: Study, settings: Settings) -> list[Case]:
-    if not whole.validation:
-        raise LungdetError(f"{_data_list(settings)} has no scans under 'validation'. List the scans to run there.")
-    return whole.validation
+def refuse_section(settings: Settings) -> None:
+    if settings.section:
+        raise LungdetError("--section chooses from a data list, and the scans do not come from one. Remove it.")
+
+
+def _misfits(cases: Sequence[Case]) -> list[Event]:
+    with_boxes, events = [case for case in cases if len(case.nodules)], []
+    for case in with_boxes:
+        with suppress(LungdetError):  # a scan that cannot be opened fails later, and scoring can do without it
+            grid = open_scan(case.source).grid
+            events += box_problems(case, grid.shape, grid.affine)
+    require_right_convention(len(with_boxes), events)
+    return events
+
+
+def _section(sections: Mapping[str, list[Case]], settings: Settings) -> list[Case]:
+    name = settings.section or ("testing" if sections["testing"] and not sections["validation"] else "validation")
+    if not sections[name]:
+        if not _data_list(settings):
+            refuse_section(settings)
+        raise LungdetError(f"{_data_list(settings)} has no scans under '{name}'. List the scans to run there.")
+    if sections["testing"] and not settings.section:
+        log.info("Using the %d scans of the %s section (see --section).", len(sections[name]), name)
+    return sections[name]
 
 
 def _data_list(settings: Settings) -> Path | None:

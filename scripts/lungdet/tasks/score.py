@@ -1,18 +1,19 @@
 """Scoring any tool's predictions, without a model."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from lungdet import __version__
 from lungdet.errors import LungdetError
-from lungdet.labels.annotations import read_annotations
-from lungdet.output.folder import SCORES, archive
+from lungdet.labels.common import LabelOptions
+from lungdet.labels.reference import Reference, names_of, read_reference
+from lungdet.output.folder import SCORES, archive, check_overwrites
 from lungdet.output.predictions import Predictions, read_predictions, read_scan_ids
 from lungdet.output.report.pages import write_evaluation_report
 from lungdet.output.results import write_evaluation
-from lungdet.records import Case, Findings, Source
+from lungdet.records import Case, Result, Source
 from lungdet.scans.reading import read_scan
 from lungdet.scoring.evaluation import evaluate, summary
 from lungdet.scoring.wording import counted, named
@@ -24,18 +25,30 @@ logger = logging.getLogger(__name__)
 
 def run(settings: Settings) -> None:
     if settings.predictions is None:
-        raise LungdetError("There is nothing to score. Give a CSV or JSON file of marks with --predictions.")
-    with_scans = settings.data_list_file_path or settings.dataset_dir
+        raise LungdetError("There is nothing to score. Give a CSV or JSON file of detections with --predictions.")
+    check_overwrites(settings.outputs, SCORES, inputs.given_paths(settings))
+    cases, warnings = None, []
+    if settings.data_list_file_path or settings.dataset_dir:
+        study = inputs.study(settings, log_warnings=False)
+        cases, misfits = inputs.labelled_cases(study, settings)
+        warnings = [event.message for event in study.warnings]
+        if misfits:
+            warnings.append(f"{counted(len(misfits), 'label')} cannot be right. The first: {misfits[0].message}")
+    else:
+        inputs.refuse_section(settings)
     score(
         predictions=settings.predictions,
-        cases=inputs.cases_to_score(settings) if with_scans else None,
+        cases=cases,
         annotations=settings.annotations,
-        excluded=None if with_scans else settings.excluded,
+        excluded=settings.excluded,
         scans=settings.scans,
         compare=settings.compare,
         output_dir=settings.outputs,
         seed=settings.seed,
         threshold=settings.threshold,
+        options=inputs.label_options(settings),
+        unlisted=settings.unlisted,
+        warnings=warnings,
     )
 
 
@@ -50,51 +63,89 @@ def score(
     output_dir: Path,
     seed: int,
     threshold: float | None,
+    options: LabelOptions | None = None,
+    unlisted: str = "healthy",
+    warnings: Sequence[str] = (),
 ) -> None:
-    """Score `predictions` against `cases` or, without them, against the `annotations` and `excluded` tables."""
+    """Score `predictions` against `cases` or, without them, against the labels in `annotations` and `excluded`."""
     files = {"predictions": predictions, "compare": compare}
     files |= {"annotations": annotations, "excluded": excluded, "scans": scans}
-    _protect([path for path in files.values() if path], output_dir)
-    first, second = read_predictions(predictions), read_predictions(compare) if compare else None
+    check_overwrites(output_dir, SCORES, files)
+    sets = [read_predictions(path) for path in (predictions, compare) if path]
     listed = read_scan_ids(scans) if scans else None
-    nodules = read_annotations(annotations) if annotations and cases is None else {}
-    ignored = read_annotations(excluded) if excluded else {}
 
-    warnings: list[str] = []
     if cases is not None:
         chosen = _from_cases(cases, listed)
+        ids = [case.source.scan_id for case in chosen]
+        sets = [_with_ids(one, ids) for one in sets]
     elif annotations:
-        chosen, warnings = _from_tables(nodules, ignored, listed, [first, second] if second else [first])
+        predicted = [scan_id for one in sets for scan_id in _ids(one)]
+        reference = read_reference(annotations, excluded, listed or predicted, options or LabelOptions())
+        sets = [_with_ids(one, listed or reference.cases) for one in sets]
+        chosen, notes = _from_reference(reference, listed, sets, unlisted)
+        warnings = [*warnings, *notes, *(event.message for event in reference.warnings)]
+        # A list that was made from the predictions themselves overlaps them whatever their ids are.
+        ids = [case.source.scan_id for case in chosen] if listed or sets[0].complete else list(reference.cases)
     else:
         raise LungdetError("There is nothing to score against. Give --annotations or --data_list_file_path.")
-    chosen = [replace(case, excluded=ignored.get(case.source.scan_id, case.excluded)) for case in chosen]
-    # A list that was made from the predictions themselves overlaps them whatever their ids are.
-    guessed = cases is None and listed is None and not first.complete
-    _require_overlap(predictions, first, [*nodules, *ignored] if guessed else [case.source.scan_id for case in chosen])
+    for path, one in zip((predictions, compare), sets, strict=False):
+        _require_overlap(path, one, ids)
 
-    other = second.results if second else None
-    evaluation = evaluate(first.results, chosen, seed=seed, threshold=threshold, compare=other)
-    evaluation.metrics["warnings"] += warnings
+    results = [one.results for one in sets]
+    if compare and listed:  # the user says that both tools ran on these scans
+        results = [_padded(one, ids) for one in sets]
+    evaluation = evaluate(results[0], chosen, seed=seed, threshold=threshold, compare=results[1] if compare else None)
+    evaluation.metrics["warnings"] += [*warnings, *_padding_warnings(sets, results)]
     provenance = {"version": __version__, "settings": {key: str(path) for key, path in files.items() if path}}
     logger.info("%s", summary(evaluation))
-    archive(output_dir, SCORES)
+    archive(output_dir, SCORES, inputs=files)
     write_evaluation(output_dir, evaluation, provenance)
-    write_evaluation_report(output_dir, evaluation, first.results, provenance, None if cases is None else read_scan)
+    write_evaluation_report(output_dir, evaluation, results[0], provenance, None if cases is None else read_scan)
     logger.info("The report is %s", output_dir / "report.html")
 
 
-def _protect(inputs: Sequence[Path], output_dir: Path) -> None:
-    for path in inputs:
-        if any(path.resolve() == (output_dir / name).resolve() for name in SCORES):
-            raise LungdetError(f"Scoring would overwrite its input {path}. Choose another --output_dir.")
+def _ids(predictions: Predictions) -> list[str]:
+    return [result.source.scan_id for result in predictions.results]
 
 
-def _require_overlap(path: Path, predictions: Predictions, scan_ids: Sequence[str]) -> None:
-    predicted = [result.source.scan_id for result in predictions.results]
+def _renamed(names: Sequence[str], scan_ids: Collection[str]) -> list[str]:
+    """Each name or, for a bare number, the id of the one scan with that number: 1 means LNDb-0001."""
+    known, taken, renamed = names_of(scan_ids), set(names), []
+    for name in names:
+        found = [] if name in scan_ids else [source.scan_id for source in known.find_number(name)]
+        renamed.append(found[0] if len(found) == 1 and found[0] not in taken else name)
+        taken.add(renamed[-1])
+    return renamed
+
+
+def _with_ids(predictions: Predictions, scan_ids: Collection[str]) -> Predictions:
+    pairs = zip(predictions.results, _renamed(_ids(predictions), set(scan_ids)), strict=True)
+    return replace(predictions, results=[replace(r, source=replace(r.source, scan_id=name)) for r, name in pairs])
+
+
+def _padded(predictions: Predictions, scan_ids: Sequence[str]) -> list[Result]:
+    """A LUNA16 CSV has no row for a scan without detections. Leaving that scan out would favour the tool."""
+    present = set(_ids(predictions))
+    absent = [] if predictions.complete else [name for name in scan_ids if name not in present]
+    return [*predictions.results, *(Result(Source(name, Path(name))) for name in absent)]
+
+
+def _padding_warnings(sets: Sequence[Predictions], results: Sequence[Sequence[Result]]) -> list[str]:
+    return [
+        f"{key} has no row for {counted(len(added), 'scan')} of --scans, so it is taken to have detected nothing "
+        f"there: {named(added)}. If it did not run on them, remove them from --scans."
+        for key, one, padded in zip(("--predictions", "--compare"), sets, results, strict=False)
+        if (added := [result.source.scan_id for result in padded[len(one.results) :]])
+    ]
+
+
+def _require_overlap(path: Path | None, predictions: Predictions, scan_ids: Sequence[str]) -> None:
+    predicted = _ids(predictions)
     if predicted and scan_ids and set(predicted).isdisjoint(scan_ids):
         raise LungdetError(
             f"No scan id in {path} is among the scans to score. It has {named(predicted, 3)}; they are "
-            f"{named(scan_ids, 3)}. Use the same ids in both or, if they are right, list the scans with --scans."
+            f"{named(scan_ids, 3)}. Use the same ids in both or, if they are right, list the scans with --scans "
+            "or choose a data list's --section."
         )
 
 
@@ -102,29 +153,29 @@ def _from_cases(cases: Sequence[Case], listed: Sequence[str] | None) -> list[Cas
     if listed is None:
         return list(cases)
     by_id = {case.source.scan_id: case for case in cases}
+    listed = _renamed(listed, by_id)
     if unknown := [scan_id for scan_id in listed if scan_id not in by_id]:
         raise LungdetError(f"--scans names scans that the data list lacks: {named(unknown)}. Remove or correct them.")
     return [by_id[scan_id] for scan_id in listed]
 
 
-def _from_tables(
-    nodules: dict[str, Findings],
-    excluded: dict[str, Findings],
-    listed: Sequence[str] | None,
-    sets: Sequence[Predictions],
+def _from_reference(
+    reference: Reference, listed: Sequence[str] | None, sets: Sequence[Predictions], unlisted: str
 ) -> tuple[list[Case], list[str]]:
-    warnings = []
+    warnings, annotated = [], set(reference.annotated)
+    ids = listed or [scan_id for one in sets for scan_id in _ids(one)]
+    whole = all(one.complete for one in sets)
+    if listed is None and not whole:  # a scan without detections has no row, and leaving it out would hide its nodules
+        ids = [*ids, *reference.cases]
+    ids = list(dict.fromkeys(ids))
+    if unlisted == "unlabelled" and (without := [name for name in ids if name not in annotated]):
+        warnings.append(f"Not in the annotations, so left out as unlabelled: {named(without)}.")
+        ids = [name for name in ids if name in annotated]
     if listed is None:
-        listed = list(dict.fromkeys(result.source.scan_id for one in sets for result in one.results))
-        unknown = [scan_id for scan_id in listed if scan_id not in nodules and scan_id not in excluded]
-        if all(one.complete for one in sets):
-            choice = "that the predictions list"
-        else:  # a scan without marks has no row, and leaving it out would hide its missed nodules
-            listed = list(dict.fromkeys([*listed, *nodules, *excluded]))
-            choice = "that the predictions or the reference mention"
-        warnings.append(f"No --scans was given, so the figures are for the {counted(len(listed), 'scan')} {choice}.")
-        if unknown:
+        choice = "that the predictions list" if whole else "that the predictions or the reference mention"
+        warnings.append(f"No --scans was given, so the figures are for the {counted(len(ids), 'scan')} {choice}.")
+        if unknown := [name for name in ids if name not in reference.cases]:
             warnings.append(f"Not in the annotations, so taken to have no nodules: {named(unknown)}.")
-    if unused := sorted(nodules.keys() - set(listed)):
+    if unused := sorted(annotated - set(ids)):
         warnings.append(f"The annotations of {counted(len(unused), 'unlisted scan')} are left out: {named(unused)}.")
-    return [Case(Source(name, Path(name)), nodules.get(name, Findings.of())) for name in listed], warnings
+    return [reference.cases.get(name) or Case(Source(name, Path(name))) for name in ids], warnings

@@ -1,0 +1,120 @@
+"""Giving each scan the labels that name it, and saying what became of the scans and labels that are left over."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from lungdet.errors import LungdetError
+from lungdet.labels.common import Labels, Unlabelled, listed
+from lungdet.labels.labelling import Labeller
+from lungdet.labels.layouts import further_channels, is_in_dataset, is_test_scan
+from lungdet.labels.search import Match
+from lungdet.records import Case, Event, patient_hash
+
+logger = logging.getLogger(__name__)
+
+EXCLUDED_TABLE = re.compile(r"excluded", re.IGNORECASE)  # LUNA16's annotations_excluded.csv lies beside annotations.csv
+
+
+def by_scan(matches: Sequence[Match]) -> dict[str, list[Labels]]:
+    """The labels of each scan. Labels that could mean several scans make each of them unreadable."""
+    found = defaultdict(list)
+    for match in matches:
+        labels = match.labels
+        if len(match.candidates) > 1 and not labels.error:
+            error = (
+                f"{labels} is ambiguous: it could mean this scan or {len(match.candidates) - 1} more. "
+                "Name one by its scan id or its path."
+            )
+            labels = Labels.unreadable(labels.path, error, rank=labels.rank)
+        for source in match.candidates:
+            found[source.scan_id].append(labels)
+    return found
+
+
+def require_some_match(matches: Sequence[Match], path: Path, root: Path | str) -> None:
+    if not matches or any(match.candidates for match in matches):
+        return
+    first = next((match.labels for match in matches if not match.labels.error), matches[0].labels)
+    if first.error:
+        raise LungdetError(first.error)
+    if not (first.name or first.series):
+        remedy = (
+            "Name each label file, or its folder, after its scan. A table needs a column seriesuid, file or patient."
+        )
+    elif first.series:
+        remedy = f"It is for the series {first.series[0]}. Add that scan, or name the label file after its scan."
+    else:
+        remedy = "Name each scan by its SeriesInstanceUID, its file, its folder or its PatientID."
+    raise LungdetError(f"Nothing in {path} names a scan in {root}; the first try is {_place(first)}. {remedy}")
+
+
+def _place(labels: Labels) -> str:
+    return f"{labels} ({labels.name!r})" if labels.quotable else str(labels)
+
+
+def leftovers(matches: Sequence[Match], all_labelled: bool = False) -> list[Event]:
+    """Events for the labels without a scan. `all_labelled` says that every scan has labels of its own."""
+    unmatched = [match.labels for match in matches if not match.candidates and match.labels.rank != "companion"]
+    events = [Event("unreadable_labels", labels.error, "failed") for labels in unmatched if labels.error]
+    # LIDC-IDRI's XML comes as one download for the whole collection.
+    elsewhere = [labels for labels in unmatched if all_labelled and labels.series and not labels.error]
+    if elsewhere:
+        logger.info("%d label file(s) are for series that are not here.", len(elsewhere))
+    if places := [_place(labels) for labels in unmatched if not (labels.error or (all_labelled and labels.series))]:
+        message = (
+            f"{len(places)} name(s) match no scan, so their labels are not used: {listed(places, between='; ')}. "
+            "Correct each name, or add its scan."
+        )
+        events.append(Event("unmatched_labels", message, "failed", {"places": places}))
+    return events
+
+
+def split_off_excluded(matches: Sequence[Match], path: Path) -> tuple[list[Match], list[Match]]:
+    """The labels in a folder, and the rows of its tables that are called "excluded"."""
+    tables = {m.labels.path for m in matches if m.labels.name and EXCLUDED_TABLE.search(m.labels.path.name)} - {path}
+    for table in sorted(tables):
+        logger.info("%s is read as excluded findings.", table)
+    return [m for m in matches if m.labels.path not in tables], [m for m in matches if m.labels.path in tables]
+
+
+def assign(cases: Sequence[Case], matches: Sequence[Match], labeller: Labeller, unlisted: str) -> dict[str, Case]:
+    """The cases with their labels, by scan id. Those that are left out are absent."""
+    found = by_scan(matches)
+    lost = [m.labels.error for m in matches if m.labels.error and not m.candidates and m.labels.rank != "companion"]
+    channels = further_channels([case.source for case in cases])
+    has_masks = any(match.labels.path.parent.name in ("labelsTr", "labelsTs") for match in matches)
+    scans: list[tuple[Case, Sequence[Labels]]] = []
+    without, not_for_training = 0, 0
+    for case in cases:
+        source, files = case.source, found.get(case.source.scan_id, [])
+        if files:
+            if source.patient is None and (patient := next((one.patient for one in files if one.patient), "")):
+                case = replace(case, source=replace(source, patient=patient_hash(patient)))
+            scans.append((case, files))
+        elif source.scan_id in channels or (has_masks and is_test_scan(source)):
+            not_for_training += 1
+        elif unlisted == "unlabelled":
+            without += 1
+        elif lost:
+            reason = f"it has no labels, but they may be in a file that cannot be read. {lost[0]}"
+            scans.append((Unlabelled(source, reason=reason), ()))
+        elif has_masks and is_in_dataset(source):
+            reason = (
+                "it has no mask in labelsTr, where even a healthy scan has one. Add it, or give --unlisted unlabelled."
+            )
+            scans.append((Unlabelled(source, reason=reason), ()))
+        else:
+            without += 1
+            scans.append((Case(source, excluded=case.excluded), ()))
+    fate = "taken as healthy" if unlisted == "healthy" else "left out as unlabelled"
+    # In MONAI Label a scan without a label is usually one that no one has opened yet.
+    is_doubtful = without and unlisted == "healthy" and any(m.labels.path.parent.name == "final" for m in matches)
+    message = "%d of %d scans have no annotation and are %s (see --unlisted)."
+    logger.log(logging.WARNING if is_doubtful else logging.INFO, message, without, len(cases), fate)
+    if not_for_training:
+        logger.info("Left out %d file(s) without a mask: scans in imagesTs, or further channels.", not_for_training)
+    return {case.source.scan_id: case for case in labeller.label(scans)}

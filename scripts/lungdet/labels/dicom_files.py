@@ -1,0 +1,82 @@
+"""What the DICOM label formats share: safe reading, the series that a file refers to, and pixel positions."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lungdet.errors import LungdetError
+from lungdet.geometry import transform_points
+from lungdet.labels.text import opening, require_small
+from lungdet.records import Source
+from lungdet.scans.dicom import Frame
+from lungdet.scans.series import read_frames
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
+
+LARGEST_MB = 2000  # a SEG of a whole chest with many segments
+
+
+@contextmanager
+def reading(path: Path, what: str, *, pixels: bool = False, tags: list[str] | None = None) -> Iterator["Dataset"]:
+    """A file's dataset. pydicom parses it as it is used, so errors are named until the block ends."""
+    import pydicom
+
+    require_small(path, LARGEST_MB)
+    # The library quotes a tag that breaks the standard in its warnings, and that may be a patient's name.
+    with opening(path) as stream, warnings.catch_warnings(action="ignore"), pydicom.config.disable_value_validation():
+        try:
+            yield pydicom.dcmread(stream, force=True, stop_before_pixels=not pixels, specific_tags=tags)  # type: ignore[arg-type]
+        except (LungdetError, MemoryError, PermissionError):
+            raise
+        except Exception as error:  # a damaged file raises almost any type
+            raise LungdetError(
+                f"{path} is {what} that is damaged or incomplete ({type(error).__name__}). Copy or export it again."
+            ) from error
+
+
+def items(dataset: Any, *sequences: str) -> list[Any]:
+    """The items at the end of a path of nested sequences."""
+    found = [dataset]
+    for keyword in sequences:
+        found = [item for parent in found for item in parent.get(keyword) or ()]
+    return found
+
+
+def references(dataset: "Dataset") -> dict[str, Any]:
+    """The fields of `Labels` that say which scan a DICOM file is about."""
+    series = [
+        *items(dataset, "ReferencedSeriesSequence"),
+        *items(
+            dataset, "ReferencedFrameOfReferenceSequence", "RTReferencedStudySequence", "RTReferencedSeriesSequence"
+        ),
+        *items(dataset, "CurrentRequestedProcedureEvidenceSequence", "ReferencedSeriesSequence"),
+        *items(dataset, "PertinentOtherEvidenceSequence", "ReferencedSeriesSequence"),
+        *items(dataset, "StudiesContainingOtherReferencedInstancesSequence", "ReferencedSeriesSequence"),
+    ]
+    uids = dict.fromkeys(str(item.SeriesInstanceUID) for item in series if item.get("SeriesInstanceUID"))
+    return {"series": tuple(uids), "patient": str(dataset.get("PatientID") or "").strip()}
+
+
+def frames_by_uid(source: Source) -> dict[tuple[str, int], Frame]:
+    """A series' slices by their SOPInstanceUID and their index in that file."""
+    return {(frame.uid, frame.index): frame for frame in read_frames(source)}
+
+
+def plane_affine(position: Any, orientation: Any, spacing: Any) -> np.ndarray:
+    """From column, row and slice to LPS mm. `spacing` is in that order too."""
+    axes = np.reshape(np.array(orientation, np.float64), (2, 3))
+    affine = np.eye(4)
+    affine[:3, :3] = np.vstack([axes, np.cross(*axes)]).T * spacing
+    affine[:3, 3] = position
+    return affine
+
+
+def place_pixels(pixels: np.ndarray, frame: Frame) -> np.ndarray:
+    """(N, 2) columns and rows, with 0 at the first pixel's centre, as (N, 3) points in LPS mm."""
+    affine = plane_affine(frame.position, frame.orientation, (*frame.spacing, 1))
+    return transform_points(np.pad(pixels, ((0, 0), (0, 1))), affine)

@@ -1,0 +1,154 @@
+"""From a scan's label files to its nodules and excluded findings, the same way for every format."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lungdet.errors import LungdetError, suggest
+from lungdet.labels.common import (
+    ASSUMED_DIAMETER_MM,
+    MOST_ANNOTATIONS,
+    Content,
+    LabelOptions,
+    Labels,
+    Unlabelled,
+    findings_of,
+    joined,
+    listed,
+)
+from lungdet.labels.consensus import LUNA16_MIN_READERS, Consensus, default_min_readers, merge
+from lungdet.labels.structures import all_names, chosen, matches
+from lungdet.records import Case, Event, Findings, Source
+
+logger = logging.getLogger(__name__)
+
+
+class Labeller:
+    """Reads the labels of one study, and keeps what the user should be told about them."""
+
+    def __init__(self, options: LabelOptions, *, has_scans: bool = True) -> None:
+        self.options, self._has_scans = options, has_scans
+        self.used_coordinates = False
+        self._most_readers, self._failures = 1, 0
+        self._names: set[tuple[str, ...]] = set()
+        self._left_out: set[str] = set()
+        self._counts: Counter[str] = Counter()
+        self._hidden: list[str] = []
+        self._point_lists: list[str] = []
+
+    def label(self, scans: Sequence[tuple[Case, Sequence[Labels]]]) -> list[Case]:
+        """Each case with the labels from its files. A case without files stays as it is."""
+        cases, read = [case for case, _ in scans], {}
+        only_one_file = len({labels.path for _, files in scans for labels in files}) == 1
+        for index, (case, files) in enumerate(scans):
+            try:
+                if files:
+                    read[index] = self._consensus(case.source, files, only_one_file)
+            except LungdetError as error:
+                cases[index] = Unlabelled(case.source, reason=str(error))
+                self._failures += 1
+        for (index, scan), default in zip(read.items(), default_min_readers(list(read.values())), strict=True):
+            least = self.options.min_readers or default
+            nodules = [nodule for nodule in scan.nodules if nodule.votes >= least]
+            doubtful = [nodule for nodule in scan.nodules if nodule.votes < least]
+            excluded = joined(cases[index].excluded, Findings.of([one.box for one in (*doubtful, *scan.excluded)]))
+            cases[index] = Case(cases[index].source, findings_of(nodules), excluded)
+            self._most_readers = max(self._most_readers, scan.readers)
+            self._counts.update(merged=scan.merged, doubtful=len(doubtful), nodules=len(nodules))
+            self._counts.update(unmeasured=sum(not nodule.measured for nodule in nodules))
+        return cases
+
+    def exclude(self, case: Case, files: Sequence[Labels]) -> Case:
+        """Everything that these files mark is an excluded finding."""
+        try:
+            found = [
+                a.box
+                for _, content in self._read(case.source, files)
+                for a in content.annotations
+                if a.role != "rejected"
+            ]
+        except LungdetError as error:
+            return Unlabelled(case.source, reason=str(error))
+        return replace(case, excluded=joined(case.excluded, Findings.of(found)))
+
+    def _read(self, source: Source, files: Sequence[Labels]) -> list[tuple[Labels, Content]]:
+        ranks = {labels.rank for labels in files}
+        superseded = {"copy"} if "original" in ranks else set()
+        superseded |= {"companion"} if ranks != {"companion"} else set()
+        contents = [(one, one.read(source if self._has_scans else None)) for one in files if one.rank not in superseded]
+        self.used_coordinates |= any(content.used_coordinates for _, content in contents)
+        return contents
+
+    def _consensus(self, source: Source, files: Sequence[Labels], only_one_file: bool) -> Consensus:
+        contents = self._read(source, files)
+        self._names.update(names for _, content in contents for names in all_names(content))
+        kept, left_out = chosen([(str(labels), content) for labels, content in contents], self.options)
+        if sum(map(len, kept)) > MOST_ANNOTATIONS:
+            raise LungdetError(
+                f"{files[0]} has over {MOST_ANNOTATIONS} labels for one scan. Check that it is the right file."
+            )
+        self._left_out |= left_out
+        for (labels, _), own in zip(contents, kept, strict=True):
+            self._hidden += [str(labels)] if any(one.role == "hidden" for one in own) else []
+            self._point_lists += [str(labels)] if own and labels.path.suffix.lower() == ".fcsv" else []
+            self._counts["measured"] += sum(one.measured and one.role == "nodule" for one in own)
+        # One of LIDC-IDRI's SEG files holds a single outline. Given alone, it is not meant to be outvoted.
+        readers = [content.readers for _, content in contents if not (only_one_file and content.naming == "segments")]
+        return merge(kept, max(readers, default=0), {content.reader for _, content in contents})
+
+    def require_keys_used(self) -> None:
+        """Raise for a key that had no effect. Labels that could not be read may have needed it."""
+        options = self.options
+        if self._failures:
+            return
+        if options.min_readers and options.min_readers > self._most_readers:
+            raise LungdetError(
+                f"--min_readers is {options.min_readers}, but the labels show at most {self._most_readers} reader(s) "
+                "of a scan, so no nodule would be left. Lower it, or remove it."
+            )
+        if options.coordinates and not self.used_coordinates:
+            raise LungdetError(
+                f"--coordinates {options.coordinates} has no effect, because these labels state their own coordinates. "
+                "Remove it: it is for tables and data lists that do not."
+            )
+        if options.structures and len(self._unknown_structures()) == len(options.structures):
+            shown = sorted({names[0] for names in self._names})
+            raise LungdetError(
+                f"--structures {','.join(options.structures)} names nothing in the labels, which have "
+                f"{listed([*map(repr, shown)], 40) or 'no names'}.{suggest(options.structures[0], shown)} "
+                "Correct it, or remove it."
+            )
+
+    def _unknown_structures(self) -> list[str]:
+        patterns = self.options.structures or ()
+        return [pattern for pattern in patterns if not any(matches(pattern, names) for names in self._names)]
+
+    def conclude(self) -> list[Event]:
+        """Log how the labels were read, and return the warnings."""
+        counts, warnings = self._counts, {}
+        if counts["merged"]:
+            logger.info("%d label(s) mark the same nodule as another, and were merged with it.", counts["merged"])
+        if counts["doubtful"]:
+            least = self.options.min_readers or LUNA16_MIN_READERS
+            message = "%d finding(s) have fewer than %d readers, so they are excluded findings (see --min_readers)."
+            logger.log(logging.INFO if counts["nodules"] else logging.WARNING, message, counts["doubtful"], least)
+        if self._left_out:
+            logger.info("Not taken as nodules: %s (see --structures).", listed(sorted(map(repr, self._left_out))))
+        if count := counts["unmeasured"]:
+            warnings["assumed_size"] = (
+                f"{count} nodule(s) have no size, so a diameter of {ASSUMED_DIAMETER_MM:g} mm is assumed."
+            )
+        if self._hidden:
+            warnings["hidden_labels"] = (
+                f"Markups that are hidden in 3D Slicer are excluded findings, not nodules: {listed(self._hidden)}. "
+                "Show those that are nodules, and delete the others."
+            )
+        if self._point_lists and counts["measured"]:
+            warnings["sizes_lost"] = (
+                f"{listed(self._point_lists)}: the other labels have sizes, but .fcsv keeps only points, even of an "
+                "ROI or a line. Save it from 3D Slicer as .mrk.json."
+            )
+        if self._names and (unknown := self._unknown_structures()):
+            warnings["unknown_structure"] = f"No label is named {listed(unknown)}, which --structures asks for."
+        return [Event(kind, message) for kind, message in warnings.items()]

@@ -1,0 +1,69 @@
+"""The folder layouts of the Medical Segmentation Decathlon, nnU-Net, nnDetection and MONAI Label."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lungdet.labels.common import LabelOptions
+from lungdet.labels.text import read_json
+from lungdet.records import Source
+from lungdet.scans.storage import exists, is_folder
+
+DATASET_FILE = "dataset.json"
+DATASET_KEYS = ("numTraining", "tensorImageSize", "channel_names", "modalities", "file_ending")
+
+
+def is_dataset(content: Any) -> bool:
+    """Whether JSON is a dataset.json, with or without a list of scans."""
+    return isinstance(content, dict) and any(key in content for key in DATASET_KEYS)
+
+
+def dataset_folder(folder: Path) -> Path | None:
+    """The folder that holds imagesTr and labelsTr, if `folder` has that layout."""
+    return next((one for one in (folder, folder / "raw_splitted") if is_folder(one / "labelsTr")), None)
+
+
+def value_names(content: Any) -> dict[int, str]:
+    """The "labels" of a dataset.json. nnU-Net 2 gives each name its value, and the others each value its name."""
+    labels = content.get("labels") if isinstance(content, dict) else None
+    if not isinstance(labels, Mapping):
+        return {}
+    names = {int(key): name for key, name in labels.items() if key.isdecimal() and isinstance(name, str)}
+    return names | {int(value): key for key, value in labels.items() if str(value).isdecimal()}
+
+
+def described(folder: Path, options: LabelOptions) -> LabelOptions:
+    """`options` with the names of the mask values, if `folder` is the labelsTr or labelsTs of a dataset."""
+    if folder.name in ("labelsTr", "labelsTs") and not options.value_names:
+        for file in (parent / DATASET_FILE for parent in folder.absolute().parents[:2]):
+            if exists(file):
+                return replace(options, value_names=value_names(read_json(file)))
+    return options
+
+
+def is_test_scan(source: Source) -> bool:
+    return "imagesTs" in source.path.parts[-3:-1]
+
+
+def is_in_dataset(source: Source) -> bool:
+    """There every scan has a mask, an empty one if it is healthy."""
+    return source.path.parent.name in ("imagesTr", "imagesTs")
+
+
+def further_channels(sources: Sequence[Source]) -> set[str]:
+    """The ids of a dataset's files that are the second or a later channel of a scan."""
+    ids = {source.scan_id for source in sources}
+    later = (source.scan_id for source in sources if is_in_dataset(source))
+    return {name for name in later if re.search(r"_000[1-9]$", name) and f"{name[:-1]}0" in ids}
+
+
+def is_proposal(file: Path) -> bool:
+    """Whether a file is a label of MONAI Label that no one has submitted: it keeps those beside labels/final."""
+    tag = file.parent
+    return (
+        tag.parent.name == "labels"
+        and tag.name != "final"
+        and (tag.name == "original" or is_folder(tag.with_name("final")))
+    )

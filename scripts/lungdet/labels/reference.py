@@ -1,0 +1,72 @@
+"""Labels for scoring where the scans are not at hand, and are known only by their ids."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from lungdet.errors import LungdetError
+from lungdet.labels.assignment import by_scan, split_off_excluded
+from lungdet.labels.checks import class_problems
+from lungdet.labels.common import LabelOptions, Unlabelled
+from lungdet.labels.labelling import Labeller
+from lungdet.labels.names import ScanNames, scan_name
+from lungdet.labels.search import Match, find_labels
+from lungdet.records import Case, Event, Source
+from lungdet.scans.formats import stem
+
+
+@dataclass(frozen=True)
+class Reference:
+    cases: dict[str, Case]  # every scan that the annotations or the excluded findings name, by id
+    annotated: list[str]  # the ids that the annotations name
+    warnings: list[Event]
+
+
+def read_reference(
+    annotations: Path, excluded: Path | None, scan_ids: Iterable[str], options: LabelOptions
+) -> Reference:
+    """Labels take the id of the scan among `scan_ids` that they name. The others keep their own name."""
+    labeller, ids = Labeller(options, has_scans=False), list(scan_ids)
+    matches, ignored = split_off_excluded(_matches(annotations, ids, options, excluded), annotations)
+    files = by_scan(matches)
+    if excluded:
+        ignored += _matches(excluded, [*ids, *files], options, annotations)
+    cases = {case.source.scan_id: case for case in labeller.label([(_case(name), own) for name, own in files.items()])}
+    for name, own in by_scan(ignored).items():
+        cases[name] = labeller.exclude(cases.get(name) or _case(name), own)
+    if lost := [case for case in cases.values() if isinstance(case, Unlabelled)]:
+        raise LungdetError(f"The labels of {len(lost)} scan(s) cannot be used. The first: {lost[0].problem.message}")
+    labeller.require_keys_used()
+    return Reference(cases, list(files), labeller.conclude() + class_problems(list(cases.values()), options.classes))
+
+
+def names_of(scan_ids: Iterable[str]) -> ScanNames:
+    return ScanNames([_case(name).source for name in dict.fromkeys(scan_ids)], None)
+
+
+def _case(scan_id: str) -> Case:
+    return Case(Source(scan_id, Path(scan_id)))
+
+
+def _matches(path: Path, ids: list[str], options: LabelOptions, other: Path | None) -> list[Match]:
+    skip = [other] if other else []
+    matches = find_labels(path, names_of(ids), options, skip)
+    files = [m.labels for m in matches if not (m.candidates or m.labels.name or m.labels.rank == "companion")]
+    if unreadable := [labels.error for labels in files if labels.error]:
+        raise LungdetError(unreadable[0])
+    if files:
+        new = [labels.series[0] if labels.series else scan_name(labels.path, path) for labels in files]
+        if files[0].path == path and ids and not files[0].series:
+            raise LungdetError(
+                f"{path} names none of the scans to score. Name the file after its scan, or add a column seriesuid."
+            )
+        matches = find_labels(path, names_of([*ids, *new]), options, skip)
+    return [
+        match if match.candidates else Match(match.labels, [_case(_own_name(match, path)).source])
+        for match in matches
+        if match.candidates or match.labels.rank != "companion"
+    ]
+
+
+def _own_name(match: Match, folder: Path) -> str:
+    return stem(match.labels.name) or scan_name(match.labels.path, folder)

@@ -1,0 +1,169 @@
+"""Finding the label files at a path, and the scans that each is for. None is skipped in silence."""
+
+import logging
+import os
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from lungdet.errors import LungdetError
+from lungdet.labels.common import Content, LabelOptions, Labels, listed
+from lungdet.labels.formats import ACCEPTED, File, open_labels
+from lungdet.labels.layouts import DATASET_FILE, described, is_proposal
+from lungdet.labels.names import ScanNames, label_stem
+from lungdet.labels.words import MASK_WORDS, meaning, reader_in, words
+from lungdet.records import Source
+from lungdet.scans.discovery import walk
+from lungdet.scans.formats import data_files, format_suffix, open_layers
+from lungdet.scans.storage import archive_of, is_folder
+
+logger = logging.getLogger(__name__)
+
+# Files that come with collections and programs, and hold no labels.
+NO_LABELS = re.compile(
+    r"(readme|licen[cs]e|citation|notes?|changelog|manifest|metadata|file_?hashes|seriesuids)([._ -].*)?"
+    r"|thumbs\.db|desktop\.ini|dicomdir|~\$.*|datastore(_v2)?\.json|splits(_final)?\.(json|pkl)|dataset\.json"
+    r"|.*(\.(md|rst|log|lock|py|sh|ipynb|html|tcia|ctbl|jsonl)|colortable\.(txt|csv))",
+    re.IGNORECASE,
+)
+# These may be labels in a form that is not read. They are a problem only if their scan has no other labels.
+COMPANION_SUFFIXES = (".mrml", ".pdf", ".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff")
+MOST_MASK_VALUES = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    labels: Labels
+    candidates: list[Source]  # more than one makes it ambiguous
+
+
+def files_at(path: Path) -> list[Path]:
+    if not is_folder(path) and archive_of(path) != path:
+        return [path]
+    return [file for files in walk(path, archives=True, special=True) for file in files]
+
+
+def label_files_among_scans(path: Path, root: Path) -> set[Path]:
+    """The files at `path` that would be taken for scans under `root`, spelled from `root`."""
+    folder, top = _real(path), _real(root)
+    if folder.is_relative_to(top) and folder != top:  # a place of their own, where only DICOM may be a scan
+        here = root / folder.relative_to(top)
+        return {file for file in files_at(here) if re.search(r"\.(?!dcm|dicom|ima)[a-z]+$", file.name.lower())}
+    if not top.is_relative_to(folder):
+        return set()
+    return {file for file in files_at(root) if file.suffix.lower() == ".mrb" or _is_mask(file, root)}
+
+
+def _is_mask(file: Path, root: Path) -> bool:
+    """By a hint in its path, unless its voxels are those of a scan."""
+    if not format_suffix(file.name):
+        return False
+    name, folders = label_stem(file), file.parent.relative_to(root).parts
+    is_called_so = any(map(MASK_WORDS.fullmatch, (*words(name), *map(str.lower, folders))))
+    if not (is_called_so or reader_in(name) or meaning(name) == "nodule"):
+        return False
+    with suppress(LungdetError):
+        if (sample := open_layers(file).sample) and (values := sample()).size:
+            return bool(values.min() >= 0 and len(np.unique(values)) <= MOST_MASK_VALUES)
+    return is_called_so
+
+
+def find_labels(path: Path, names: ScanNames, options: LabelOptions, skip: Collection[Path] = ()) -> list[Match]:
+    """`path` is a label file, or a folder or zip archive of them. `skip` are paths that serve another purpose."""
+    files = files_at(path)
+    if files == [path]:
+        options = described(path.parent, options) if format_suffix(path.name) else options
+        # The only file is all that the user wants read, whatever else its collection holds.
+        found = [replace(labels, rank="ordinary") for labels in open_labels(File(path), options)]
+        return [_matched(labels, path.parent, names, options) for labels in found]
+
+    taken = (
+        {_real(file) for source in names.sources for file in (*source.files, source.path)} if names.has_files else set()
+    )
+    taken |= {_real(data) for file in files if format_suffix(file.name) for data in data_files(file)}
+    others = [_real(other) for other in skip if not _real(path).is_relative_to(_real(other))]
+    found, skipped, images = [], [], 0
+    for file in files:
+        if (real := _real(file)) in taken or any(map(real.is_relative_to, others)):
+            continue
+        try:
+            is_note = NO_LABELS.fullmatch(file.name) and not (format_suffix(file.name) or names.find(label_stem(file)))
+            if is_note or _holds_no_labels(known := File(file)):
+                skipped += [] if file.name == DATASET_FILE else [file.name]
+            elif known.is_other_dicom:
+                images += 1
+            else:
+                found += open_labels(known, described(file.parent, options))
+        except LungdetError as error:
+            is_companion = file.suffix.lower() in COMPANION_SUFFIXES
+            found.append(Labels.unreadable(file, str(error), rank="companion" if is_companion else "ordinary"))
+    matches = [_matched(_unless_proposal(labels), path, names, options) for labels in found]
+    unused = [m for m in matches if m.labels.rank == "companion" and not m.labels.series and len(m.candidates) != 1]
+    matches = [match for match in matches if match not in unused]
+    skipped += [match.labels.path.name for match in unused] + [f"{images} other DICOM file(s)"] * bool(images)
+    if skipped:
+        logger.info("Not read as labels in %s: %s.", path, listed(list(dict.fromkeys(skipped))))
+    if not matches:
+        raise LungdetError(f"{path} holds no label file. {ACCEPTED}")
+    return matches
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # unlike Path.resolve, it does not raise on a loop of links
+
+
+def _holds_no_labels(file: File) -> bool:
+    """A data list, nnDetection's classes of a mask, dcm2niix's notes on a scan, or LIDC's reading of an X-ray."""
+    keys = ("training", "validation", "instances", "ConversionSoftware", "segmentAttributes")
+    return file.has(*keys) or file.xml_root == "IdriReadMessage"
+
+
+def _unless_proposal(labels: Labels) -> Labels:
+    if not is_proposal(labels.path):
+        return labels
+    error = f"{labels.path} is MONAI Label's draft, and the scan has no label in labels/final. Submit one."
+    return Labels.unreadable(labels.path, error, rank="companion")
+
+
+def _matched(labels: Labels, folder: Path, names: ScanNames, options: LabelOptions) -> Match:
+    if labels.name:
+        return Match(labels, names.find_row(labels.name))
+    candidates = [source for uid in labels.series for source in names.find(uid)]
+    if not candidates:
+        candidates = names.find_file(labels.path, folder, (*(options.classes or ()), *(options.structures or ())))
+        if labels.patient and len(candidates) != 1:
+            candidates = names.find(labels.patient) or candidates
+        if labels.series:  # it is for a series that is not here, unless that was converted or the file is named so
+            candidates = _not_another_series(candidates, names.find(label_stem(labels.path)))
+    if len(candidates) == 1 and not labels.series:
+        labels = with_file_name(labels, names.describes(labels.path, candidates[0]), labels.path.relative_to(folder))
+    return Match(labels, candidates)
+
+
+def _not_another_series(candidates: Iterable[Source], named: Collection[Source]) -> list[Source]:
+    return [s for s in candidates if s in named or not (s.files or re.fullmatch(r"\d+(\.\d+){5,}", s.scan_id))]
+
+
+def with_file_name(labels: Labels, name: str, path: Path) -> Labels:
+    """A file's `path` may say who made it, and its `name` what it shows, where its content does not."""
+    reader = reader_in(path.as_posix())
+
+    def read(source: Source | None) -> Content:
+        content = labels.read(source)
+        annotations = [
+            replace(
+                annotation,
+                reader=annotation.reader or reader,
+                names=(name, *annotation.names)
+                if name and meaning(*annotation.names) == "generic"
+                else annotation.names,
+            )
+            for annotation in content.annotations
+        ]
+        return replace(content, annotations=annotations, reader=reader)
+
+    return replace(labels, read=read)
