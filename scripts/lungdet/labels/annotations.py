@@ -109,11 +109,12 @@ def _require_nodules_without_size(table: Table, options: LabelOptions) -> None:
 def _annotations(table: Table, position: Sequence[str], size: Sequence[str], options: LabelOptions) -> list[Annotation]:
     """One for each row, still in the table's own coordinates."""
     values = np.column_stack([table.numbers(name) for name in position])
+    measured: np.ndarray
     if position == columns.CORNERS:
         boxes, measured = from_corners(values), np.ones(len(table), bool)
     else:
         sides = _sides(table, size)
-        measured = (sides >= 0).all(axis=1)  # not NaN either
+        measured = np.asarray((sides >= 0).all(axis=1))  # not NaN either
         boxes = np.hstack([values, np.where(measured[:, None], sides, ASSUMED_DIAMETER_MM)])
     names, labels = _classes(table, position, options)
     readers, votes = _readers(table)

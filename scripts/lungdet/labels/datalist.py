@@ -20,7 +20,7 @@ from lungdet.labels.names import ScanNames
 from lungdet.labels.search import find_labels
 from lungdet.labels.tables import plain
 from lungdet.records import Case, Findings, Source, patient_hash
-from lungdet.scans.discovery import find_scans, plain_id, safe_id, with_unique_ids
+from lungdet.scans.discovery import find_scans, plain_id, safe_id, with_unique_ids, without_unreadable_files
 from lungdet.scans.formats import format_suffix, stem
 from lungdet.scans.reading import open_scan
 from lungdet.scans.storage import exists
@@ -171,7 +171,7 @@ def _source(item: Mapping[str, Any], base: Path, find: Callable[[Path], list[Sou
     images, series = _as_list(item.get("image")), item.get("series")
     path = _path(images[0] if len(images) == 1 else None, "image", base)
     try:
-        found = find(path)
+        found = without_unreadable_files(find(path))
     except LungdetError:  # reading the scan will raise it again
         found = []
     if series is not None and found:

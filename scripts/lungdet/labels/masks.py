@@ -114,8 +114,8 @@ def _segmentation(path: Path, image: Image) -> Content:
     for index in (int(found[1]) for key in header if (found := re.fullmatch(r"Segment(\d+)_Name", key))):
         # Before Slicer 4.11 each segment had a layer of its own, and the header did not say so.
         layer = header.get(f"Segment{index}_Layer", str(index if len(layers) > 1 else 0))
-        value = header.get(f"Segment{index}_LabelValue", "")
-        segments[layer.strip(), value.strip()] = index, header[f"Segment{index}_Name"].strip()
+        stated = header.get(f"Segment{index}_LabelValue", "")
+        segments[layer.strip(), stated.strip()] = index, header[f"Segment{index}_Name"].strip()
     annotations = []
     for depth, mask in enumerate(layers):
         for value, box in _boxes(mask, image.grid, path):

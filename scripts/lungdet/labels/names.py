@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lungdet.labels.words import IMAGE_WORDS, MASK_WORDS, READER, meaning, words
 from lungdet.records import Source, patient_hash, text_hash
-from lungdet.scans.discovery import plain_id, series_uid
+from lungdet.scans.discovery import plain_id, series_uid, without_unreadable_files
 from lungdet.scans.formats import stem
 
 LABEL_SUFFIX = re.compile(
@@ -48,7 +48,8 @@ class ScanNames:
             return [source for source in found if source.scan_id == name] or found
         patient = Source(name, Path(), patient=patient_hash(name))
         by_patient = self._by_patient.get(patient.group) or self._by_patient.get(patient.patient_hashes[0], [])
-        return list(dict.fromkeys([*self._by_path.get(self._below_root(name), []), *by_patient]))
+        by_path = self._by_path.get(self._below_root(name), [])
+        return without_unreadable_files(list(dict.fromkeys([*by_path, *by_patient])))
 
     def find_row(self, name: str) -> list[Source]:
         """As `find`, or else by the file's name in another format, or by number: 1 means LNDb-0001."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -55,13 +55,15 @@ def load_study(
     """
     if unlisted not in ("healthy", "unlabelled"):
         raise LungdetError(f"unlisted is '{unlisted}'. Choose from: healthy, unlabelled.")
-    content = read_json(data_list) if data_list else None
+    content: Any = read_json(data_list) if data_list else {}
     root = dataset_dir or (data_list.parent if data_list else None)
     labeller = Labeller(replace(options or LabelOptions(), value_names=value_names(content)))
     given = [path for path in (annotations, excluded) if path]
     if data_list and root and not (is_dataset(content) and not content.get("training") and dataset_folder(root)):
         sections = _from_list(data_list, content, root, labeller, with_labels=annotations is None)
-        listed = not is_dataset(content) or any("box" in item for item in content.get("training") or ())
+        listed = not is_dataset(content) or any(
+            "box" in item for item in content.get("training") or () if isinstance(item, dict)
+        )
     elif root and (annotations or dataset_folder(root)):
         if annotations is None:
             root = annotations = dataset_folder(root) or root

@@ -45,7 +45,8 @@ def check(study: Study, output_dir: Path) -> None:
     _log_warnings([event for event in everything if not _is_problem(event)])
     for event in problems:
         logger.error("%s", event.message)
-    write_label_report(output_dir, cases, {name: group for name, group in events.items() if group}, read_scan)
+    by_scan = {name: group for name, group in events.items() if group}
+    write_label_report(output_dir, cases, by_scan, read_scan, failing_kinds=FAILING_WARNINGS)
     boxes, report = sum(len(case.nodules) for case in cases), output_dir / "report.html"
     if problems:
         raise LungdetError(f"The check found {len(problems)} problem(s). They are listed above, and in {report}.")
