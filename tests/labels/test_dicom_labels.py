@@ -158,6 +158,17 @@ def test_lidc_xml_fits_a_converted_scan_only_if_that_is_whole(tmp_path):
         read_reference(path, None, ["1.2.3"], LabelOptions())
 
 
+def test_lidc_xml_goes_by_its_series_and_not_by_the_number_in_its_name(tmp_path):
+    for name in ("LIDC-IDRI-0001", "LIDC-IDRI-0069"):
+        write_volume(tmp_path / "scans" / f"{name}.nii.gz", np.zeros((512, 512, 4), np.int8))
+    series = "1.3.6.1.4.1.14519.5.2.1.6279.6001.179049373636438705059720603192"
+    for folder, own in (("185", series), ("186", "1.2.4")):
+        write(tmp_path / "xml" / folder / "069.xml", lidc_xml(nodule(outline(*SQUARE)), series=own))
+    study = load(tmp_path / "scans", tmp_path / "xml")
+    assert [len(case.nodules) for case in study.training] == [1, 0]
+    assert [event.kind for event in study.problems] == ["unmatched_labels"]
+
+
 def test_damaged_xml_costs_only_its_own_scan(tree):
     write_series(tree / "p2", ct_slices(series="1.2.4", PatientID="other"))
     write(tree / "069.xml", lidc_xml(nodule(outline(*SQUARE)))[:-40])

@@ -136,8 +136,8 @@ def test_with_a_list_of_scans_a_csv_without_a_row_has_missed_that_scan(run):
     assert "--compare has no row for 1 scan" in " ".join(m["warnings"])
 
 
-@pytest.mark.parametrize(("predicted", "annotated"), [("1", "LNDb-0001"), ("LNDb-0001", "1")])
-def test_a_scan_may_be_named_by_its_number(run, predicted, annotated):
+@pytest.mark.parametrize(("predicted", "annotated"), [("1", "LNDb-0001"), ("LNDb-0001", "1"), ("Zoe\u0308", "Zoë")])
+def test_a_scan_may_be_named_by_its_number_or_in_another_unicode_form(run, predicted, annotated):
     m = run(predictions=MARKS + f"{predicted},0,0,0,0.9\n", annotations=NODULES + f"{annotated},0,0,0,10\n")
     assert (m["scans"], m["cpm"]) == (1, 1)
 
@@ -168,3 +168,9 @@ def test_a_scans_warnings_are_read_back_once(tmp_path, name):
     write_results(tmp_path, [Result(result("a").source, result("a", (0, 0.9)).findings, (Event("crop", "A crop."),))])
     (back,) = read_predictions(tmp_path / name).results
     assert (back.status, back.warnings) == ("ok", ["A crop."])
+
+
+def test_a_table_of_findings_names_its_empty_scans_and_keeps_their_status(tmp_path):
+    (tmp_path / "findings.csv").write_text("scan_id,status,x,y,z,score\na,ok,0,0,0,0.9\nb,ok,,,,\nc,failed,,,,\n")
+    results = read_predictions(tmp_path / "findings.csv").results
+    assert [(len(r.findings), r.status) for r in results] == [(1, "ok"), (0, "ok"), (0, "failed")]

@@ -37,10 +37,11 @@ from lungdet.scans.series import read_frames
 logger = logging.getLogger(__name__)
 
 VERDICTS: dict[str, Role] = {
-    **dict.fromkeys(["accept", "accepted", "confirmed", "approved", "keep", "yes", "true", "1", "tp"], "nodule"),
-    **dict.fromkeys(["reject", "rejected", "deleted", "no", "false", "0", "fp", "falsepositive"], "rejected"),
+    **dict.fromkeys(["accept", "accepted", "confirmed", "approved", "keep", "tp"], "nodule"),
+    **dict.fromkeys(["reject", "rejected", "deleted", "fp", "falsepositive"], "rejected"),
     **dict.fromkeys(["unsure", "uncertain", "maybe", "exclude", "excluded", "ignore"], "excluded"),
 }
+YES, NO = ("1", "true", "yes", "y"), ("0", "false", "no", "n")
 _SIZE_HEADING = re.compile(r"diam|radius|volume|(?<!pixel)(?<!voxel)(?<!file)size")
 
 
@@ -59,7 +60,8 @@ def open_table(path: Path, options: LabelOptions) -> list[Labels]:
     if position is None:
         raise LungdetError(
             f"{path} is a table, but does not say where the nodules are. It needs the columns coordX, coordY and "
-            "coordZ (LPS millimetres), or slice, row and column (pixels)."
+            "coordZ (LPS millimetres), or slice, row and column (pixels). "
+            f"Headings that are not known: {listed([repr(h[:40]) for h in table.other_headings if h]) or 'none'}."
         )
     size = next((names for names in columns.SIZES if all(name in table for name in names)), ())
     if not size and position != columns.CORNERS:
@@ -164,8 +166,9 @@ def _classes(
 def _readers(table: Table) -> tuple[list[str], list[int]]:
     """A row may be one reader's, or the consensus of several: LNDb then lists them as "1,2"."""
     cells = table.cells.get("reader", [""] * len(table))
-    if "agreement" in table:
-        return [""] * len(table), np.nan_to_num(table.numbers_or_nan("agreement"), nan=1).astype(int).tolist()
+    counts = [re.fullmatch(r"([1-9]\d?)(\.0)?|", cell) for cell in table.cells.get("agreement", ["none"])]
+    if all(counts):  # elsewhere such a column is a share, or a word
+        return [""] * len(table), [int(count[1] or 1) for count in counts if count]
     votes = [len(re.findall(r"\d+", cell)) if re.fullmatch(r"\d+([,;] ?\d+)+", cell) else 1 for cell in cells]
     return ([""] * len(table) if max(votes, default=1) > 1 else [cell.casefold() for cell in cells]), votes
 
@@ -175,18 +178,20 @@ def _role(table: Table, row: int) -> Role:
         return plain(table.cells[column][row].removesuffix(".0")) if column in table else ""
 
     if cell("verdict"):
+        if cell("verdict") in (*YES, *NO):
+            return "nodule" if cell("verdict") in YES else "rejected"
         if cell("verdict") not in VERDICTS:
             raise table.error(row, f"the verdict is '{table.cells['verdict'][row]}'. Write accept, reject or unsure.")
         return VERDICTS[cell("verdict")]
-    if not cell("status").isdigit() and cell("status") in VERDICTS:
+    if cell("status") in VERDICTS:
         return VERDICTS[cell("status")]
-    if cell("defined") in ("0", "false") or cell("rejected") in ("1", "true", "yes", "x", "rejected"):
+    if cell("defined") in NO or cell("rejected") in (*YES, "x", "rejected"):
         return "rejected"
-    if cell("visible") in ("0", "false"):
+    if cell("visible") in NO:
         return "hidden"
     # Outside LNDb's tables, which have a FindingID, a column called Nodule may number the nodules from 0.
     flag = cell("is_nodule") or (cell("Nodule") if "FindingID" in table or not cell("Nodule").isdigit() else "")
-    return "excluded" if flag in ("0", "false", "no") else "nodule"
+    return "excluded" if flag in NO else "nodule"
 
 
 def _content(

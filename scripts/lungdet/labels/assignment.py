@@ -49,7 +49,9 @@ def require_some_match(matches: Sequence[Match], path: Path, root: Path | str) -
         remedy = f"It is for the series {first.series[0]}. Add that scan, or name the label file after its scan."
     else:
         remedy = "Name each scan by its SeriesInstanceUID, its file, its folder or its PatientID."
-    raise LungdetError(f"Nothing in {path} names a scan in {root}; the first try is {_place(first)}. {remedy}")
+    raise LungdetError(
+        f"Nothing in {path} names a scan in {root}; the first try is {_place(first)}, read as {first.form}. {remedy}"
+    )
 
 
 def _place(labels: Labels) -> str:

@@ -75,6 +75,7 @@ class Labels:
     patient: str = ""
     # A "copy" gives way to the LIDC XML that it was made from, and a "companion" to any other labels of its scan.
     rank: Literal["original", "ordinary", "copy", "companion"] = "ordinary"
+    form: str = ""  # the name of its format
     error: str = ""  # why the file cannot be read, where that is known already
 
     def __str__(self) -> str:

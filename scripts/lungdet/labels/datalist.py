@@ -2,6 +2,7 @@
 
 import logging
 import os
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -158,7 +159,8 @@ def _path(value: Any, key: str, base: Path) -> Path:
     path = base / str(value).strip().replace("\\", "/")  # written on Windows
     # nnU-Net 1 lists a scan without the number of its channel.
     channel = path.parent / f"{stem(path.name)}_0000{format_suffix(path.name) or ''}"
-    for candidate in (base / value, path, *([channel] if key == "image" else [])):
+    spellings = [Path(unicodedata.normalize(form, str(path))) for form in ("NFC", "NFD")]  # as macOS may store it
+    for candidate in (base / value, path, *spellings, *([channel] if key == "image" else [])):
         try:
             if exists(candidate):
                 return candidate

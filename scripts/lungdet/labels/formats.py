@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -71,24 +71,24 @@ class Format:
 
 # The first that recognises a file reads it.
 FORMATS = (
-    Format("masks and Slicer segmentations (NIfTI, NRRD, MetaImage)", lambda f: format_suffix(f.path.name), open_mask),
-    Format("Slicer markups (.mrk.json, .json)", lambda f: f.has("markups"), open_markups),
-    Format("Slicer point lists (.fcsv, .acsv)", lambda f: f.suffix in (".fcsv", ".acsv"), open_point_list),
-    Format("Slicer scenes (.mrb)", lambda f: f.suffix == ".mrb", open_scene),
+    Format("a mask or Slicer segmentation", lambda f: format_suffix(f.path.name), open_mask),
+    Format("Slicer markups", lambda f: f.has("markups"), open_markups),
+    Format("a Slicer point list", lambda f: f.suffix in (".fcsv", ".acsv"), open_point_list),
+    Format("a Slicer scene bundle", lambda f: f.suffix == ".mrb", open_scene),
     Format("LIDC-IDRI's XML", lambda f: f.xml_root == "LidcReadMessage", open_lidc),
     Format("DICOM SEG", lambda f: f.modality == "SEG", open_seg),
     Format("RTSTRUCT", lambda f: f.modality == "RTSTRUCT", open_rtstruct),
     Format("DICOM SR with coordinates", lambda f: f.modality == "SR", open_report),
-    Format("tables (CSV, .xlsx)", lambda f: f.kind in (text.TEXT, text.WORKBOOK), open_table),
+    Format("a table (CSV or .xlsx)", lambda f: f.kind in (text.TEXT, text.WORKBOOK), open_table),
 )
-ACCEPTED = f"Labels are read from: {'; '.join(form.name for form in FORMATS)}."
+ACCEPTED = f"Labels are read from: {', '.join(form.name for form in FORMATS)}."
 
 
 def open_labels(file: File, options: LabelOptions) -> list[Labels]:
     """Raises LungdetError for a file of another format, and for one that is broken as a whole."""
     for form in FORMATS:
         if form.recognises(file):
-            return form.open(file.path, options)
+            return [replace(labels, form=form.name) for labels in form.open(file.path, options)]
     if file.has("training", "validation", "numTraining"):
         raise LungdetError(f"{file.path} is a data list. Give it as --data_list_file_path.")
     error = f"{file.path} is {_describe(file)}. {ACCEPTED}"

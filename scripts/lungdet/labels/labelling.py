@@ -89,6 +89,7 @@ class Labeller:
                 f"{files[0]} has over {MOST_ANNOTATIONS} labels for one scan. Check that it is the right file."
             )
         self._left_out |= left_out
+        self._counts["rejected"] += sum(a.role == "rejected" for _, content in contents for a in content.annotations)
         for (labels, _), own in zip(contents, kept, strict=True):
             self._hidden += [str(labels)] if any(one.role == "hidden" for one in own) else []
             self._point_lists += [str(labels)] if own and labels.path.suffix.lower() == ".fcsv" else []
@@ -133,6 +134,8 @@ class Labeller:
             least = self.options.min_readers or LUNA16_MIN_READERS
             message = "%d finding(s) have fewer than %d readers, so they are excluded findings (see --min_readers)."
             logger.log(logging.INFO if counts["nodules"] else logging.WARNING, message, counts["doubtful"], least)
+        if counts["rejected"]:
+            logger.info("%d row(s) are marked as rejected, so they are background.", counts["rejected"])
         if self._left_out:
             logger.info("Not taken as nodules: %s (see --structures).", listed(sorted(map(repr, self._left_out))))
         if count := counts["unmeasured"]:

@@ -24,6 +24,8 @@ from lungdet.records import Findings
 
 NO_FINDINGS = "No finding at or over the threshold"  # names the one markup in the export of a healthy scan
 INCOMPLETE = "INCOMPLETE"  # starts the name of a markup in the export of a degenerate or failed scan
+KINDS = {kind.lower(): kind for kind in ("ROI", "Fiducial", "Line", "Curve", "ClosedCurve")}
+UNPLACED = ("undefined", "preview", "missing")
 FLAT = 0.25  # a curve that is thinner than this share of its width was drawn on one slice
 
 
@@ -53,7 +55,7 @@ def _content(path: Path, coordinates: str | None) -> Content:
     document, annotations, used = read_json(path), [], False
     try:
         for markup in document["markups"]:
-            system = markup.get("coordinateSystem", "RAS" if coordinates == "ras" else "LPS").lower()
+            system = markup.get("coordinateSystem", "RAS" if coordinates == "ras" else "LPS").strip().lower()
             used |= system == coordinates
             for annotation in _annotations(path, markup):
                 if not np.isfinite(annotation.box).all():
@@ -69,10 +71,10 @@ def _content(path: Path, coordinates: str | None) -> Content:
 
 def _annotations(path: Path, markup: dict[str, Any]) -> Iterator[Annotation]:
     """In the markup's own coordinate system."""
-    kind, name = markup["type"], str(markup.get("name") or "")
+    kind, name = KINDS.get(markup["type"].strip().lower(), markup["type"]), str(markup.get("name") or "")
     units = markup.get("coordinateUnits", "mm")
     to_mm = {"mm": 1.0, "um": 0.001}[units if isinstance(units, str) else units[0]]
-    controls = [p for p in markup.get("controlPoints") or [] if p.get("positionStatus", "defined") == "defined"]
+    controls = [p for p in markup.get("controlPoints") or [] if p.get("positionStatus") not in UNPLACED]
     shown = (markup.get("display") or {}).get("visibility", True)
     label = markup.get("label")  # MONAI Label writes the class number here
     value = int(label["value"]) + 1 if isinstance(label, dict) and "value" in label else None

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 
 from lungdet.labels.words import IMAGE_WORDS, MASK_WORDS, READER, meaning, words
@@ -51,6 +52,18 @@ class ScanNames:
         by_path = self._by_path.get(self._below_root(name), [])
         return without_unreadable_files(list(dict.fromkeys([*by_path, *by_patient])))
 
+    def find_series(self, uid: str) -> list[Source]:
+        """The scans of a DICOM series. A converted LIDC-IDRI scan is known by its patient's name too."""
+        return self.find(uid) or self._converted.get(text_hash(uid), [])
+
+    @cached_property
+    def _converted(self) -> dict[str, list[Source]]:
+        found = defaultdict(list)
+        for source in self.sources:
+            for identity in () if source.files else source.identities:
+                found[identity].append(source)
+        return found
+
     def find_row(self, name: str) -> list[Source]:
         """As `find`, or else by the file's name in another format, or by number: 1 means LNDb-0001."""
         bare = stem(_key(name))
@@ -62,20 +75,23 @@ class ScanNames:
         number = re.fullmatch(r"'?0*(\d*)(\.0)?", name)
         return self._by_number.get(number[1], []) if number and name else []
 
-    def find_file(self, file: Path, folder: Path, extras: Sequence[str] = ()) -> list[Source]:
+    def find_file(self, file: Path, folder: Path, extras: Sequence[str] = (), by_number: bool = True) -> list[Source]:
         """The scans that a label file under `folder` may be for, by its own name or that of a folder above it.
 
-        `extras` are names of classes and structures, which may follow the scan's name.
+        `extras` are names of classes and structures, which may follow the scan's name. `by_number` says whether a name
+        that is only a number counts.
         """
         name, parts = label_stem(file), [stem(part) for part in file.parent.relative_to(folder).parts]
         bare = re.sub(rf"[._ -]({MASK_WORDS.pattern})$", "", name, flags=re.IGNORECASE)
         tails = [parts[start:] for start in range(len(parts) + 1)]
         by_name = (self.find("/".join([*tail, own])) for tail in tails for own in (name, bare, f"{bare}_0000"))
         named = next(filter(None, by_name), []) or self._by_id.get(name[-9:] if "~" in name else "", [])
-        if len(named) == 1:
+        if len(named) == 1 and (by_number or not name.isdecimal()):
             return named
         runs = ("/".join(parts[start:stop]) for stop in range(len(parts), 0, -1) for start in range(stop))
         in_folder = next(filter(None, map(self.find, runs)), [])
+        if name.isdecimal() and not by_number:
+            return in_folder
         named = named or self._find_by_words(words(READER.sub(" ", name)), extras)
         if both := [source for source in named if source in in_folder]:
             return both

@@ -132,9 +132,11 @@ def _unless_proposal(labels: Labels) -> Labels:
 def _matched(labels: Labels, folder: Path, names: ScanNames, options: LabelOptions) -> Match:
     if labels.name:
         return Match(labels, names.find_row(labels.name))
-    candidates = [source for uid in labels.series for source in names.find(uid)]
+    candidates = [source for uid in labels.series for source in names.find_series(uid)]
     if not candidates:
-        candidates = names.find_file(labels.path, folder, (*(options.classes or ()), *(options.structures or ())))
+        extras = (*(options.classes or ()), *(options.structures or ()))
+        # LIDC-IDRI's 069.xml is not for its patient 69.
+        candidates = names.find_file(labels.path, folder, extras, by_number=not labels.series)
         if labels.patient and len(candidates) != 1:
             candidates = names.find(labels.patient) or candidates
         if labels.series:  # it is for a series that is not here, unless that was converted or the file is named so

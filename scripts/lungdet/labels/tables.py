@@ -12,6 +12,7 @@ Whatever is ambiguous raises a LungdetError that names the line.
 
 import csv
 import io
+import logging
 import math
 import re
 import unicodedata
@@ -29,6 +30,8 @@ from lungdet.errors import LungdetError
 from lungdet.labels.text import TEXT, WORKBOOK, kind_of, opening, read_text, require_short_lines, require_small
 from lungdet.labels.workbooks import read_sheets
 
+logger = logging.getLogger(__name__)
+
 DELIMITERS = ",;\t|"
 TITLE_LINES = 50  # how far down the header may be
 NO_VALUE = ("", "-", "na", "n/a", "#n/a", "nan", "null", "none")
@@ -36,6 +39,10 @@ SUM_NAMES = ("total", "totals", "sum", "grand total")
 
 _TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u2013": "-", "\u200b": None, "\ufeff": None})
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d*|\d{1,3}(\.\d{3})+),\d+([eE][-+]?\d+)?")
+_THOUSANDS_COMMAS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+\.\d+")
+_THOUSANDS_SPACE = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
+_ACCOUNTING_NEGATIVE = re.compile(r"\(([\d.,]+)\)|([\d.,]+)-")
+_UNITS = {"", "mm", "mm3"}  # as `plain` spells the cells of a row of units
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -102,6 +109,8 @@ class Table:
             )
         if _DECIMAL_COMMA.fullmatch(digits):
             digits = digits.replace(".", "").replace(",", ".")
+        elif _THOUSANDS_COMMAS.fullmatch(digits):
+            digits = digits.replace(",", "")
         try:
             value = float(digits)
         except ValueError:
@@ -155,7 +164,7 @@ def _fill(
     columns = [(table.cells[name].append, place) for name, place in places.items()]
     named_as_sums = []
     for line, row in rows:
-        if row == header or not "".join(row).strip():
+        if row == header or "".join(row).strip() in ("", "```") or (not table.lines and _is_units(row)):
             continue
         if len(row) < width:
             row += [""] * (width - len(row))
@@ -168,10 +177,20 @@ def _fill(
             named_as_sums.append((len(table), row[0]))
         table.lines.append(line)
         for append, place in columns:
-            append(row[place].strip())
+            append(row[place].strip().rstrip("\0"))
     if named_as_sums and _holds_sums(table, named_as_sums[-1][0]):
         index, name = named_as_sums[-1]
-        raise table.error(index, f"'{name}' is a row of sums, not a scan. Delete it.")
+        if index < 2:
+            raise table.error(index, f"'{name}' may be a scan or a row of sums. Delete the sums, or rename the scan.")
+        logger.warning(
+            "%s, line %d holds the sums of the rows above it, and was skipped.", table.path, table.lines[index]
+        )
+        for values in (table.lines, *table.cells.values()):
+            del values[index]
+
+
+def _is_units(row: Sequence[str]) -> bool:
+    return set(map(plain, row)) <= _UNITS
 
 
 def _holds_sums(table: Table, row: int) -> bool:
@@ -187,7 +206,10 @@ def _holds_sums(table: Table, row: int) -> bool:
 
 def _bare(cell: str) -> str:
     """A number without its typography and unit."""
-    return cell.translate(_TYPOGRAPHY).lstrip("'").removesuffix("mm").removesuffix("%").strip()
+    text = unicodedata.normalize("NFKC", cell).translate(_TYPOGRAPHY).lstrip("'")
+    text = _THOUSANDS_SPACE.sub("", re.sub(r"(mm3?|%)$", "", text).strip())
+    negative = _ACCOUNTING_NEGATIVE.fullmatch(text)
+    return f"-{negative[1] or negative[2]}" if negative else text
 
 
 def _rank(row: Sequence[str], known: set[str]) -> tuple[int, int]:

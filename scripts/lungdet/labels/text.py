@@ -84,7 +84,7 @@ def kind_of(path: Path) -> str:
     if kind == ZIP:
         return _kind_of_zip(path)
     text = decode(start).lstrip()
-    if kind or "\0" in text:
+    if kind or len(re.findall(r"[\0-\x08\x0e-\x19]", text)) > len(text) / 20:
         return kind or BINARY
     if re.match(r"""\{\s*(["'{},/]|$)|\[\s*([\[\]{"]|-?\d+(\.\d+)?\s*,|$)""", text):
         return JSON
@@ -119,7 +119,10 @@ def decode(content: bytes) -> str:
 def read_text(path: Path) -> str:
     require_small(path)
     with opening(path) as stream:
-        return decode(stream.read())
+        text = decode(stream.read())
+    if "\0" * 32 in text:
+        raise LungdetError(f"{path} is damaged: a stretch of it holds only zero bytes. Copy it again.")
+    return text
 
 
 def read_json(path: Path) -> Any:

@@ -1,5 +1,6 @@
 """The cells of an Excel workbook (.xlsx), as text."""
 
+import re
 import warnings
 import zipfile
 from pathlib import Path
@@ -45,8 +46,8 @@ def _rows(path: Path, sheet: Any) -> Rows:
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, float):  # with an exponent, a stored number is never taken for one with a thousands separator
-        return str(int(value)) if value.is_integer() else f"{value:.17e}"
+    if isinstance(value, float):  # with a fourth decimal, 1.125 is not taken for a number with a thousands separator
+        return str(int(value)) if value.is_integer() else re.sub(r"(\.\d{3})$", r"\g<1>0", repr(value))
     return "" if value is None else str(value)
 
 

@@ -76,17 +76,22 @@ def read_scan_ids(path: Path) -> list[str]:
 
 def _read_csv(path: Path) -> dict[str, Result]:
     aliases = {**ALIASES, "probability": SCORE_HEADINGS}
-    table = read_table(path, MARK_COLUMNS, aliases=aliases, text_columns=["seriesuid"])
+    table = read_table(path, MARK_COLUMNS, optional=["status"], aliases=aliases, text_columns=["seriesuid"])
     # findings.csv gives a scan without findings a row with nothing but its name.
     rows: dict[str, list[int]] = {from_text(name): [] for name in table.text("seriesuid")}
-    filled = zip(*(table.cells[column] for column in MARK_COLUMNS[1:]), strict=True)
-    table = table.take([row for row, cells in enumerate(filled) if any(cells)])
+    broken = {}
+    if "status" in table:
+        for name, status in zip(table.text("seriesuid"), map(str.lower, table.cells["status"]), strict=True):
+            if status in ("degenerate", "failed"):
+                broken[from_text(name)] = _events(status, "", [], str(path))
+        filled = zip(*(table.cells[column] for column in MARK_COLUMNS[1:]), strict=True)
+        table = table.take([row for row, cells in enumerate(filled) if any(cells)])
     *centre, scores = (table.numbers(column) for column in MARK_COLUMNS[1:])
     detections = Findings.of(np.column_stack([*centre, np.zeros((len(table), 3))]), scores=scores)
     for row, scan_id in enumerate(map(from_text, table.text("seriesuid"))):
         rows[scan_id].append(row)
     found = {name: _best_first(detections[np.array(own, int)]) for name, own in rows.items()}
-    return {name: Result(Source(name, Path(name)), own) for name, own in found.items()}
+    return {name: Result(Source(name, Path(name)), own, broken.get(name, ())) for name, own in found.items()}
 
 
 def _read_json(path: Path) -> dict[str, Result]:

@@ -109,10 +109,10 @@ def _ids(predictions: Predictions) -> list[str]:
 
 
 def _renamed(names: Sequence[str], scan_ids: Collection[str]) -> list[str]:
-    """Each name or, for a bare number, the id of the one scan with that number: 1 means LNDb-0001."""
+    """Each name as `scan_ids` spell it: in another case or Unicode form, or LNDb-0001 for the number 1."""
     known, taken, renamed = names_of(scan_ids), set(names), []
     for name in names:
-        found = [] if name in scan_ids else [source.scan_id for source in known.find_number(name)]
+        found = [] if name in scan_ids else [s.scan_id for s in known.find(name) or known.find_number(name)]
         renamed.append(found[0] if len(found) == 1 and found[0] not in taken else name)
         taken.add(renamed[-1])
     return renamed
