@@ -122,6 +122,7 @@ def test_lidc_segs_are_four_readers_and_give_way_to_the_xml(tree):
     assert len(only_case(load(tree, tree / "p1" / "4.dcm")).nodules) == 1
     write(tree / "p1" / "ct" / "069.xml", lidc_xml(*[nodule(outline(*SQUARE))] * 2, "", ""))
     assert len(only_case(load(tree, tree)).nodules) == 0
+    assert len(read_reference(tree, None, ["1.2.3"], LabelOptions()).cases["1.2.3"].nodules) == 1  # the XML needs scans
 
 
 def test_lidc_xml_gives_the_ball_inside_the_outline_and_excludes_its_points(tree):
@@ -205,6 +206,9 @@ def test_our_own_report_gives_its_findings_back_unless_it_is_incomplete(tree, tm
     write_structured_report(path, Result(source, Findings.of([[*MARK_MM, 4, 4, 4]], [1], [0.9])), classes)
     case = only_case(load(tree, path.parent, classes=classes))
     assert (boxes([case]), case.nodules.labels.tolist()) == ({"1.2.3": [[*MARK_MM, 4, 4, 4]]}, [1])
+    path.write_bytes(path.read_bytes()[:-1500])
+    with pytest.raises(LungdetError, match="damaged or incomplete"):
+        load(tree, path.parent)
     write_structured_report(path, Result(source), classes)
     assert len(only_case(load(tree, path.parent)).nodules) == 0
     write_structured_report(path, Result(source, events=(Event("nan", "", "degenerate"),)), classes)

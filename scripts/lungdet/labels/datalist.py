@@ -54,6 +54,9 @@ class Entry:
             own = [match.labels for match in matches if match.candidates or not match.labels.name]
             if not own:
                 return [Labels.unreadable(path, f"{path} has no row for this scan. Add one, if only with its name.")]
+            for match in matches:
+                if match.labels.series and not match.candidates and self.case.source.files:
+                    logger.warning("%s was made on another series than %s.", match.labels, self.case.source.scan_id)
             found += own
         return found
 

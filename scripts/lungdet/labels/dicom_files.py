@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from pydicom import Dataset
 
 LARGEST_MB = 2000  # a SEG of a whole chest with many segments
+UNDEFINED_LENGTH = 0xFFFFFFFF
 
 
 @contextmanager
@@ -30,13 +31,21 @@ def reading(path: Path, what: str, *, pixels: bool = False, tags: list[str] | No
     # The library quotes a tag that breaks the standard in its warnings, and that may be a patient's name.
     with opening(path) as stream, warnings.catch_warnings(action="ignore"), pydicom.config.disable_value_validation():
         try:
-            yield pydicom.dcmread(stream, force=True, stop_before_pixels=not pixels, specific_tags=tags)  # type: ignore[arg-type]
+            dataset = pydicom.dcmread(stream, force=True, stop_before_pixels=not pixels, specific_tags=tags)  # type: ignore[arg-type]
+            if any(map(_is_cut_short, dataset.elements())):
+                raise EOFError
+            yield dataset
         except (LungdetError, MemoryError, PermissionError):
             raise
         except Exception as error:  # a damaged file raises almost any type
             raise LungdetError(
                 f"{path} is {what} that is damaged or incomplete ({type(error).__name__}). Copy or export it again."
             ) from error
+
+
+def _is_cut_short(element: Any) -> bool:
+    """pydicom takes what there is of a value. The rest of a report would then say that there is no finding."""
+    return bool(element.is_raw and element.length != UNDEFINED_LENGTH and len(element.value or b"") < element.length)
 
 
 def items(dataset: Any, *sequences: str) -> list[Any]:

@@ -21,6 +21,8 @@ TO_MM = {"mm": 1.0, "cm": 10.0}
 
 def open_report(path: Path, options: LabelOptions) -> list[Labels]:
     with reading(path, WHAT) as dataset:
+        if "ContentSequence" not in dataset:
+            raise EOFError
         groups, fields = _groups(dataset), references(dataset)
         has_regions = any(map(_regions, groups))
         if dataset.get("Manufacturer") == "lungdet":

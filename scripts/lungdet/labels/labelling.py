@@ -73,10 +73,17 @@ class Labeller:
         return replace(case, excluded=joined(case.excluded, Findings.of(found)))
 
     def _read(self, source: Source, files: Sequence[Labels]) -> list[tuple[Labels, Content]]:
-        ranks = {labels.rank for labels in files}
-        superseded = {"copy"} if "original" in ranks else set()
-        superseded |= {"companion"} if ranks != {"companion"} else set()
-        contents = [(one, one.read(source if self._has_scans else None)) for one in files if one.rank not in superseded]
+        def read(*ranks: str) -> list[tuple[Labels, Content]]:
+            return [(one, one.read(source if self._has_scans else None)) for one in files if one.rank in ranks]
+
+        try:
+            contents = read("original") or read("copy")
+        except LungdetError as error:
+            if {"original", "copy"} - {labels.rank for labels in files}:
+                raise
+            logger.warning("%s The SEG files of %s are used instead.", error, source.scan_id)
+            contents = read("copy")
+        contents = contents + read("ordinary") or read("companion")
         self.used_coordinates |= any(content.used_coordinates for _, content in contents)
         return contents
 

@@ -53,14 +53,14 @@ def label_files_among_scans(path: Path, root: Path) -> set[Path]:
     if folder.is_relative_to(top) and folder != top:  # a place of their own, where only DICOM may be a scan
         here = root / folder.relative_to(top)
         return {file for file in files_at(here) if re.search(r"\.(?!dcm|dicom|ima)[a-z]+$", file.name.lower())}
-    if not top.is_relative_to(folder):
+    if not top.is_relative_to(folder) or not is_folder(root):
         return set()
     return {file for file in files_at(root) if file.suffix.lower() == ".mrb" or _is_mask(file, root)}
 
 
 def _is_mask(file: Path, root: Path) -> bool:
     """By a hint in its path, unless its voxels are those of a scan."""
-    if not format_suffix(file.name):
+    if not format_suffix(file.name) and file.suffix.lower() not in (".npy", ".npz"):
         return False
     name, folders = label_stem(file), file.parent.relative_to(root).parts
     is_called_so = any(map(MASK_WORDS.fullmatch, (*words(name), *map(str.lower, folders))))
