@@ -12,7 +12,7 @@ from lungdet.tasks.score import score
 from tests.labels.writing import roi, write_markups
 from tests.scoring.cohorts import case, random_cohort, result
 
-MARKS = "seriesuid,coordX,coordY,coordZ,probability\n"
+DETECTIONS = "seriesuid,coordX,coordY,coordZ,probability\n"
 NODULES = "seriesuid,coordX,coordY,coordZ,diameter_mm\n"
 
 
@@ -64,8 +64,8 @@ def test_scoring_our_own_files_reproduces_the_evaluation(run, tmp_path, name, lo
         assert scored[key] == expected.metrics[key], key
 
 
-def test_without_a_list_an_annotated_scan_without_marks_still_counts(run):
-    m = run(predictions=MARKS + "a,0,0,0,0.9\nc,0,0,0,0.1\n", annotations=NODULES + "a,0,0,0,10\nb,0,0,0,10\n")
+def test_without_a_list_an_annotated_scan_without_detections_still_counts(run):
+    m = run(predictions=DETECTIONS + "a,0,0,0,0.9\nc,0,0,0,0.1\n", annotations=NODULES + "a,0,0,0,10\nb,0,0,0,10\n")
     assert (m["scans"], m["cpm"]) == (3, 0.5)
     assert all(text in " ".join(m["warnings"]) for text in ("No --scans", "no marks: 'b'", "no nodules: 'c'"))
 
@@ -79,18 +79,20 @@ def test_without_a_list_predictions_that_name_all_their_scans_define_it(run, tmp
 
 
 def test_a_plain_list_called_scans_csv_is_not_taken_for_statuses(run):
-    m = run(predictions=MARKS + "a,0,0,0,0.9\nc,0,0,0,1\n", annotations=NODULES + "a,0,0,0,10\n", scans="a\nb\n")
+    m = run(predictions=DETECTIONS + "a,0,0,0,0.9\nc,0,0,0,1\n", annotations=NODULES + "a,0,0,0,10\n", scans="a\nb\n")
     assert (m["scans"], m["false_positives"], m["unmatched"]["not_listed"]) == (2, 0, ["c"])
 
 
 def test_a_list_narrows_a_data_list_and_a_second_set_is_compared(run):
     cases = [case("a", (0, 10), (20, 10)), case("b", (0, 10))]
-    m = run(predictions=MARKS + "a,0,0,0,1\n", compare=MARKS + "a,0,0,0,1\na,20,0,0,1\n", cases=cases, scans="a")
+    m = run(
+        predictions=DETECTIONS + "a,0,0,0,1\n", compare=DETECTIONS + "a,0,0,0,1\na,20,0,0,1\n", cases=cases, scans="a"
+    )
     assert (m["scans"], m["comparison"]["difference"]) == (1, -0.5)
 
 
-def test_a_table_without_marks_gives_null(run):
-    m = run(predictions=MARKS, annotations=NODULES + "a,0,0,0,10\n")
+def test_a_table_without_detections_gives_null(run):
+    m = run(predictions=DETECTIONS, annotations=NODULES + "a,0,0,0,10\n")
     assert m["cpm"] is None and m["missed"] == 1
 
 
@@ -106,7 +108,7 @@ def test_a_table_without_marks_gives_null(run):
 )
 def test_a_reference_that_does_not_fit_is_refused(run, given, message):
     with pytest.raises(LungdetError, match=message):
-        run(predictions=MARKS + "a.mhd,0,0,0,0.9\n", **given)
+        run(predictions=DETECTIONS + "a.mhd,0,0,0,0.9\n", **given)
 
 
 def test_an_input_is_never_overwritten(run, tmp_path):
@@ -124,36 +126,36 @@ def test_two_sets_are_compared_only_on_the_scans_that_both_have(run, tmp_path, n
     for key, count in zip(("predictions", "compare"), counts, strict=True):
         write_results(tmp_path / key, [result(f"s{k}", (0, 0.9)) for k in range(count)])
         rows = "".join(f"s{k},0,0,0,0.9\n" for k in range(count))
-        given[key] = MARKS + rows if name == "bare" else tmp_path / key / name
+        given[key] = DETECTIONS + rows if name == "bare" else tmp_path / key / name
     comparison = run(**given, annotations=SEVEN)["comparison"]
     assert (comparison["scans"], comparison["difference"], comparison["difference_ci"]) == (3, 0, [0, 0])
 
 
 def test_with_a_list_of_scans_a_csv_without_a_row_has_missed_that_scan(run):
-    both = MARKS + "s0,0,0,0,0.9\ns1,0,0,0,0.9\n"
-    m = run(predictions=both, compare=MARKS + "s0,0,0,0,0.9\n", annotations=SEVEN, scans="s0\ns1")
+    both = DETECTIONS + "s0,0,0,0,0.9\ns1,0,0,0,0.9\n"
+    m = run(predictions=both, compare=DETECTIONS + "s0,0,0,0,0.9\n", annotations=SEVEN, scans="s0\ns1")
     assert (m["comparison"]["scans"], m["comparison"]["difference"]) == (2, 0.5)
     assert "--compare has no row for 1 scan" in " ".join(m["warnings"])
 
 
 @pytest.mark.parametrize(("predicted", "annotated"), [("1", "LNDb-0001"), ("LNDb-0001", "1"), ("Zoe\u0308", "Zoë")])
 def test_a_scan_may_be_named_by_its_number_or_in_another_unicode_form(run, predicted, annotated):
-    m = run(predictions=MARKS + f"{predicted},0,0,0,0.9\n", annotations=NODULES + f"{annotated},0,0,0,10\n")
+    m = run(predictions=DETECTIONS + f"{predicted},0,0,0,0.9\n", annotations=NODULES + f"{annotated},0,0,0,10\n")
     assert (m["scans"], m["cpm"]) == (1, 1)
 
 
 def test_label_files_are_scored_without_their_scans(run, tmp_path):
     for name in ("a_rad1", "a_rad2", "b/R"):
         write_markups(tmp_path / "labels" / f"{name}.mrk.json", roi((0, 0, 0)))
-    m = run(predictions=MARKS + "a,0,0,0,0.9\n", annotations=tmp_path / "labels")
+    m = run(predictions=DETECTIONS + "a,0,0,0,0.9\n", annotations=tmp_path / "labels")
     assert (m["scans"], m["nodules"], m["found"]) == (2, 2, 1)
     (tmp_path / "labels" / "c.json").write_text("{")
     with pytest.raises(LungdetError, match=r"c\.json"):
-        run(predictions=MARKS + "a,0,0,0,0.9\n", annotations=tmp_path / "labels")
+        run(predictions=DETECTIONS + "a,0,0,0,0.9\n", annotations=tmp_path / "labels")
 
 
 def test_every_table_may_be_a_workbook(run, tmp_path):
-    texts = {"predictions": MARKS + "a,0,0,0,0.9", "annotations": NODULES + "a,0,0,0,10", "scans": "a\nb"}
+    texts = {"predictions": DETECTIONS + "a,0,0,0,0.9", "annotations": NODULES + "a,0,0,0,10", "scans": "a\nb"}
     for key, text in texts.items():
         book = openpyxl.Workbook()
         for line in text.splitlines():

@@ -185,8 +185,9 @@ def _fill(
         logger.warning(
             "%s, line %d holds the sums of the rows above it, and was skipped.", table.path, table.lines[index]
         )
-        for values in (table.lines, *table.cells.values()):
-            del values[index]
+        del table.lines[index]
+        for cells in table.cells.values():
+            del cells[index]
 
 
 def _is_units(row: Sequence[str]) -> bool:
