@@ -41,6 +41,7 @@ def _check_content(array: np.ndarray, array_grid: Grid, name: str) -> tuple[list
         return events, 0.0
     searched = cells.around_lungs(hu.shape, margin_cells=hu.size if crop else 3)
     first = [part.start for part in region]
+    # Without lungs the region includes the table, whose flat top would look like a jump.
     breaks, repeated_mm = check_continuity(hu, searched, grid, first, name, crop=crop or lungs is None)
     events += breaks
     if lungs and not crop and not _unusable(events):

@@ -7,14 +7,16 @@ from lungdet.scans.grid import Grid
 from lungdet.scans.plausibility.shape import LungShape
 
 _SMALL_CROP_MM, _LARGE_CROP_MM = 130.0, 200.0
+_MIN_CROP_LUNG_SHARE, _MIN_CROP_LUNG_ML = 0.1, 100.0  # a large crop needs one or the other; a head has neither
+_MIN_CHEST_VOXELS = 110  # across the lungs, in any image from a scanner
 CUT_CM2 = 15.0  # the trachea and the tip of a lung have less
 _MIN_ML = 500.0
 _MIN_MEAN_CM2 = 40.0  # of lung in an axial slice. A scan with less, and with little lung in all, is not of the chest
 _SMALLER_LUNG_SHARE = 0.2
 _UPSIDE_DOWN = 1.15  # `top_to_base` is 0.6 to 0.9 in real chests
 
-# (unusable under, warning under, warning over, unusable over). The real scans that were measured have widths of 212
-# to 279 mm, depths of 151 to 185 mm, heights of 168 to 276 mm and volumes of 2.1 to 7 litres.
+# (unusable under, warning under, warning over, unusable over). The real scans that were measured have widths of 211
+# to 279 mm, depths of 146 to 180 mm, heights of 167 to 263 mm and volumes of 2 to 7 litres.
 _LIMITS = {
     "width": (140.0, 180.0, 335.0, 365.0),
     "depth": (75.0, 100.0, 250.0, 285.0),
@@ -41,11 +43,13 @@ def is_crop(grid: Grid, lungs: LungShape | None, lung_share: float) -> bool:
         return False
     tiny = (grid.spacing * grid.shape).max() <= _SMALL_CROP_MM
     if lungs is None:
-        return bool(tiny or lung_share > 0.1)
-    if tiny and lungs.size_mm[0] < 110 * grid.spacing.min():  # too few voxels for a scanner's picture of a chest
+        return bool(tiny or lung_share > _MIN_CROP_LUNG_SHARE)
+    if tiny and lungs.size_mm[0] < _MIN_CHEST_VOXELS * grid.spacing.min():
         return True
+    # A crop cuts through a lung. A pair counts as whole unless it is cut widely at its sides, front or back.
     cut = lungs.cut_cm2 / lungs.volume_ml ** (2 / 3)  # independent of the scale
-    return bool(cut[:2].sum() > 0.5 if lungs.pair_axis == 0 else cut.sum() > 0.15)
+    is_cut = cut[:2].sum() > 0.5 if lungs.pair_axis == 0 else cut.sum() > 0.15
+    return bool(is_cut and (tiny or lung_share > _MIN_CROP_LUNG_SHARE or lungs.volume_ml > _MIN_CROP_LUNG_ML))
 
 
 def check_anatomy(lungs: LungShape | None, grid: Grid, name: str) -> list[Event]:

@@ -49,7 +49,7 @@ class Segmentation:
             core, hu, scanned = labels[box] == label, self.hu[box], ~self.padding[box]
             pocket = _grown(core, 2)
             rim = _grown(pocket, 2) & ~pocket & scanned
-            enclosure = np.count_nonzero(self.tissue[box] & rim) / max(1, np.count_nonzero(rim))
+            enclosure = self.tissue[box][rim].mean() if rim.any() else 1.0
             walls, median = self.walls[box][core].mean(), float(np.median(hu[core]))
             looks_like_lung = (np.array([enclosure, walls, median]) >= _LUNG_SIGNS).all(axis=1).any()
             if looks_like_lung and (median > gas_hu or sizes[label] > 0.4 * largest):
