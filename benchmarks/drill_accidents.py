@@ -190,13 +190,14 @@ def work(folder):
     entry = next((folder / "cache").rglob("*.npy"))
     sound = entry.read_bytes()
     entry.write_bytes(sound[:50_000] + bytes(200_000) + sound[250_000:])
-    lungdet("train", run, **keys | {"epochs": 2, "resume": True})
+    unchanged = lungdet("train", run, **keys | {"epochs": 2, "resume": True})[1]
     yield "A finished run is resumed", "Keeps", "Keeps its model.pt" if is_kept(first, run) else "Overwrites it"
     yield "A cache entry is damaged", "Rebuilds", "Rebuilds it" if is_kept(sound, folder / "cache") else "Trains on it"
     log = lungdet("train", run, **keys | {"epochs": 3, "resume": True, "batch_size": 2})[1]
-    yield "A run is resumed with another batch size", "Names", "Names the change" if "batch_size" in log else "Goes on"
+    named = log.count("batch_size") > unchanged.count("batch_size")
+    yield "A run is resumed with another batch size", "Names", "Names the change" if named else "Goes on"
 
-    header, run = write_volume(folder / "in" / "a.nhdr"), folder / "detect"
+    header, run = write_volume(folder / "in" / "a.nhdr").rename(folder / "in" / "a.nrrd"), folder / "detect"
     (run / "eval" / "sr").mkdir(parents=True)
     (own := run / "eval" / "sr" / "notes.txt").write_text("mine")
     lungdet("detect", run, input=header)
@@ -205,7 +206,7 @@ def work(folder):
     raw.write_bytes(bytes(raw.stat().st_size))
     lungdet("detect", run, input=header, resume=True)
     outcome = "Reuses the old result" if verdicts(run)["a"].startswith("`ok`") else "Reads it again"
-    yield "A raw file changes before `detect --resume`", "Reads", outcome
+    yield "The raw file of a .nrrd changes before `detect --resume`", "Reads", outcome
 
 
 def statistics(folder):
