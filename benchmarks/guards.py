@@ -4,6 +4,7 @@ python -m benchmarks.guards
 """
 
 import contextlib
+import functools
 import io
 import json
 import random
@@ -16,6 +17,7 @@ from pathlib import Path
 from ignite.engine import Events
 from monai.bundle import ConfigWorkflow
 
+import lungdet
 from benchmarks.sabotage import overlay
 from lungdet import cli
 
@@ -32,7 +34,7 @@ def demo(folder, **keys):
 
 
 def guards_share(folder):
-    """The time inside the skip-step handler over that of the steps, in the default recipe without data loading."""
+    """The time inside the four guarding handlers over that of the steps, in the default recipe without data loading."""
     keys = {"data_list_file_path": str(folder / "phantoms" / "datalist.json"), "cache_dir": str(folder / "cache")}
     workflow = ConfigWorkflow(
         str(cli.CONFIGS / "train.json"),
@@ -44,18 +46,21 @@ def guards_share(folder):
         val_share=0,
     )
     workflow.initialize()
-    guard, spent = workflow.parser.get_parsed_content("train#handlers#1"), defaultdict(list)
+    guards = (lungdet.SkipStepHandler, lungdet.DivergenceHandler, lungdet.RollbackHandler, lungdet.LostScanHandler)
+    spent = defaultdict(list)
 
-    def timed(name, function):
-        def call():
+    def timed(name, method):
+        @functools.wraps(method)
+        def call(*arguments):
             start = time.perf_counter()
-            function()
+            method(*arguments)
             spent[name].append(time.perf_counter() - start)
 
         return call
 
-    for name in ("_remember", "_judge_step", "_judge_epoch"):
-        setattr(guard, name, timed(name, getattr(guard, name)))
+    for guard in guards:
+        for name in vars(guard).keys() & {"_before_step", "_check_step", "_after_step", "_after_epoch"}:
+            setattr(guard, name, timed(name, getattr(guard, name)))
     trainer, starts, steps = workflow.trainer, [], []
     trainer.add_event_handler(Events.GET_BATCH_COMPLETED, lambda: starts.append(time.perf_counter()))
     trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: steps.append(time.perf_counter() - starts[-1]))

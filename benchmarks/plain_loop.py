@@ -16,7 +16,7 @@ from monai.transforms import Compose, EnsureTyped
 from monai.utils import set_determinism
 
 from benchmarks import stock
-from benchmarks.sabotage import strike
+from benchmarks.sabotage import inject
 from lungdet.devices import DTYPES
 
 
@@ -33,7 +33,7 @@ def evaluate(detector, entries, precision):
         return [detector.eval()([scan])[0] for scan in scans]
 
 
-def train(keys, harm=None, steps=()):
+def train(keys, fault=None, steps=()):
     """It takes lungdet's keys, validates and saves after each epoch, and resumes from what it saved."""
     set_determinism(0)
     entries = json.loads(Path(keys["data_list_file_path"]).read_text())["training"]
@@ -61,8 +61,8 @@ def train(keys, harm=None, steps=()):
         for step in range(epoch * keys["steps_per_epoch"], (epoch + 1) * keys["steps_per_epoch"]):
             patches = prepare(next(iter(loader)))
             images = torch.stack([patch["image"].as_tensor() for patch in patches])
-            if harm and step + 1 in steps:
-                strike(harm, detector.network, images)
+            if fault and step + 1 in steps:
+                inject(fault, detector.network, images)
             optimizer.zero_grad()
             with torch.autocast("cpu", DTYPES[precision], enabled=precision != "fp32"):
                 loss = sum(detector.train()(list(images), patches).values())

@@ -14,10 +14,10 @@ from ignite.engine import Events
 
 
 @torch.no_grad()
-def strike(fault, network, images):
-    """Do harm just before a step, to any network that has a convolution and a BatchNorm."""
+def inject(fault, network, images):
+    """Inject a fault just before a step."""
     convolutions = [module for module in network.modules() if isinstance(module, torch.nn.Conv3d)]
-    norm = next(module for module in network.modules() if isinstance(module, torch.nn.BatchNorm3d))
+    norms = [module for module in network.modules() if isinstance(module, torch.nn.BatchNorm3d)]
     match fault:
         case "nan_input" | "infinite_input":
             images[..., 8, 8, 8] = math.nan if fault == "nan_input" else math.inf
@@ -26,7 +26,7 @@ def strike(fault, network, images):
         case "nan_weights":
             convolutions[1].weight[0] = math.nan
         case "nan_statistics":
-            norm.running_var[0] = math.nan
+            norms[0].running_var[0] = math.nan
         case "large_weights":  # BatchNorm undoes this, unless fp16 has overflowed first
             convolutions[0].weight *= 5e5
         case "dead_weights":
@@ -48,9 +48,9 @@ class Saboteur:
 
     def attach(self, trainer):
         @trainer.on(Events.GET_BATCH_COMPLETED)
-        def harm():
+        def inject_fault():
             if trainer.state.iteration + 1 in self.steps and trainer.state.rank == self.rank:
-                strike(self.fault, trainer.network, trainer.state.batch.images)
+                inject(self.fault, trainer.network, trainer.state.batch.images)
 
 
 def overlay(folder, fault, steps, rank=0):
@@ -64,7 +64,9 @@ def overlay(folder, fault, steps, rank=0):
 def started(function, *args):
     """`function` running in a process of its own, which has no need to import MONAI again."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["lungdet.wiring", "torch.utils.tensorboard", "torch._dynamo"])
+    context.set_forkserver_preload(
+        ["lungdet.wiring", "lungdet.tasks.train", "torch.utils.tensorboard", "torch._dynamo"]
+    )
     process = context.Process(target=_in_child, args=(function, *args))
     process.start()
     return process

@@ -20,10 +20,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import stock
 from lungdet.api import load_image
+from lungdet.augment.acquisition import RandAcquisitiond
+from lungdet.augment.pose import RandPosed
 from lungdet.devices import DTYPES, choose_device, choose_precision
 from lungdet.geometry import RAS_TO_LPS
 from lungdet.inference.detector import Detector
-from lungdet.inference.inferer import prepare
+from lungdet.inference.inferer import WindowInferer
+from lungdet.inference.transforms import PrepareScand
 from lungdet.model.network import RetinaNet
 from lungdet.model.weights import load_network
 from lungdet.preprocess.resampling import covering_grid, resample
@@ -32,7 +35,7 @@ from lungdet.scans.phantoms import save_nifti
 from lungdet.settings import BUNDLE, Settings
 from lungdet.tasks.networks import starting_network
 from lungdet.training.batches import PatchDataset
-from lungdet.training.plan import make_plan
+from lungdet.training.intake import scan_cache
 
 SHIPPED = BUNDLE / "models" / "model.pt"
 TUMOUR = [56.2, 86.3, -115.9, 23.4, 23.4, 23.4]
@@ -91,18 +94,18 @@ def processes(folder, series, scan, device):
 
 def network(folder, series, scan, device):
     device = choose_device(device)
-    precision = choose_precision(Settings(), device)
+    precision = choose_precision("auto", device)
     matrix = torch.randn((side := 4096 if device.type == "cpu" else 16384), side, device=device).to(DTYPES[precision])
     peak = 2 * side**3 / min(seconds(torch.mm, matrix, matrix) for _ in range(5))
     print(f"| Detector alone, in {precision} | Seconds | TFLOP | Share of matmul's {peak / 1e12:.2f} TFLOP/s |")
     print("|---|---|---|---|")
     for name, path in (("The zoo's network", folder / "zoo.pt"), ("The shipped model", SHIPPED)):
         detector = Detector(load_network(path).to(device))
-        image = prepare(scan, detector.recipe, crop=True).image
-        detector(image[:64, :64, :64], DTYPES[precision])
-        taken = seconds(detector, image, DTYPES[precision])
+        image = PrepareScand(detector.network, meta_tensor=False)({"scan": scan})["image"][0]
+        detector(image[:64, :64, :64], precision)
+        taken = seconds(detector, image, precision)
         with FlopCounterMode(display=False) as counter:
-            for spans in detector.windows(image.shape):
+            for spans in detector.inferer.tiles(image.shape, detector.recipe):
                 RetinaNet(detector.recipe).to("meta")(
                     torch.empty(1, 1, *(s.stop - s.start for s in spans), device="meta")
                 )
@@ -113,11 +116,12 @@ def network(folder, series, scan, device):
 def rounding(folder, series, scan, device):
     """On one small window, as nothing but the rounding is to differ."""
     start = load_network(folder / "zoo.pt").to(choose_device(device))
-    image = prepare(scan, start.recipe, crop=True).image[None, None, 64:160, 64:160, 96:144].to(choose_device(device))
+    image = PrepareScand(start, meta_tensor=False)({"scan": scan})["image"]
+    image = image[None, :, 64:160, 64:160, 96:144].to(choose_device(device))
 
     @torch.inference_mode()
     def scores(exact, dtype):
-        network = Detector(start, exact=exact).network
+        network = Detector(start, WindowInferer(mode="blended" if exact else "tiled")).network
         with torch.autocast(image.device.type, dtype, enabled=dtype != torch.float32):
             return network(image)[0, :3].float().sigmoid()
 
@@ -132,9 +136,11 @@ def patches(folder, series, scan, device):
     grid, path = covering_grid(scan, stock.SPACING_MM), folder / "resampled.nii.gz"
     nibabel.save(nibabel.Nifti1Image(resample(scan, grid), RAS_TO_LPS @ grid.affine), path)
     entry = {"image": str(path), "box": [TUMOUR], "label": [0]}
-    settings = Settings(architecture="resnet50", cache_dir=folder / "cache", output_dir=folder)
-    start = starting_network(settings)
-    ours, theirs = PatchDataset([entry], settings, make_plan(settings, start.recipe), start), stock.patches()
+    start, transforms = starting_network(Settings(architecture="resnet50")), [RandPosed(), RandAcquisitiond()]
+    ours = PatchDataset(
+        [entry], start, scan_cache(start, folder / "cache"), (192, 192, 80), folder, transforms=transforms
+    )
+    theirs = stock.patches()
     theirs.set_random_state(0)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # as in a loader's worker

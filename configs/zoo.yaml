@@ -1,6 +1,6 @@
 # The network and training schedule of the model zoo's lung_nodule_ct_detection. It needs a GPU.
 # The architecture also brings SGD with Nesterov momentum, a warm-up over the first thirtieth of the run,
-# a tenth of the rate after 160 of 300 parts, and the zoo's sampling of anchors.
+# the rate multiplied by 0.1 after 160 of 300 epochs, and the zoo's sampling of anchors.
 architecture: resnet50
 epochs: 300                      # of one step a scan
 learning_rate: 0.01

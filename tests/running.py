@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -75,3 +76,19 @@ def edited_list(data_list, folder, edit):
     edit(content)
     (folder / "list.json").write_text(json.dumps(content))
     return str(folder / "list.json")
+
+
+def write_overlay(folder, content, name="overlay"):
+    (path := folder / f"{name}.json").write_text(json.dumps(content))
+    return str(path)
+
+
+def documented_overlay(page, name, folder):
+    """The YAML block of a page in docs/ that starts with `# name.yaml`, as a file."""
+    (block,) = re.findall(rf"```yaml\n(# {name}\.yaml\n.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    (path := folder / f"{name}.yaml").write_text(block)
+    return str(path)
+
+
+def weights_of(path):
+    return {name: value for name, value in torch.load(path).items() if name != "lungdet_recipe"}

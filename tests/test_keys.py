@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from lungdet import cli
+from lungdet.config.keys import DERIVED
 from lungdet.settings import KEYS, Settings
 from tests.running import ROOT, python, read_json, run
 
@@ -21,7 +22,9 @@ from tests.running import ROOT, python, read_json, run
         ({"weights": "nowhere.pt"}, "nowhere.pt does not exist"),
         ({"weights": str(ROOT / "LICENSE")}, "LICENSE is not a PyTorch file"),
         ({"device": "cuda:99"}, "does not have"),
-        ({"train#dataloader#num_worker": 1}, "num_worker"),
+        ({"zebra": 1}, "'zebra' is not a key. `lungdet"),
+        ({"architecture": "resnet18"}, "must be one of compact, resnet50"),
+        ({"train#dataloader#num_worker": 1}, "no argument 'num_worker'. Did you mean 'num_workers'"),
         ({"train#loader#num_workers": 1}, "loader"),
         ({"data_list_file_path": None}, "no labelled scan to train on"),
         ({"input": "."}, "a key of detect"),
@@ -44,14 +47,17 @@ def test_a_copied_bundle_takes_the_zoos_command_line_and_awkward_values(phantoms
     for name in ("configs", "scripts", "models"):
         shutil.copytree(ROOT / name, tmp_path / name)
     shutil.copy(ROOT / "lungdet.py", tmp_path)
-    (tmp_path / "scripts/lungdet/__init__.py").write_text('__version__ = "the copy"')
+    with (tmp_path / "scripts/lungdet/__init__.py").open("a") as package:
+        package.write('__version__ = "the copy"')
     shutil.copy(phantoms.parent / "phantom-05.nii.gz", tmp_path / "scan#1.nii.gz")
     command = (
         "-m monai.bundle run --meta_file configs/metadata.json --config_file configs/inference.json --logging_file "
         "configs/logging.conf --whether_raw_luna16 true --amp false --dataloader#num_workers 1 --infer_patch_size "
         "[192,192,80] --output_filename result_luna16_fold0.json --input scan#1.nii.gz --output_dir 2024_01"
     )
-    done = python(*command.split(), cwd=tmp_path)
+    (weights := tmp_path / "a #1 @b $c %d").mkdir()
+    shutil.move(tmp_path / "models/model.pt", weights)
+    done = python(*command.split(), "--ckpt_dir", weights, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert read_json(tmp_path / "2024_01/result_luna16_fold0.json")[0]["scan_id"] == "scan#1"
     about = read_json(tmp_path / "2024_01/run.json")
@@ -81,4 +87,5 @@ def test_help_lists_every_key_with_its_default(capsys):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.json")), ids=lambda path: path.name)
 def test_the_configs_show_the_defaults_that_help_states(path):
-    assert Settings.of({key: value for key, value in json.loads(path.read_text()).items() if key in KEYS}) == Settings()
+    keys = {key: value for key, value in json.loads(path.read_text()).items() if key in KEYS}
+    assert Settings.of({key: value for key, value in keys.items() if value != DERIVED.get(key)}) == Settings()

@@ -1,4 +1,5 @@
 import ast
+import inspect
 import re
 import shutil
 import subprocess
@@ -11,8 +12,8 @@ from tests.running import ROOT, python, read_json
 
 # Each may import those before it.
 LAYERS = ["errors", "records", "files", "settings", "geometry", "distributed", "devices", "ops", "scans", "labels"]
-LAYERS += ["preprocess", "augment", "model", "scoring", "output", "inference", "training", "tasks"]
-LAYERS += ["api", "monai_label", "wiring", "cli", "__main__", "__init__"]
+LAYERS += ["preprocess", "augment", "model", "scoring", "output", "inference", "training"]
+LAYERS += ["parts", "tasks", "config", "monai_label", "wiring", "engine", "api", "cli", "__main__", "__init__"]
 
 
 def test_the_metadata_is_kept_twice_and_names_this_version_and_its_dependencies():
@@ -25,10 +26,21 @@ def test_the_metadata_is_kept_twice_and_names_this_version_and_its_dependencies(
     assert names == {"monai", "numpy", "torch", *metadata["required_packages_version"]}
 
 
+def test_every_part_documents_every_argument_and_is_in_the_manual():
+    manual = (ROOT / "docs/customising.md").read_text()
+    for name in lungdet.parts.PARTS:
+        part = getattr(lungdet, name)
+        assert f"`{name}`" in manual
+        assert [
+            argument for argument in inspect.signature(part).parameters if f" {argument}: " not in part.__doc__
+        ] == []
+
+
 def test_imports_run_one_way():
     for path in (ROOT / "scripts/lungdet").rglob("*.py"):
         own = LAYERS.index(path.relative_to(ROOT / "scripts/lungdet").parts[0].removesuffix(".py"))
-        modules = [node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
+        source = re.sub(r"if TYPE_CHECKING:\n(    .*\n)+", "", path.read_text())
+        modules = [node.module for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ImportFrom)]
         later = [name for name in modules if name.startswith("lungdet.") and LAYERS.index(name.split(".")[1]) > own]
         assert later == [], path
 

@@ -1,26 +1,18 @@
 """The `lungdet` command. It imports torch and MONAI, which take seconds, only where they are needed."""
 
+import json
 import logging.config
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from lungdet import __version__
 from lungdet.errors import LungdetError, exit_on_error, suggest
-from lungdet.settings import BUNDLE, KEYS, Settings
+from lungdet.settings import BUNDLE, KEYS, PART_IDS, Settings
+from lungdet.tasks import TASKS
 
 CONFIGS = BUNDLE / "configs"
-TASKS = {
-    "demo": "Make phantoms, train, evaluate and detect",
-    "check": "List every problem in scans and labels, and draw the labels",
-    "train": "Train, fine-tune or cross-validate",
-    "evaluate": "Detect in labelled scans, and score the result",
-    "detect": "Find nodules in scans",
-    "score": "Score any tool's predictions, without a model",
-}
-_FILES = {"train": ["train.json"], "evaluate": ["train.json", "evaluate.json"], "detect": ["inference.json"]}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -46,52 +38,40 @@ def run(task: str, keys: dict[str, Any]) -> None:
     logging.config.fileConfig(CONFIGS / "logging.conf", disable_existing_loggers=False)
     keys = dict(keys)
     if task == "demo":
-        from lungdet.tasks.demo import demo
+        from lungdet.tasks import demo
 
-        demo(keys, run)
+        demo.run(keys, run)
         return
-    presets = [_preset(name) for name in str(keys.pop("preset", "")).split(",") if name]
-    plain = {name: value for name, value in keys.items() if "#" not in name and not str(value).startswith(("$", "@"))}
-    if task not in _FILES or (task == "detect" and len(plain) == len(keys) and not presets):
-        _run_directly(task, keys)
-        return
-    if not presets:  # a preset may define keys of its own
-        Settings.of(plain)  # refuses a bad key without the wait for MONAI's import
-    _run_configs(task, [str(CONFIGS / name) for name in _FILES[task]] + presets, keys)
+    presets = [name for name in str(keys.pop("preset", None) or "").split(",") if name] if TASKS[task].engine else []
+    customised = TASKS[task].engine and (presets or any(_needs_config(name, value) for name, value in keys.items()))
+    if not customised:
+        settings = Settings.of(keys)  # refuses a bad key without the wait for MONAI's import
+        if task == "detect" or TASKS[task].engine is None:
+            from lungdet.tasks.running import run_task
 
+            run_task(task, settings, keys)
+            return
+    from lungdet.wiring import make_workflow
 
-def _run_directly(task: str, keys: dict[str, Any]) -> None:
-    from lungdet.tasks.running import check_keys, on_every_rank, run_without_model
-
-    check_keys(task, settings := Settings.of(keys), keys)
-    if task != "detect":
-        run_without_model(task, settings)
-        return
-    from lungdet.tasks.detect import detect, plain_cohort
-
-    with on_every_rank(task, settings):
-        detect(plain_cohort(settings))
-
-
-def _run_configs(task: str, files: list[str], keys: dict[str, Any]) -> None:
-    from monai.bundle import ConfigWorkflow
-
-    try:
-        workflow = ConfigWorkflow(files, workflow_type="infer" if task == "detect" else "train", **keys)
-    except KeyError as error:
-        raise LungdetError(f"The configs have no part {error}. Correct that override.") from error
-    workflow.initialize()
+    workflow = make_workflow(task, presets, keys)
     workflow.run()
+    workflow.finalize()
+
+
+def _needs_config(name: str, value: Any) -> bool:
+    is_reference = str(value).startswith(("$", "@")) and not os.path.lexists(str(value))
+    return "#" in name or name in (*PART_IDS, "tracking") or is_reference
 
 
 def usage(task: str | None) -> str:
     lines = ["usage: lungdet TASK [--key value ...]", "", "For research, not for diagnosis.", "", "tasks:"]
-    lines += [f"  {name:<10}{meaning}" for name, meaning in TASKS.items() if task in (None, name)]
+    lines += [f"  {name:<10}{entry.summary}" for name, entry in TASKS.items() if task in (None, name)]
     presets = ", ".join(sorted(path.stem for path in CONFIGS.glob("*.yaml")))
     lines += [
         "",
         "keys, with their defaults:",
-        f"  --preset [none]\n      A YAML overlay for training: a file, or {presets}",
+        f"  --preset [none]\n      Overlays on the config, such as a custom network: files, or {presets}",
+        "  --tracking [none]\n      mlflow logs the run to a store in output_dir",
     ]
     for name, entry in KEYS.items():
         tasks = entry.metadata["tasks"]
@@ -104,8 +84,6 @@ def usage(task: str | None) -> str:
 
 def _keys(words: Sequence[str]) -> dict[str, Any]:
     """`--key value`, `--key=value`, or `--key` alone for True."""
-    from fire.parser import DefaultParseValue
-
     pairs: dict[str, list[str]] = {}
     values: list[str] | None = None
     for word in words:
@@ -117,13 +95,14 @@ def _keys(words: Sequence[str]) -> dict[str, Any]:
         else:
             values.append(word)
     keys = {name: None if given == ["None"] else given[0] if given else True for name, given in pairs.items()}
-    # Settings converts the values of its own keys; those of nested parts are read as MONAI's command reads them.
-    return {name: DefaultParseValue(str(value)) if "#" in name else value for name, value in keys.items()}
+    return {name: value if name in (*KEYS, "preset") else _parsed(value) for name, value in keys.items()}
 
 
-def _preset(name: str) -> str:
-    for path in (CONFIGS / f"{name}.yaml", Path(name)):
-        if path.is_file():
-            return str(path)
-    known = sorted(path.stem for path in CONFIGS.glob("*.yaml"))
-    raise LungdetError(f"preset is '{name}', which is neither a file nor one of {', '.join(known)}.")
+def _parsed(value: Any) -> Any:
+    """The value of an id that is not a key: JSON, or else what MONAI's command would make of it."""
+    from fire.parser import DefaultParseValue
+
+    try:
+        return json.loads(str(value))
+    except ValueError:
+        return DefaultParseValue(str(value))

@@ -1,19 +1,21 @@
 """Choosing the device, and the precision that the network runs in."""
 
-import logging
 import os
 
 import torch
 
 from lungdet.errors import LungdetError
-from lungdet.settings import Settings
-
-log = logging.getLogger(__name__)
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str | torch.device = "auto") -> torch.device:
+    """The device to run on.
+
+    Args:
+        name: "cpu", "cuda:N", "cuda" for the GPU of this process's local rank, or "auto" for that GPU if there is one.
+    """
+    name = str(name)
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cuda":
@@ -32,20 +34,20 @@ def has_native_bf16(device: torch.device) -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
-def choose_precision(settings: Settings, device: torch.device) -> str:
-    if not settings.amp:
-        precision, why = "fp32", "amp is off"
-    elif settings.precision != "auto":
-        precision, why = settings.precision, "as asked"
-    elif has_native_bf16(device):
-        precision, why = "bf16", "it is native here"
-    else:  # fp16 convolutions are very slow on a CPU
-        precision, why = "fp16" if device.type == "cuda" else "fp32", "there is no native bf16 here"
-    log.info("Precision %s on %s: %s.", precision, device, why)
-    return precision
+def choose_precision(name: str, device: torch.device) -> str:
+    """`name`, or for "auto" the fastest precision on this device."""
+    if name != "auto":
+        return name
+    if has_native_bf16(device):
+        return "bf16"
+    return "fp16" if device.type == "cuda" else "fp32"  # fp16 convolutions are very slow on a CPU
 
 
-def wider(precision: str, device: torch.device) -> str | None:
+def wider_precision(precision: str, device: torch.device) -> str | None:
     if precision == "fp32":
         return None
     return "bf16" if precision == "fp16" and has_native_bf16(device) else "fp32"
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    return torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32")

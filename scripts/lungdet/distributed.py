@@ -1,7 +1,7 @@
-"""Working together under torchrun. In a single process each of these does the obvious nothing."""
+"""Collective operations under torchrun. Every rank must make the same calls. In one process they do nothing."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import TypeVar
@@ -9,6 +9,8 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from lungdet.errors import LungdetError
 
 T = TypeVar("T")
 
@@ -40,10 +42,32 @@ def all_gather(items: Sequence[T]) -> list[T]:
     return [item for part in parts for item in part]
 
 
+def from_main_process(function: Callable[[], T]) -> T:
+    """Call `function` on the main process only. Every rank gets its result, or its LungdetError."""
+    outcomes: list[T | LungdetError] = []
+    if is_main_process():
+        try:
+            outcomes.append(function())
+        except LungdetError as error:
+            outcomes.append(error)
+    (outcome,) = all_gather(outcomes)
+    if isinstance(outcome, LungdetError):
+        raise outcome
+    return outcome
+
+
 def all_mean(values: Tensor) -> Tensor:
     if world_size() > 1:
         dist.all_reduce(values)
     return values / world_size()
+
+
+def mean_of_number(value: float, device: torch.device) -> float:
+    return all_mean(torch.tensor(float(value), device=device)).item() if world_size() > 1 else value
+
+
+def on_any_rank(flag: bool, device: torch.device) -> bool:
+    return mean_of_number(flag, device) > 0
 
 
 @contextmanager

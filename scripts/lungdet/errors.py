@@ -1,33 +1,57 @@
-"""The error that users are meant to read."""
+"""The errors that users are meant to read."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+import traceback
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+
+_NEAR_MATCH = 0.75  # difflib's ratio: one typo in four letters
 
 
 class LungdetError(Exception):
-    """A problem that the user can mend. The message names the file or key, the cause and the remedy."""
+    """A problem that the user can fix. The message names the file or key, the cause and the remedy."""
 
 
 class WriteError(LungdetError):
-    """A file could not be written. Unlike a bad scan, that is never passed over."""
+    """A file could not be written. Unlike a bad scan, this always stops the run."""
+
+
+class StoppedBySignalError(LungdetError):
+    """Training was interrupted, and can be resumed."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to a mistyped word, or nothing if none is near."""
-    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=_NEAR_MATCH)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def require_choice(name: str, value: str, choices: Collection[str]) -> str:
+    if value not in choices:
+        raise LungdetError(
+            f"{name} is {value!r}, but must be one of {', '.join(choices)}.{suggest(str(value), choices)}"
+        )
+    return value
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """The first LungdetError behind `error`, or else the innermost error. MONAI wraps both in errors of its own."""
+    while not isinstance(error, LungdetError) and error.__cause__ is not None:
+        error = error.__cause__
+    return error
+
+
+def traceback_without_message(error: BaseException) -> str:
+    """For the log. The message is left out because it may name a patient."""
+    return f"Unexpected {type(error).__name__}:\n{''.join(traceback.format_tb(error.__traceback__)).rstrip()}"
 
 
 @contextmanager
 def exit_on_error() -> Iterator[None]:
-    """End with the message alone, which MONAI would wrap in tracebacks and errors of its own."""
+    """End with a LungdetError's message alone. Any other error keeps its traceback."""
     try:
         yield
     except Exception as error:
-        cause: BaseException | None = error
-        while cause is not None and not isinstance(cause, LungdetError):
-            cause = cause.__cause__
-        if cause is None:
+        if not isinstance(cause := root_cause(error), LungdetError):
             raise
         raise SystemExit(f"lungdet: error: {' '.join(str(cause).splitlines())}") from None

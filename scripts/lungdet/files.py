@@ -1,5 +1,7 @@
 """Writing files so that a crash or a full disk loses nothing."""
 
+import filecmp
+import glob
 import json
 import logging
 import os
@@ -57,9 +59,12 @@ def unused_name(path: Path) -> Path:
     return name
 
 
-def keep_aside(path: Path) -> None:
-    """Copy `path`, if it exists, to a name of its own, before it is replaced."""
-    if path.exists():
+def keep_copy(path: Path) -> None:
+    """Before `path` is replaced, copy it to a numbered name, unless such a copy exists."""
+    if not path.exists():
+        return
+    numbered = path.parent.glob(f"{glob.escape(path.stem)}.[0-9]*{path.suffix}")
+    if not any(filecmp.cmp(path, copy, shallow=False) for copy in numbered):
         name = unused_name(path)
         with path.open("rb") as source, atomic(name) as copy:
             shutil.copyfileobj(source, copy)

@@ -1,58 +1,76 @@
-"""The three parts that MONAI Label's bundle task asks a detection bundle for."""
+"""What MONAI Label's bundle task needs beyond the parts that every run uses."""
 
-from pathlib import Path
 from typing import Any
 
-import torch
 from monai.data import MetaTensor
 from monai.transforms import Compose
+from torch import nn
 
-from lungdet.api import load_image
 from lungdet.devices import choose_precision
 from lungdet.errors import LungdetError
-from lungdet.inference.detector import Detector
-from lungdet.inference.inferer import infer, prepare
-from lungdet.model.network import RetinaNet
+from lungdet.inference.images import UNNAMED, lps_affine
+from lungdet.inference.inferer import WindowInferer
+from lungdet.inference.pipeline import Pipeline, steps_of
+from lungdet.inference.transforms import BoxesToWorldd, PrepareScand
+from lungdet.model.custom import as_detection_network
+from lungdet.model.network import DetectionNetwork
+from lungdet.model.recipe import Recipe
 from lungdet.preprocess.volume import Volume
-from lungdet.records import Source
+from lungdet.records import Result
 from lungdet.settings import Settings
 
 
-def preprocessing(settings: Settings, network: RetinaNet) -> Compose:
-    def load(data: dict[str, Any]) -> dict[str, Any]:
-        volume = prepare(load_image(data["image"])[1], network.recipe, crop=settings.crop_to_lungs)
-        for event in volume.events:
-            if event.status == "degenerate":
-                raise LungdetError(event.message)
-        return {**data, "image": MetaTensor(volume.image[None], torch.tensor(volume.affine), meta={"space": "LPS"})}
+class MonaiLabelDetector:
+    """MONAI Label shows neither scores nor statuses, so it gets only findings, and an error for an unusable result.
 
-    return Compose([load])
+    Args:
+        network: MONAI Label replaces it with a copy that has the weights.
+        recipe: What `make_recipe` returned.
+        inferer: See `DetectionEvaluator`.
+        postprocessing: The transforms that MONAI Label runs next. If none converts to millimetres, this part does.
+        precision: "fp32", "bf16", "fp16" or "auto".
+        threshold: The operating threshold; by default the weights'.
+    """
 
-
-class LabelDetector:
-    """Gives boxes in LPS millimetres. MONAI Label shows no status, so an unusable result is an error."""
-
-    def __init__(self, settings: Settings, network: RetinaNet) -> None:
-        self.settings, self.network = settings, network  # MONAI Label replaces the network
+    def __init__(
+        self,
+        network: nn.Module,
+        recipe: Recipe,
+        inferer: Any = None,
+        postprocessing: Any = None,
+        precision: str = "auto",
+        threshold: float | None = None,
+    ) -> None:
+        self.network, self.recipe, self.precision, self.threshold = network, recipe, precision, threshold
+        self._inferer = inferer
+        converters = {"BoxesToWorldd", "AffineBoxToWorldCoordinated"}
+        self._converts = converters.isdisjoint(type(step).__name__ for step in steps_of(postprocessing))
 
     def __call__(self, images: MetaTensor, use_inferer: bool = True) -> list[dict[str, Any]]:
-        detector = Detector(self.network, window=self.settings.infer_patch_size, exact=not self.settings.crop_to_lungs)
-        volume = Volume(images.as_tensor()[0, 0], images.affine.reshape(4, 4).cpu().numpy(), (), "")
-        precision = choose_precision(self.settings, detector.device)
-        result = infer(detector, Source("image", Path("image")), volume, precision)
-        if result.error:
-            raise LungdetError(result.error)
-        found = result.findings
-        columns = {"box": found.boxes, "label": found.labels, "label_scores": found.scores}
-        return [{name: torch.from_numpy(values) for name, values in columns.items()}]
+        network = as_detection_network(self.network, self.recipe)
+        precision = choose_precision(self.precision, next(network.parameters()).device)
+        volume = Volume(images.as_tensor()[0, 0], lps_affine(images), (), "")
+        found = Pipeline(network, precision, Compose(), self._inferer).find_boxes(UNNAMED, volume)
+        if error := Result(UNNAMED, events=found.events).error:
+            raise LungdetError(error)
+        shown = found.scores >= (network.recipe.operating_threshold(self.threshold) or 0)
+        data = {"box": found.boxes[shown], "label": found.labels[shown], "label_scores": found.scores[shown]}
+        if self._converts:
+            data |= {"box": BoxesToWorldd()({**data, "volume": volume})["box"], "box_space": "world"}  # type: ignore[dict-item]
+        return [data]
 
 
-def postprocessing(settings: Settings, network: RetinaNet) -> Compose:
-    """MONAI Label shows no scores either, so only what reaches the operating threshold is passed on."""
-    threshold = network.recipe.threshold if settings.threshold is None else settings.threshold
+# The targets of the first release's inference.json.
 
-    def select(data: dict[str, Any]) -> dict[str, Any]:
-        shown = data["label_scores"] >= (threshold or 0)
-        return data | {name: data[name][shown] for name in ("box", "label", "label_scores")}
 
-    return Compose([select])
+def preprocessing(settings: Settings, network: DetectionNetwork) -> Compose:
+    return Compose([PrepareScand(network, crop_to_lungs=settings.crop_to_lungs)])
+
+
+def LabelDetector(settings: Settings, network: DetectionNetwork) -> MonaiLabelDetector:
+    inferer = WindowInferer(settings.infer_patch_size, settings.windowing)
+    return MonaiLabelDetector(network, network.recipe, inferer, None, settings.network_precision, settings.threshold)
+
+
+def postprocessing(settings: Settings, network: DetectionNetwork) -> Compose:
+    return Compose([BoxesToWorldd()])

@@ -1,6 +1,7 @@
 """Every config key: its type, default and meaning. Values are checked here, once, before any work."""
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -15,7 +16,7 @@ LABELS = ("check", "train", "evaluate", "score")
 ALL = ("check", *MODEL, "score")
 POSITIVE, SHARE, NOT_NEGATIVE = (1e-30, math.inf), (0, 0.9), (0, math.inf)
 Size = tuple[int, int, int]
-SPLIT_FILE, CHECKPOINT_FILE = "split.json", "checkpoint.pt"  # in ckpt_dir
+WEIGHTS_FILE, SPLIT_FILE, CHECKPOINT_FILE = "model.pt", "split.json", "checkpoint.pt"  # in ckpt_dir
 _PACKAGE = Path(__file__).resolve().parent
 BUNDLE = _PACKAGE / "bundle" if (_PACKAGE / "bundle").is_dir() else _PACKAGE.parents[1]  # in a wheel, or in a clone
 
@@ -44,9 +45,9 @@ class Settings:
                                                              shown="as the file says, else lps")
     section: Literal["validation", "testing"] | None = key(None, (*DETECTING, "score"), "The data list's section",
                                                            shown="validation, else testing")
-    predictions: Path | None = key(None, ("score",), "Marks to score: LUNA16's CSV or the model zoo's JSON")
+    predictions: Path | None = key(None, ("score",), "Detections to score: LUNA16's CSV or the model zoo's JSON")
     scans: Path | None = key(None, ("score",), "A file of the scan ids that count, one a line")
-    compare: Path | None = key(None, ("score",), "A second set of marks, for a paired comparison")
+    compare: Path | None = key(None, ("score",), "A second set of detections, for a paired comparison")
 
     ckpt_dir: Path | None = key(None, MODEL, "Where model.pt is written and read", shown="<bundle_root>/models")
     output_dir: Path | None = key(None, ALL, "Where results, logs and the report go", shown="<bundle_root>/eval")
@@ -60,8 +61,10 @@ class Settings:
 
     device: str = key("auto", MODEL, "cpu, cuda or cuda:N; auto takes a GPU if there is one")
     amp: bool = key(True, MODEL, "False means fp32")
-    precision: Literal["auto", "fp16", "bf16", "fp32"] = key("auto", MODEL, "The network's; auto takes what is fast")
-    crop_to_lungs: bool = key(True, MODEL, "Skip the space that cannot hold lung")
+    precision: Literal["auto", "fp16", "bf16", "fp32"] = key("auto", MODEL, "Of the network; auto is the fastest")
+    crop_to_lungs: bool = key(True, MODEL, "Search only the box around the lungs")
+    window_mode: Literal["tiled", "blended"] | None = key(None, MODEL, "blended averages overlapping windows, as the "
+                                                          "zoo does", shown="tiled; blended if crop_to_lungs is False")
     infer_patch_size: Size | None = key(None, ("detect",), "The largest window, in voxels", POSITIVE,
                                         shown="by architecture")
     val_patch_size: Size | None = key(None, ("train", "evaluate"), "The largest window, in voxels", POSITIVE,
@@ -72,8 +75,7 @@ class Settings:
     whether_raw_luna16: bool = key(False, DETECTING, "Has no effect: every scan is resampled where it needs to be")
     rank_timeout_minutes: float = key(30.0, MODEL, "Under torchrun, how long a rank waits for the others", POSITIVE)
 
-    architecture: Literal["compact", "resnet50"] | None = key(None, MODEL, "The network",
-                                                              shown="the weights', else compact")
+    architecture: str | None = key(None, MODEL, "The built-in network", shown="the weights', else compact")
     classes: tuple[str, ...] | None = key(None, LABELS, "A name for each label", shown="the weights', else nodule")
     epochs: int | None = key(None, TRAIN, "How long to train", POSITIVE, shown="100; resnet50: 300")
     max_minutes: float | None = key(None, TRAIN, "A time budget; the learning rate decays to fit it", POSITIVE)
@@ -81,14 +83,14 @@ class Settings:
                                       shown="one a scan; compact: at least 25")
     val_interval: int = key(10, TRAIN, "Epochs between validations; the last epoch is always validated", POSITIVE)
     val_share: float = key(0.15, TRAIN, "The share of training patients that choose the best weights", SHARE)
-    test_share: float = key(0.2, TRAIN, "Without a data list, the share of patients kept for evaluation", SHARE)
+    test_share: float = key(0.2, TRAIN, "Without a data list, the share of patients in the test set", SHARE)
     folds: int | None = key(None, TRAIN, "Cross-validate in this many folds", (2, math.inf))
     batch_size: int = key(4, TRAIN, "Patches in a step, on each rank", POSITIVE)
     patch_size: Size | None = key(None, TRAIN, "A patch's size in voxels", (16, math.inf),
                                   shown="64,64,64; resnet50: 192,192,80")
-    learning_rate: float | None = key(None, TRAIN, "The peak rate", POSITIVE,
-                                      shown="0.003; resnet50: 0.01; a tenth with weights")
-    backbone_learning_rate: float | None = key(None, TRAIN, "The backbone's peak rate", POSITIVE, shown="learning_rate")
+    learning_rate: float | None = key(None, TRAIN, "The peak learning rate", POSITIVE,
+                                      shown="0.003; resnet50: 0.01; times 0.1 when fine-tuning")
+    backbone_learning_rate: float | None = key(None, TRAIN, "For the backbone only", POSITIVE, shown="learning_rate")
     freeze_backbone: bool = key(False, TRAIN, "Train only the pyramid and the heads")
     max_gradient_norm: float = key(10.0, TRAIN, "Gradients are clipped to this norm", POSITIVE)
     matcher: Literal["atss", "hungarian"] = key("atss", TRAIN, "How anchors are assigned to nodules")
@@ -101,9 +103,9 @@ class Settings:
                                       shown="0.998; resnet50: 0")
     cache_dir: Path | None = key(None, TRAIN, "Where resampled scans are kept", shown="~/.cache/lungdet")
     checkpoint_minutes: float = key(5.0, TRAIN, "The longest time between checkpoints", NOT_NEGATIVE)
-    skip_patience: int = key(20, TRAIN, "Escalate when this many of the last twice as many steps failed", POSITIVE)
-    max_rollbacks: int = key(2, TRAIN, "Returns to the last good state before the run stops", NOT_NEGATIVE)
-    rollback_factor: float = key(0.1, TRAIN, "What each return multiplies the learning rate by", (1e-30, 1))
+    skip_patience: int = key(20, TRAIN, "Intervene when this many of the last twice as many steps failed", POSITIVE)
+    max_rollbacks: int = key(2, TRAIN, "Rollbacks to the last good epoch before the run stops", NOT_NEGATIVE)
+    rollback_factor: float = key(0.1, TRAIN, "What each rollback multiplies the learning rate by", (1e-30, 1))
     min_loss_scale: float = key(1.0, TRAIN, "The floor of the fp16 loss scale", POSITIVE)
     # fmt: on
 
@@ -111,13 +113,13 @@ class Settings:
     def of(cls, values: Mapping[str, Any]) -> Self:
         """From values as a command line, JSON or YAML gives them."""
         for name in values.keys() - KEYS.keys():
-            raise LungdetError(f"'{name}' is not a key.{suggest(name, KEYS)} `lungdet --help` lists them all.")
-        settings = cls(**{name: _checked(name, value) for name, value in values.items()})
+            raise not_a_key(name)
+        settings = cls(**{name: check_value(name, value) for name, value in values.items()})
         if not settings.amp and settings.precision not in ("auto", "fp32"):
             raise LungdetError(f"amp is False, which means fp32, but precision is {settings.precision}. Give only one.")
         for name in ("input", "dataset_dir", "data_list_file_path", "annotations", "excluded", "library"):
-            if (path := getattr(settings, name)) is not None and not path.exists():
-                raise LungdetError(f"{name} is {path}, which does not exist. Correct the path.")
+            if (path := getattr(settings, name)) is not None:
+                _require_path(name, path)
         return settings
 
     @property
@@ -128,20 +130,76 @@ class Settings:
     def outputs(self) -> Path:
         return self.output_dir or self.bundle_root / "eval"
 
+    @property
+    def network_precision(self) -> str:
+        return self.precision if self.amp else "fp32"
+
+    @property
+    def windowing(self) -> str:
+        return self.window_mode or ("tiled" if self.crop_to_lungs else "blended")
+
+    @property
+    def paths(self) -> dict[str, Path]:
+        """Every path that was given, by its key."""
+        paths = {name: value for name, value in vars(self).items() if isinstance(value, Path)}
+        return paths | ({"weights": Path(self.weights)} if self.weights else {})
+
+    @property
+    def training_keys(self) -> dict[str, str]:
+        """The keys that shape a training run, for its checkpoint."""
+        names = [name for name, entry in KEYS.items() if "train" in entry.metadata["tasks"] and name not in _NEUTRAL]
+        return {name: "not set" if (value := getattr(self, name)) is None else str(value) for name in names}
+
 
 KEYS = {entry.name: entry for entry in fields(Settings)}
+# These say where and how a run takes place, and not what it learns. Changed data is noticed by its content.
+_NEUTRAL = {"bundle_root", "dataset_dir", "data_list_file_path", "annotations", "excluded", "ckpt_dir", "output_dir"}
+_NEUTRAL |= {"cache_dir", "resume", "strict", "rank_timeout_minutes", "checkpoint_minutes"}
+# The configs' other ids. docs/customising.md describes them.
+PART_IDS = (
+    *("settings", "stored_weights", "recipe", "feature_extractor", "network_def", "network", "plan", "study", "split"),
+    *("cache", "loss", "optimizer", "lr_scheduler", "preprocessing", "inferer", "postprocessing", "train", "validate"),
+    *("dataset", "dataloader", "handlers", "evaluator", "detector", "detector_ops"),
+    *(f"train#{name}" for name in ("random_transforms", "dataset", "dataloader", "inferer", "handlers", "trainer")),
+    *(f"validate#{name}" for name in ("preprocessing", "dataset", "dataloader", "inferer", "postprocessing")),
+    *("validate#handlers", "validate#evaluator"),
+)
+TRACKING_IDS = ("run_name", "experiment_name", "tracking_uri", "save_execute_config", "is_not_rank0")  # MONAI's
+
+
+def not_a_key(name: str) -> LungdetError:
+    return LungdetError(
+        f"'{name}' is not a key.{suggest(name, [*KEYS, *PART_IDS])} `lungdet --help` lists the keys. "
+        f"An id of your own takes effect only if another refers to it, as @{name}."
+    )
 
 
 def is_text(name: str) -> bool:
     """Whether a key's value is to be taken letter for letter."""
-    return name in KEYS and _required(KEYS[name].type) in (str, Path)
+    return name in KEYS and _required(KEYS[name].type) in (str, Path, tuple[str, ...])
+
+
+def restore_hashes(text: str) -> str:
+    """MONAI turns every # in a config into ::, also in a path."""
+    return text if os.path.lexists(text) else text.replace("::", "#")
+
+
+def _require_path(name: str, path: Path) -> None:
+    try:
+        path.lstat()
+    except PermissionError as error:
+        raise LungdetError(f"{name} is {path}, which cannot be read. Check the permissions.") from error
+    except NotADirectoryError:
+        pass  # it may lie in a zip archive, and its reader reports it if not
+    except (OSError, ValueError):
+        raise LungdetError(f"{name} is {path}, which does not exist. Correct the path.") from None
 
 
 def _required(kind: Any) -> Any:
     return get_args(kind)[0] if get_origin(kind) in (Union, UnionType) else kind
 
 
-def _checked(name: str, value: Any) -> Any:
+def check_value(name: str, value: Any) -> Any:
     entry = KEYS[name]
     if value is None and NoneType in get_args(entry.type):
         return None
@@ -157,6 +215,7 @@ def _converted(value: Any, kind: Any, within: tuple[float, float] | None) -> Any
         fixed = get_args(kind)[1] is not Ellipsis
         if not isinstance(items, list | tuple) or (fixed and len(items) != len(get_args(kind))):
             raise ValueError("three whole numbers, such as 64,64,64." if fixed else "a list of names, such as a,b.")
+        items = [item.strip() if isinstance(item, str) else item for item in items]
         return tuple(_converted(item, get_args(kind)[0], within) for item in items)
     if get_origin(kind) is Literal:
         if value not in get_args(kind):
@@ -169,7 +228,8 @@ def _converted(value: Any, kind: Any, within: tuple[float, float] | None) -> Any
         return truth[str(value).lower()]
     if kind in (int, float):
         return _number(value, kind, within or (-math.inf, math.inf))
-    if value is None or isinstance(value, bool | list | tuple | dict) or value == "":
+    is_device = type(value).__module__ == "torch" and type(value).__name__ == "device"
+    if isinstance(value, bool) or not (isinstance(value, str | os.PathLike | int | float) or is_device) or value == "":
         raise ValueError("a path." if kind is Path else "a name.")
     return Path(str(value)).expanduser() if kind is Path else str(value)
 

@@ -1,145 +1,162 @@
-"""The bridge from a MONAI config to lungdet.
+"""The config parts that need to see the config around them, and the way from keys and overlays to a workflow."""
 
-MONAI accepts any key and tells a component nothing of the config around it. To refuse a mistyped key, and to spare
-every config a list of all keys, these functions find the parser that is calling them on the stack.
-"""
-
-import copy
 import inspect
-import re
+import os
 import sys
-from itertools import pairwise
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
-from fire.parser import DefaultParseValue
 from monai.bundle import ConfigParser, ConfigWorkflow
+from yaml import YAMLError
 
-from lungdet import distributed
-from lungdet.errors import LungdetError, exit_on_error, suggest
-from lungdet.model.network import RetinaNet
-from lungdet.model.weights import load_network
-from lungdet.output.folder import RESULTS, archive
-from lungdet.settings import BUNDLE, KEYS, Settings, is_text
-from lungdet.tasks.detect import detect
-from lungdet.tasks.inputs import require_sound_labels
-from lungdet.tasks.networks import starting_network, trained_network
-from lungdet.tasks.running import check_keys, on_every_rank, run_without_model
-from lungdet.tasks.train import cross_validate, train
-from lungdet.training.trainer import NO_SCANS
+from lungdet.config.bundle import BundleConfig
+from lungdet.config.keys import literal, resolve_keys
+from lungdet.errors import LungdetError, exit_on_error, require_choice, suggest
+from lungdet.model.network import DetectionNetwork
+from lungdet.model.weights import Weights, load_network, read_weights
+from lungdet.settings import BUNDLE, KEYS, PART_IDS, WEIGHTS_FILE, Settings
+from lungdet.tasks import TASKS
+from lungdet.tasks.networks import find_weights, make_recipe, starting_network, trained_network
+from lungdet.tasks.running import run_task
 
-T = TypeVar("T")
 
-# Ids that MONAI or a host reads, and that nothing in a config need refer to.
-_READ_FROM_OUTSIDE = {
-    *("_meta_", "imports", "initialize", "run", "finalize", "run_name", "experiment_name", "save_execute_config"),
-    *("tracking_uri", "is_not_rank0", "settings", "train", "validate", "train#trainer", "evaluator"),
-    *("network_def", "preprocessing", "detector", "detector_ops", "postprocessing"),
-}
+class _Caller(NamedTuple):
+    parser: ConfigParser
+    requested_id: str  # what the host asked the parser for
+    workflow: ConfigWorkflow | None
+
+
+def _find_caller() -> _Caller:
+    """MONAI tells a part nothing of the config around it, so its parser is looked up on the stack."""
+    parser, requested_id, workflow, frame = None, "", None, inspect.currentframe()
+    while frame is not None and workflow is None:
+        owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
+        if isinstance(owner, ConfigParser) and (parser is None or owner is parser):
+            parser, requested_id = owner, frame.f_locals.get("id", "")
+        workflow, frame = owner if isinstance(owner, ConfigWorkflow) else None, frame.f_back
+    if parser is None:
+        raise RuntimeError("This is for a MONAI config to call, as a _target_.")
+    return _Caller(parser, requested_id, workflow)
+
+
+def resolved(name: str) -> Any:
+    """Another id of the config that is being resolved."""
+    return _find_caller().parser.get_parsed_content(name)
 
 
 def read_settings() -> Settings:
-    """The keys of the config that is being resolved."""
-    parser = _parser()
-    values = {name: parser.get_parsed_content(name) for name in KEYS if name in parser.get()}
-    return Settings.of(values | _as_typed(values))
+    """Check the config's keys, also those that it does not list. From then on `@key` is the value in use."""
+    return resolve_keys(_find_caller().parser)
 
 
-def network_def(settings: Settings) -> RetinaNet:
-    """The network for MONAI's tools and hosts to fill. They skip what does not fit, so it must match the weights."""
+def locate_weights(settings: Settings, for_training: bool = False) -> Weights | None:
+    """Read and check the weights file that the keys point to.
+
+    Args:
+        settings: The keys. It reads `weights`, `ckpt_dir` and `bundle_root`.
+        for_training: Start from no weights unless `weights` is given.
+    """
+    caller = _find_caller()
+    if caller.requested_id != "network_def":
+        return find_weights(settings, for_training=for_training)
+    # A host wants the bare network, to fill it with the bundle's weights. It skips what does not fit.
+    weights = find_weights(settings, for_training=False) if settings.weights else _bundle_weights(settings, caller)
+    config = BundleConfig(caller.parser, "detect")
+    if weights and not config.overrides("feature_extractor") and not config.overrides("network_def"):
+        load_network(weights.path)
+    return weights
+
+
+def _bundle_weights(settings: Settings, caller: _Caller) -> Weights | None:
+    folder = settings.models
+    if caller.workflow is not None and not settings.ckpt_dir and settings.bundle_root == Path():
+        folder = caller.workflow.config_root_path.parent / "models"
+    for path in (folder / WEIGHTS_FILE, BUNDLE / "models" / WEIGHTS_FILE):
+        if path.exists():
+            recipe = (weights := read_weights(path)).recipe
+            if recipe is None or (
+                settings.architecture in (None, recipe.architecture) and settings.classes in (None, recipe.classes)
+            ):
+                return weights
+    return None
+
+
+def network_def(settings: Settings) -> DetectionNetwork:
+    """The first release's `network_def`, which only hosts read."""
     if settings.weights:
         return trained_network(settings)
-    workflow = _caller(ConfigWorkflow)
-    named = settings.ckpt_dir or settings.bundle_root != Path() or workflow is None
-    folder = settings.models if named else workflow.config_root_path.parent / "models"  # type: ignore[union-attr]
-    for path in (folder / "model.pt", BUNDLE / "models" / "model.pt"):
-        if path.exists():
-            network = load_network(path, anchor_offset=settings.anchor_offset)
-            recipe = network.recipe
-            if settings.architecture in (None, recipe.architecture) and settings.classes in (None, recipe.classes):
-                return network
-    return starting_network(settings)
+    if (weights := _bundle_weights(settings, _find_caller())) is None:
+        return starting_network(settings)
+    network = load_network(weights.path)
+    network.recipe = make_recipe(settings, weights)
+    return network
 
 
-def run(task: str) -> None:
-    """Check every key, then do `task` with the parts that the config wires together."""
-    parser = _parser()
+def describe_parts() -> dict[str, Any]:
+    """A digest of each part that shapes training, for `CheckpointHandler` to compare on resume."""
+    return BundleConfig(_find_caller().parser, "train").describe_parts()
+
+
+def run(task: str, multi_gpu: bool = False) -> None:
+    """Check every id and key, and then do a task with the config's parts.
+
+    Args:
+        task: "train", "evaluate", "detect" or "score".
+        multi_gpu: Warn unless torchrun has started several processes.
+    """
+    parser = _find_caller().parser
     with exit_on_error():
-        _refuse_unknown_ids(parser)
-        settings = _build(parser, "settings")
-        check_keys(task, settings, [name for name in KEYS if name in parser.get()])
-        if task == "score":
-            run_without_model(task, settings)
-            return
-        with on_every_rank(task, settings):
-            if task == "train":
-                _train(parser, settings)
-            else:
-                detect(_build(parser, "evaluator" if task == "detect" else "validate#evaluator"))
+        config = BundleConfig(parser, require_choice("task", task, [name for name in TASKS if TASKS[name].configs]))
+        settings = checked_settings(config)
+        if multi_gpu and os.environ.get("WORLD_SIZE", "1") == "1":
+            config.warnings.append(
+                "multi_gpu_train.json is in use, but this is the only process. Start it with torchrun."
+            )
+        run_task(task, settings, config.given_keys, config)
 
 
-def _train(parser: ConfigParser, settings: Settings) -> None:
-    _build(parser, "network")  # bad input is refused before anything is moved
-    if not _build(parser, "study").training and not _build(parser, "train#dataset#data"):
-        raise LungdetError(NO_SCANS)
-    if settings.folds:
-        require_sound_labels(_build(parser, "study"))
-    if distributed.is_main_process():
-        archive(settings.outputs, [name for name in RESULTS if name != "health.jsonl" or not settings.resume])
-    if not settings.folds:
-        train(_build(parser, "train#trainer"))
-        return
-
-    def build_fold(index: int, overrides: dict[str, Any]) -> tuple[Any, Any]:
-        fold = ConfigParser(copy.deepcopy(parser.config))
-        fold.update({"split#fold_index": index, **overrides})
-        return _build(fold, "train#trainer"), _build(fold, "split")
-
-    cross_validate(settings, build_fold)
+def checked_settings(config: BundleConfig) -> Settings:
+    config.check()
+    settings = config.build("settings")
+    if not isinstance(settings, Settings):
+        raise LungdetError(f"settings is a {type(settings).__name__}. Keep lungdet.read_settings, and set the keys.")
+    config.check_keys(settings)
+    return settings
 
 
-def _build(parser: ConfigParser, part: str) -> Any:
+def make_workflow(task: str, presets: Sequence[str], keys: dict[str, Any]) -> ConfigWorkflow:
+    """The bundle's configs for `task`, with overlays and overrides, initialized."""
+    files = [BUNDLE / "configs" / name for name in TASKS[task].configs] + [_preset_file(name) for name in presets]
+    for folder in (Path.cwd(), *(file.parent for file in files[len(TASKS[task].configs) :])):
+        if str(folder) not in sys.path:  # for the modules that an overlay names
+            sys.path.append(str(folder))
+    values = {name: literal(value) if _is_literal(name, value) else value for name, value in keys.items()}
     try:
-        return parser.get_parsed_content(part)
-    except RuntimeError as error:
-        if isinstance(error.__cause__, TypeError) and "unexpected keyword argument" in str(error.__cause__):
-            raise LungdetError(f"{error.__cause__}. Correct that override.") from None
-        raise
+        workflow = ConfigWorkflow(
+            list(map(str, files)), workflow_type="infer" if task == "detect" else "train", logging_file=False, **values
+        )
+    except (KeyError, IndexError) as error:
+        nested = [name for name in keys if "#" in name]
+        near = "".join(suggest(name.rpartition("#")[0], PART_IDS) for name in nested[:1])
+        raise LungdetError(
+            f"An override names a part that the configs of {task} do not have ({error}).{near} Correct or remove it."
+        ) from None
+    except (ValueError, YAMLError) as error:
+        raise LungdetError(f"{', '.join(presets) or 'An override'} could not be read: {error}") from None
+    workflow.initialize()
+    return workflow
 
 
-def _refuse_unknown_ids(parser: ConfigParser) -> None:
-    config = {name: value for name, value in parser.get().items() if name != "_meta_"}
-    referred = {name.replace("::", "#") for name in re.findall(r"[@%]([\w#:]+)", repr(config))}
-    known = {*KEYS, *_READ_FROM_OUTSIDE, *referred, *(name.split("#")[0] for name in referred)}
-    nested = [f"{section}#{name}" for section in ("train", "validate") for name in config.get(section, ())]
-    for name in (*config, *nested):
-        if name not in known:
-            raise LungdetError(f"'{name}' is not a key.{suggest(name, sorted(known))} `lungdet --help` lists them all.")
+def _is_literal(name: str, value: Any) -> bool:
+    if name not in KEYS or not isinstance(value, str | Path):
+        return False
+    return not str(value).startswith(("$", "@")) or os.path.lexists(value)
 
 
-def _as_typed(values: dict[str, Any]) -> dict[str, str]:
-    """Paths as they stood on the command line: Fire reads 2024_01 as a number, and scan#1.nii as scan."""
-    words = [part for word in sys.argv for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    typed = {flag[2:].replace("-", "_"): text for flag, text in pairwise(words) if flag[:2] == "--"}
-    return {
-        name: text
-        for name, text in typed.items()
-        if is_text(name) and values.get(name) is not None and values[name] == DefaultParseValue(text)
-        if text[:1] not in "'\""
-    }
-
-
-def _parser() -> ConfigParser:
-    if (parser := _caller(ConfigParser)) is None:
-        raise RuntimeError("This is for a MONAI config to call, as a _target_.")
-    return parser
-
-
-def _caller(kind: type[T]) -> T | None:
-    """The nearest object of `kind` that has a method on the stack."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if "self" in frame.f_code.co_varnames and isinstance(caller := frame.f_locals.get("self"), kind):
-            return caller
-        frame = frame.f_back
-    return None
+def _preset_file(name: str) -> Path:
+    for path in (BUNDLE / "configs" / f"{name}.yaml", Path(name)):
+        if path.is_file():
+            return path.absolute()
+    known = sorted(path.stem for path in (BUNDLE / "configs").glob("*.yaml"))
+    raise LungdetError(f"preset is '{name}', which is neither a file nor one of {', '.join(known)}.")

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from lungdet.augment import patches
 from lungdet.augment.insertion import Host, Inserter, paste
+from lungdet.augment.patches import cut_patch
+from lungdet.augment.pose import RandPosed
 from lungdet.augment.stamps import library_stamps
 from lungdet.augment.synthetic import KINDS, synthetic_nodule
 from lungdet.errors import LungdetError
 from lungdet.preprocess.cache import Prepared
-from lungdet.records import Case, Findings, Scan, Source, patient_hash
+from lungdet.records import Case, Findings, Scan, Source, text_hash
 
 LUNG = -850.0
 
@@ -22,16 +23,15 @@ def host(resolution_mm=(1.0, 1.0, 1.0), noise=0.0, side=48):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_a_box_follows_its_ball_to_a_tenth_of_a_voxel(seed, monkeypatch):
-    monkeypatch.setattr(patches, "reacquire", lambda hu, *_: hu)
+def test_a_box_follows_its_ball_to_a_tenth_of_a_voxel(seed):
     affine, centre_mm = np.diag([-0.7, -0.7, 1.25, 1]), np.array([-17.3, -16.6, 18.2])
     distance = np.linalg.norm(np.moveaxis(np.indices((50, 50, 30)), 0, -1) * np.diag(affine)[:3] - centre_mm, axis=-1)
     scan = Scan(((6 - distance) / 1.5 + 0.5).clip(0, 1).astype(np.float32) * 1000, affine)
     case = Case(Source("a", Path("a")), Findings.of([[*centre_mm, 12, 12, 12]]))
     prepared = Prepared(scan, np.zeros((0, 3)), scan.hu.shape, affine)
-    patch = patches.cut_patch(
-        case, prepared, centre_mm / np.diag(affine)[:3], (64, 64, 40), np.random.default_rng(seed)
-    )
+    rng = np.random.default_rng(seed)
+    pose = RandPosed().matrix(rng, np.array([0.7, 0.7, 1.25]))
+    patch = cut_patch(case, prepared, centre_mm / np.diag(affine)[:3], pose, (64, 64, 40), (-1024, 400), rng)
     mass, (box,) = patch.hu.numpy().clip(0).astype(float), patch.boxes.numpy()
     centre = np.array(ndimage.center_of_mass(mass))
     variance = [
@@ -90,7 +90,8 @@ def test_a_library_is_read_in_its_documented_form(tmp_path):
     np.savez(tmp_path / "nodules.npz", **{"a/hu": np.where(votes, 0, -850).astype(np.int16), "a/votes": votes})
     (tmp_path / "nodules.csv").write_text("name,patient,pixel_mm,dz_mm\na,p1,0.5,2\n")
     (stamp,) = library_stamps(tmp_path)
-    assert (stamp.core.sum() * stamp.spacing_mm.prod(), stamp.patient) == (5 * 4 * 8, patient_hash("p1"))
+    assert stamp.core.sum() * stamp.spacing_mm.prod() == 5 * 4 * 8
+    assert text_hash("p1") in stamp.patient
     assert [int(stamp.core.any(others).sum()) for others in ((1, 2), (0, 2), (0, 1))] == [10, 8, 4]
     (tmp_path / "nodules.csv").write_text("name,patient,pixel_mm,dz_mm\nb,p1,0.5,2\n")
     with pytest.raises(LungdetError, match="b/hu"):

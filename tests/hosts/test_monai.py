@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import monai.bundle
@@ -9,7 +10,7 @@ from monai.fl.utils.constants import ExtraItems, ModelType
 from monai.fl.utils.exchange_object import ExchangeObject
 
 from lungdet.model.weights import load_network
-from tests.running import SHIPPED, identical
+from tests.running import SHIPPED, identical, read_json
 
 
 @pytest.fixture(params=["compact", "resnet50"])
@@ -41,6 +42,14 @@ def test_the_metadata_describes_the_networks_input_and_output(bundle, weights):
     monai.bundle.verify_net_in_out(**keys)
     with pytest.raises(ValueError, match="channel"):
         monai.bundle.verify_net_in_out(**keys, **{"_meta_#network_data_format#outputs#pred#num_channels": 20})
+
+
+def test_the_metadata_follows_monais_schema(bundle, real_data, tmp_path):
+    schema = shutil.copy(real_data / "meta_schema_20240725.json", tmp_path)
+    monai.bundle.verify_metadata(files(bundle)["meta_file"], schema)
+    with pytest.raises(ValueError, match="version"):
+        (tmp_path / "bad.json").write_text(json.dumps(read_json(bundle / "configs/metadata.json") | {"version": 2}))
+        monai.bundle.verify_metadata(str(tmp_path / "bad.json"), schema)
 
 
 def test_torchscript_gives_the_eager_output(bundle, weights):

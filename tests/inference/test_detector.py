@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -6,10 +7,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lungdet.inference import detector as detector_module
 from lungdet.inference.detector import Detector
-from lungdet.inference.inferer import infer, prepare
+from lungdet.inference.inferer import WindowInferer
+from lungdet.inference.pipeline import Pipeline
+from lungdet.inference.transforms import PrepareScand
 from lungdet.inference.windows import windows
-from lungdet.model import detector as detector_module
 from lungdet.model.weights import load_network
 from lungdet.records import Source
 from lungdet.scans.phantoms import phantom
@@ -23,8 +26,16 @@ def network():
     return load_network(SHIPPED).requires_grad_(False)
 
 
-def volume_of(network, extent_mm=(90, 70, 50)):
-    return prepare(phantom(1, extent_mm=extent_mm, nodules=min(4, extent_mm[0] // 22))[0], network.recipe, crop=False)
+def scan_of(extent_mm=(90, 70, 50)):
+    return phantom(1, extent_mm=extent_mm, nodules=min(4, extent_mm[0] // 22))[0]
+
+
+def image_of(network, extent_mm=(90, 70, 50)):
+    return PrepareScand(network, meta_tensor=False)({"scan": scan_of(extent_mm)})["image"][0]
+
+
+def pipeline(network, precision="fp32"):
+    return Pipeline(network, precision, PrepareScand(network, crop_to_lungs=False, meta_tensor=False))
 
 
 @given(length=st.integers(1, 900), limit=st.integers(1, 400), halo=st.integers(1, 60))
@@ -38,8 +49,8 @@ def test_windows_own_every_voxel_once_and_give_it_context(length, limit, halo):
 
 
 def test_compact_gives_the_same_boxes_however_the_scan_is_cut(network):
-    image = volume_of(network, (330, 70, 40)).image
-    whole, cut = (Detector(network, window=window)(image) for window in ([400] * 3, [168] * 3))
+    image = image_of(network, (330, 70, 40))
+    whole, cut = (Detector(network, WindowInferer(window))(image) for window in ([400] * 3, [168] * 3))
     assert len(whole.boxes) >= 3
     torch.testing.assert_close(cut.boxes, whole.boxes, atol=1e-3, rtol=0)
     torch.testing.assert_close(cut.scores, whole.scores, atol=1e-5, rtol=0)
@@ -56,7 +67,7 @@ def test_anchors_in_padding_are_not_reported(network):
 
 
 def test_skipping_the_box_head_changes_nothing(network, monkeypatch):
-    image = volume_of(network).image
+    image = image_of(network)
     lazy = Detector(network)(image)
     monkeypatch.setattr(detector_module, "_QUIET_LOGIT", -torch.inf)
     assert torch.equal(Detector(network)(image).boxes, lazy.boxes)
@@ -78,25 +89,30 @@ def test_skipping_the_box_head_changes_nothing(network, monkeypatch):
 )
 def test_unusable_output_is_degenerate(network, entry, value, kind):
     network.state_dict()[entry].fill_(value)
-    result = infer(Detector(network), SOURCE, volume_of(network), "fp32")
+    result = pipeline(network)(SOURCE, scan_of())
     assert (result.status, result.events[0].kind) == ("degenerate", kind)
     assert np.isfinite(result.findings.boxes).all()
 
 
 def test_a_healthy_lung_is_ok(network):
-    volume = prepare(phantom(2, extent_mm=(90, 70, 50), nodules=0)[0], network.recipe, crop=False)
-    assert infer(Detector(network), SOURCE, volume, "fp32").status == "ok"
+    assert pipeline(network)(SOURCE, phantom(2, extent_mm=(90, 70, 50), nodules=0)[0]).status == "ok"
+
+
+def test_weights_that_learnt_nothing_make_every_scan_degenerate(network):
+    network.recipe = replace(network.recipe, nothing_learnt=True)
+    result = pipeline(network)(SOURCE, scan_of())
+    assert (result.status, result.events[0].kind) == ("degenerate", "nothing_learnt")
 
 
 def test_a_few_nonfinite_anchors_leave_the_other_boxes_listed(network):
-    volume, detector = volume_of(network), Detector(network)
-    healthy = infer(detector, SOURCE, volume, "fp32")
+    scan, detect = scan_of(), pipeline(network)
+    healthy = detect(SOURCE, scan)
 
     def spoil(_module, _inputs, logits):
         logits[0, 0, 0, 0, 0] = torch.nan
 
-    detector.network.classification_head.register_forward_hook(spoil)
-    result = infer(detector, SOURCE, volume, "fp32")
+    detect.detector.network.classification_head.register_forward_hook(spoil)
+    result = detect(SOURCE, scan)
     assert (result.status, result.events[0].details["levels"]) == ("degenerate", [1, 1])
     assert np.array_equal(result.findings.boxes, healthy.findings.boxes)
 
@@ -105,8 +121,7 @@ def test_a_real_fp16_overflow_is_rerun_in_fp32(network):
     head = network.classification_head  # the same function, with weights that fp16 cannot hold
     head.conv[0].weight[0] = head.conv[0].bias[0] = 0
     head.cls_logits.weight[:, 0] = 1e5
-    volume = volume_of(network, (40, 32, 24))
-    result, exact = (infer(Detector(network), SOURCE, volume, precision) for precision in ("fp16", "fp32"))
+    result, exact = (pipeline(network, precision)(SOURCE, scan_of((40, 32, 24))) for precision in ("fp16", "fp32"))
     assert (result.status, [event.kind for event in result.events]) == ("recovered", ["precision_rerun"])
     assert exact.status == "ok"
     assert np.array_equal(result.findings.scores, exact.findings.scores)
@@ -118,6 +133,6 @@ def test_running_out_of_memory_is_retried_with_smaller_windows(network, longest,
         if inputs[0].shape[2] > longest:
             raise torch.OutOfMemoryError
 
-    detector = Detector(network)
-    detector.network.feature_extractor.register_forward_pre_hook(limit)
-    assert infer(detector, SOURCE, volume_of(network, (260, 50, 30)), "fp32").status == status
+    detect = pipeline(network)
+    detect.detector.network.feature_extractor.register_forward_pre_hook(limit)
+    assert detect(SOURCE, scan_of((260, 50, 30))).status == status

@@ -3,19 +3,19 @@ import itertools
 import pytest
 import torch
 
-from lungdet.model.matchers import MATCHERS, Problem, hungarian
-from lungdet.model.recipe import RECIPES
+from lungdet.model.architectures import ARCHITECTURES
+from lungdet.model.matchers import MATCHERS, MatchInputs, hungarian
 from lungdet.ops import AnchorGrid
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 NODULE = [301.3, 9.2, 5.1, 306.2, 14.4, 9.9]  # far out, where bf16 can no longer tell voxels apart
-GRIDS = RECIPES["compact"].grids((320, 16, 16))
+GRIDS = ARCHITECTURES["compact"].recipe.grids((320, 16, 16))
 
 
-def problem(boxes, logit=0.0, delta=0.0, dtype=torch.float32, grids=GRIDS):
+def inputs(boxes, logit=0.0, delta=0.0, dtype=torch.float32, grids=GRIDS):
     anchors, boxes = torch.cat([grid.boxes() for grid in grids]), torch.tensor(boxes).reshape(-1, 6)
     logits, deltas = (torch.full((len(anchors), n), value, dtype=dtype) for n, value in ((1, logit), (6, delta)))
-    return Problem(boxes, torch.zeros(len(boxes), dtype=torch.long), grids, anchors, logits, deltas)
+    return MatchInputs(boxes, torch.zeros(len(boxes), dtype=torch.long), grids, anchors, logits, deltas)
 
 
 @pytest.mark.parametrize("name", MATCHERS)
@@ -24,10 +24,10 @@ def test_any_prediction_in_any_precision_gives_the_same_valid_assignment(name, v
     assignments = []
     for dtype in DTYPES:
         with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-            anchors, boxes = MATCHERS[name](problem([NODULE], value, value, dtype))
+            anchors, boxes = MATCHERS[name](inputs([NODULE], value, value, dtype))
         assignments.append(anchors.tolist())
         assert boxes.tolist() == [0] * len(anchors) != []
-        chosen = problem([NODULE]).anchors[anchors]
+        chosen = inputs([NODULE]).anchors[anchors]
         assert ((chosen[:, :3] < torch.tensor(NODULE[3:])) & (chosen[:, 3:] > torch.tensor(NODULE[:3]))).all()
     assert assignments[0] == assignments[1] == assignments[2]
 
@@ -35,13 +35,13 @@ def test_any_prediction_in_any_precision_gives_the_same_valid_assignment(name, v
 @pytest.mark.parametrize("name", MATCHERS)
 @pytest.mark.parametrize("other", [[5.0, 5, 5, 9, 9, 5], [900.0, 0, 0, 905, 5, 5], [9.0, 9, 9, 5, 5, 5]])
 def test_a_box_that_overlaps_nothing_gets_nothing(name, other):
-    assert set(MATCHERS[name](problem([other, NODULE]))[1].tolist()) == {1}
-    assert MATCHERS[name](problem([other]))[0].tolist() == MATCHERS[name](problem([]))[0].tolist() == []
+    assert set(MATCHERS[name](inputs([other, NODULE]))[1].tolist()) == {1}
+    assert MATCHERS[name](inputs([other]))[0].tolist() == MATCHERS[name](inputs([]))[0].tolist() == []
 
 
 @pytest.mark.parametrize(("name", "owners"), [("atss", {0}), ("hungarian", {0, 1})])
 def test_duplicates_never_share_an_anchor(name, owners):
-    anchors, boxes = MATCHERS[name](problem([NODULE, NODULE]))
+    anchors, boxes = MATCHERS[name](inputs([NODULE, NODULE]))
     assert len(anchors.unique()) == len(anchors)
     assert set(boxes.tolist()) == owners
 
@@ -55,5 +55,5 @@ def test_hungarian_finds_the_best_of_all_pairings():
         return shared / (8 - shared) or -99
 
     best = max(itertools.permutations(range(4), 3), key=lambda anchors: sum(map(iou, spans, anchors)))
-    anchors, boxes = hungarian(problem([[low, -2, -2, high, 2, 2] for low, high in spans], grids=row))
+    anchors, boxes = hungarian(inputs([[low, -2, -2, high, 2, 2] for low, high in spans], grids=row))
     assert tuple(anchors[boxes.argsort()].tolist()) == best == (0, 1, 2)

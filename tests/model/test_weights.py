@@ -1,4 +1,6 @@
 import json
+import math
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -6,16 +8,19 @@ import pytest
 import torch
 
 from lungdet.errors import LungdetError
-from lungdet.model.network import RECIPE_KEY, RetinaNet
-from lungdet.model.recipe import RECIPES
+from lungdet.model.architectures import ARCHITECTURES
+from lungdet.model.network import RetinaNet
+from lungdet.model.recipe import RECIPE_KEY
 from lungdet.model.weights import file_sha256, load_network, load_tensors, save_tensors, with_recipe
-from lungdet.records import patient_hash
+from lungdet.records import text_hash
 from lungdet.tasks.networks import SHIPPED_SHA256
 from tests.running import SHIPPED, identical
 
 
 def test_a_file_is_a_flat_state_dict_that_carries_its_recipe(tmp_path):
-    recipe = replace(RECIPES["compact"], classes=("é", "b"), threshold=0.4, anchor_offset=True, patients=("1", "2"))
+    recipe = replace(
+        ARCHITECTURES["compact"].recipe, classes=("é", "b"), threshold=0.4, anchor_offset=True, patients=("1", "2")
+    )
     network = RetinaNet(recipe)
     save_tensors(tmp_path / "a.pt", with_recipe(network.state_dict(), recipe))
     assert all(map(torch.is_tensor, torch.load(tmp_path / "a.pt", weights_only=True).values()))
@@ -39,8 +44,8 @@ def as_entry(content):
         ({"regression_head.bbox_reg.bias": None}, "bbox_reg.bias' is missing"),
         ({"regression_head.bbox_reg.bias": torch.zeros(3)}, r"should be a tensor of shape \(18,\)"),
         ({"other": torch.zeros(3)}, "'other' is not one of its entries"),
-        ({RECIPE_KEY: None}, "does not fit the resnet50 network"),
-        ({RECIPE_KEY: as_entry({"format_version": 2})}, "newer than this lungdet"),
+        ({RECIPE_KEY: None, **{f"other{n}": torch.zeros(1) for n in range(20)}}, "fits no built-in network"),
+        ({RECIPE_KEY: as_entry({"format_version": 3})}, "newer than this lungdet"),
         ({RECIPE_KEY: as_entry([])}, "is damaged"),
     ],
 )
@@ -57,4 +62,49 @@ def test_the_shipped_weights_are_small_recognised_and_described_by_their_card():
     assert file_sha256(SHIPPED) == SHIPPED_SHA256
     assert 0 < recipe.threshold < 1
     listed = SHIPPED.with_name("README.md").read_text().split("```")[-2].split()
-    assert sorted(patient_hash(f"LIDC-IDRI-{number}") for number in listed) == list(recipe.patients)
+    assert sorted(text_hash(f"LIDC-IDRI-{number}") for number in listed) == list(recipe.patients)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("threshold", 5),
+        ("threshold", math.nan),
+        ("window_hu", [400, -1024]),
+        ("spacing_mm", [1, 0, 1]),
+        ("strides", [[4, 4, 4.5], [8, 8, 8]]),
+        ("anchors", [[[4, 4, 4]]]),
+        ("nms_iou", -1),
+        ("classes", []),
+    ],
+)
+def test_an_invalid_recipe_is_refused_by_its_field(tmp_path, field, value):
+    state = torch.load(SHIPPED)
+    state[RECIPE_KEY] = as_entry(json.loads(state[RECIPE_KEY].numpy().tobytes()) | {field: value})
+    torch.save(state, tmp_path / "odd.pt")
+    with pytest.raises(LungdetError, match=rf"odd\.pt is invalid: {field}"):
+        load_network(tmp_path / "odd.pt")
+
+
+@pytest.mark.parametrize("place", [0.001, 0.3, 0.9, 0.999])
+def test_a_zeroed_stretch_is_noticed(tmp_path, place):
+    content = bytearray(SHIPPED.read_bytes())
+    start = int(place * len(content))
+    content[start : start + 512] = bytes(512)
+    (tmp_path / "holed.pt").write_bytes(content)
+    with pytest.raises(LungdetError, match=r"holed\.pt is damaged"):
+        load_network(tmp_path / "holed.pt")
+
+
+def test_a_weights_file_never_causes_an_import(tmp_path, monkeypatch):
+    (tmp_path / "planted.py").write_text("class Net: pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    network = load_network(SHIPPED)
+    torch.save({"model": __import__("planted").Net()}, tmp_path / "pickled.pt")
+    del sys.modules["planted"]
+    named = with_recipe(network.state_dict(), replace(network.recipe, custom_network="planted.Net"))
+    save_tensors(tmp_path / "named.pt", named)
+    for name, cause in (("pickled.pt", "plain tensors"), ("named.pt", "Give the overlay")):
+        with pytest.raises(LungdetError, match=cause):
+            load_network(tmp_path / name)
+    assert "planted" not in sys.modules

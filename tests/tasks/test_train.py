@@ -1,8 +1,10 @@
+import json
+
 import numpy as np
 import pytest
 
 from lungdet.model.weights import load_network
-from lungdet.records import patient_hash
+from lungdet.records import text_hash
 from tests.running import SHIPPED, edited_list, read_csv, read_json, run
 
 
@@ -17,13 +19,13 @@ def test_no_fold_learns_from_the_patients_that_it_is_scored_on(tiny, tmp_path):
     run("train", tiny, folds=2, library=str(library), mining_interval=1, weights=str(SHIPPED))
 
     seen = [load_network(tmp_path / f"models/fold-{n}/model.pt").recipe.patients for n in (1, 2)]
-    assert [sum(patient_hash(name) in fold for fold in seen) for name in [*names, "x"]] == [1] * 5 + [0] * 3 + [2]
+    assert [sum(text_hash(name) in fold for fold in seen) for name in [*names, "x"]] == [1] * 5 + [0] * 3 + [2]
     metrics = read_json(tmp_path / "eval/metrics.json")
     assert (metrics["scans"], metrics["nodules"], metrics["leakage"]["patients"]) == (5, 16, 0)
     assert sorted(row["scan_id"] for row in read_csv(tmp_path / "eval/scans.csv")) == names[:5]
 
 
-def test_a_spreadsheet_needs_no_list_and_evaluation_takes_the_share_that_was_kept_back(tiny, phantoms, tmp_path):
+def test_a_spreadsheet_needs_no_list_and_evaluation_takes_the_test_set(tiny, phantoms, tmp_path):
     entries = [entry for section in read_json(phantoms).values() for entry in section]
     rows = [";".join([entry["image"], *map(str, box[:4])]) for entry in entries for box in entry["box"]]
     (tmp_path / "nodules.csv").write_text("\n".join(["File;x;y;z;Diameter", *rows]))
@@ -63,3 +65,13 @@ def test_the_demo_learns_to_find_nodules(tmp_path):
     run("demo", output_dir=str(tmp_path))
     assert read_json(tmp_path / "evaluate/metrics.json")["sensitivity"][3] >= 0.9
     assert read_json(tmp_path / "detect/detections.json")[0]["status"] == "ok"
+
+
+def test_a_fold_that_stops_leaves_the_results_of_the_others(tiny, tmp_path):
+    handler = {"_target_": "tests.custom_parts.StopInFolder", "output_dir": "@output_dir", "name": "fold-1"}
+    (tmp_path / "stop.json").write_text(json.dumps({"+train#handlers": [handler]}))
+    with pytest.raises(SystemExit, match=r"1 of 2 folds stopped.*Fold 1: stopped on purpose"):
+        run("train", tiny, folds=2, weights=str(SHIPPED), preset=str(tmp_path / "stop.json"))
+    metrics = read_json(tmp_path / "eval/metrics.json")
+    assert (metrics["statuses"]["failed"], metrics["statuses"]["ok"]) == (3, 2)
+    assert metrics["found"] > 0

@@ -1,11 +1,12 @@
 import signal
 
+import nibabel
 import pytest
 import torch
 
 from benchmarks.sabotage import overlay
 from lungdet.model.weights import load_network
-from tests.running import SHIPPED, identical, run, run_apart
+from tests.running import SHIPPED, edited_list, events, identical, run, run_apart
 
 # Every part that has state: mining, validation, the weight average, frozen statistics.
 WHOLE = {"epochs": 3, "val_interval": 1, "mining_interval": 1, "checkpoint_minutes": 0}
@@ -13,7 +14,7 @@ WHOLE = {"epochs": 3, "val_interval": 1, "mining_interval": 1, "checkpoint_minut
 
 def ending(folder):
     checkpoint = torch.load(folder / "models/checkpoint.pt")
-    del checkpoint["seconds"], checkpoint["handlers"]["BestWeightsHandler"]["written"]
+    del checkpoint["seconds"], checkpoint["run"]
     return checkpoint, torch.load(folder / "models/model.pt")
 
 
@@ -64,6 +65,47 @@ def test_a_finished_run_can_be_extended_but_not_with_other_keys(tiny, tmp_path):
         run("train", tiny, resume=True, seed=1)
     with pytest.raises(SystemExit, match="a run with other starting weights"):
         run("train", tiny, resume=True, weights=str(SHIPPED))
+    with pytest.raises(SystemExit, match="a run with other optimizer"):
+        run("train", tiny | {"optimizer#name": "sgd"}, resume=True)
+    run("train", tiny, resume=True)
+    assert not (tmp_path / "models/model.1.pt").exists()
+    finished = (tmp_path / "models/model.pt").read_bytes()
     run("train", tiny, resume=True, epochs=3)
+    assert (tmp_path / "models/model.1.pt").read_bytes() == finished != (tmp_path / "models/model.pt").read_bytes()
     assert torch.load(tmp_path / "models/checkpoint.pt")["learnt"]["steps"] == 12
     assert load_network(tmp_path / "models/checkpoint.pt").recipe.architecture == "compact"
+
+
+def test_a_resume_names_each_changed_key_and_scan(tiny, phantoms, tmp_path):
+    def change_voxels(content):
+        for entry in content["training"]:
+            image = nibabel.load(entry["image"])
+            entry["image"] = str(tmp_path / entry["image"].rpartition("/")[2])
+            nibabel.save(
+                nibabel.Nifti1Image(image.get_fdata() + 5 * ("-02" in entry["image"]), image.affine), entry["image"]
+            )
+
+    run("train", tiny, val_share=0)
+    changed = {
+        "data_list_file_path": edited_list(phantoms, tmp_path, change_voxels),
+        "batch_size": 1,
+        "box_loss": "giou",
+    }
+    run("train", tiny | changed, val_share=0, resume=True)
+    assert [
+        event["message"].partition("was written, ")[2] for event in events(tmp_path / "eval", "resumed_with_change")
+    ] == [
+        "batch_size was 2 and is now 1.",
+        "box_loss was l1 and is now giou.",
+        "the voxels of training scans changed: phantom-02.",
+    ]
+
+
+def test_a_damaged_checkpoint_is_refused_and_kept(tiny, tmp_path):
+    run("train", tiny, val_share=0, epochs=1)
+    content = bytearray((path := tmp_path / "models/checkpoint.pt").read_bytes())
+    content[len(content) // 2 : len(content) // 2 + 4096] = bytes(4096)
+    path.write_bytes(content)
+    with pytest.raises(SystemExit, match=r"checkpoint\.pt is damaged"):
+        run("train", tiny, val_share=0, resume=True)
+    assert path.read_bytes() == content

@@ -13,8 +13,8 @@ class Witness:
     """Saves what each rank ends with."""
 
     def attach(self, trainer):
-        path = trainer.settings.bundle_root / f"rank-{trainer.state.rank}.pt"
-        trainer.add_event_handler(Events.COMPLETED, lambda: torch.save(trainer.learnt(), path))
+        path = trainer.health.path.parents[1] / f"rank-{trainer.state.rank}.pt"
+        trainer.add_event_handler(Events.COMPLETED, lambda: torch.save(trainer.optimization.state_dict(), path))
 
 
 def torchrun(configs, keys):

@@ -16,9 +16,9 @@ FP16 = {"precision": "fp16", "patch_size": [24, 16, 16], "val_share": 0, "epochs
 
 
 def states_of(trainer):
-    """Item n will be all that is learnt after step n."""
-    states = [trainer.learnt()]
-    trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: states.append(trainer.learnt()))
+    """Item n will be the training state after step n."""
+    states = [trainer.optimization.state_dict()]
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: states.append(trainer.optimization.state_dict()))
     return states
 
 
@@ -35,7 +35,7 @@ def test_a_skipped_step_changes_nothing(tiny, tmp_path, precision, fault, cause,
     assert [identical(states[n - 1], states[n]) for n in (2, 3, 4)] == [False, True, False]
     (event,) = events(tmp_path / "eval", "skipped_step")
     assert (event["step"], event["cause"], event["layer"]) == (3, cause, layer or f"{FIRST_LAYER}.weight")
-    assert event["scans"] == trainer.data_loader.dataset[2].scan_ids
+    assert event["scans"] == trainer.dataset[2].scan_ids
 
 
 def test_a_nonfinite_loss_is_told_from_a_nonfinite_forward_pass(tiny, tmp_path):
@@ -73,7 +73,7 @@ def test_a_real_overflow_of_scaled_gradients_is_only_the_search_for_a_scale(tiny
     assert len(searches) > 2
     assert trainer.scaler.get_scale() == 2**22 / 2 ** len(searches)
     assert all(identical(states[event["step"] - 1], states[event["step"]]) for event in searches)
-    assert (trainer.precision, trainer.schedule.steps) == ("fp16", 14 - len(searches))
+    assert (trainer.optimization.precision, trainer.optimization.steps) == ("fp16", 14 - len(searches))
 
 
 def test_the_scale_stops_at_its_floor_and_the_precision_widens_instead(tiny, tmp_path):
@@ -92,8 +92,8 @@ def test_a_real_overflow_in_the_forward_pass_is_located_and_cured_by_wider_preci
     skipped = events(tmp_path / "eval", "skipped_step")
     assert [(event["cause"], event["layer"]) for event in skipped] == [("forward", FIRST_LAYER)] * 3
     assert scaler.get_scale() == 2**16  # it was not to blame
-    assert trainer.precision != "fp16"
-    assert trainer.schedule.steps == 6
+    assert trainer.optimization.precision != "fp16"
+    assert trainer.optimization.steps == 6
 
 
 @pytest.mark.parametrize("fault", ["nan_weights", "nan_statistics"])
@@ -136,4 +136,4 @@ def test_healthy_steps_never_look_for_a_layer(tiny, monkeypatch):
     monkeypatch.delattr(skip_step, "first_nonfinite_layer")
     trainer = build_trainer(tiny)
     trainer.run()
-    assert trainer.schedule.steps == 8
+    assert trainer.optimization.steps == 8

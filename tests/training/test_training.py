@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import nibabel
@@ -6,13 +7,15 @@ import numpy as np
 import pytest
 import torch
 from ignite.engine import Events
+from monai.engines import IterationEvents
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lungdet.model.recipe import RECIPES
+from lungdet.model.architectures import ARCHITECTURES
 from lungdet.model.weights import load_network
-from lungdet.records import Event, Result, patient_hash
+from lungdet.records import Event, text_hash
 from lungdet.settings import Settings
 from lungdet.training.handlers.validation import operating_threshold
+from lungdet.training.optimizers import WarmupScheduler
 from lungdet.training.plan import make_plan
 from tests.running import SHIPPED, build_trainer, edited_list, events, identical, read_json, run
 
@@ -27,7 +30,7 @@ def test_a_run_leaves_weights_a_log_curves_and_a_report(tiny, tmp_path):
     assert [point.step for point in curves.Scalars("train/gradient_norm")] == list(range(1, 9))
     assert "<svg" in (page := (tmp_path / "eval/report.html").read_text()) or "data:image" in page
     patients = set(load_network(tmp_path / "models/model.pt").recipe.patients)
-    assert not patients & {patient_hash(f"phantom-0{n}") for n in (5, 6, 7)}
+    assert not patients & {text_hash(f"phantom-0{n}") for n in (5, 6, 7)}
     assert len(patients) >= 4
 
 
@@ -86,10 +89,11 @@ def test_mostly_unlabelled_scans_stop_the_run(tiny, phantoms, tmp_path):
         run("train", tiny, data_list_file_path=edited_list(phantoms, tmp_path, mistype))
 
 
-def test_a_run_that_learns_nothing_fails_but_keeps_its_weights(tiny, tmp_path):
+def test_a_run_that_learns_nothing_fails_and_its_weights_say_so(tiny, tmp_path):
     with pytest.raises(SystemExit, match="finds none of the 4 validation nodules"):
         run("train", tiny, learning_rate=1e-12, steps_per_epoch=50, batch_size=1, insertion=False)
-    assert (tmp_path / "models/model.pt").exists()
+    for name in ("model.pt", "checkpoint.pt"):
+        assert load_network(tmp_path / "models" / name).recipe.nothing_learnt
 
 
 def test_labels_in_the_wrong_convention_stop_the_run_with_the_cure(tiny, phantoms, tmp_path):
@@ -104,16 +108,17 @@ def test_labels_in_the_wrong_convention_stop_the_run_with_the_cure(tiny, phantom
 def test_a_degenerate_validation_never_becomes_the_best(tiny, tmp_path):
     trainer = build_trainer(tiny, weights=str(SHIPPED), epochs=3, val_interval=1)
     validator = trainer.handlers[2].validator
-    infer = validator.inferer
 
-    def degenerate_but_for_epoch_2(*arguments):
-        result = infer(*arguments)
-        spoilt = Result(result.source, result.findings, (Event("constant_scores", "", "degenerate"),))
-        return result if trainer.state.epoch == 2 else spoilt
+    @validator.on(IterationEvents.MODEL_COMPLETED)
+    def degenerate_but_for_epoch_2():
+        result = validator.state.output["pred"]
+        if trainer.state.epoch != 2:
+            validator.state.output["pred"] = replace(result, events=(Event("constant_scores", "", "degenerate"),))
 
-    validator.inferer = degenerate_but_for_epoch_2
     averages = []
-    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: averages.append(trainer.learnt()["average"]))
+    trainer.add_event_handler(
+        Events.EPOCH_COMPLETED, lambda: averages.append(trainer.optimization.state_dict()["average"])
+    )
     trainer.run()
     assert [entry["cpm"] is None for entry in trainer.handlers[2].history] == [True, False, True]
     best = load_network(tmp_path / "models/model.pt")
@@ -165,8 +170,9 @@ def test_gradients_are_clipped(tiny):
 
 
 def test_resnet50_follows_the_zoos_schedule():
-    plan = make_plan(Settings(), RECIPES["resnet50"])
-    rates = [plan.learning_rate * plan.rate(epoch / plan.epochs) for epoch in (5, 10, 159, 161)]
+    plan = make_plan(Settings(), ARCHITECTURES["resnet50"].recipe)
+    scheduler = WarmupScheduler(torch.optim.SGD([torch.zeros(1)]), plan.warmup, plan.decay)
+    rates = [plan.learning_rate * scheduler.factor(epoch / plan.epochs) for epoch in (5, 10, 159, 161)]
     assert rates == pytest.approx([0.005, 0.01, 0.01, 0.001])
 
 
@@ -175,17 +181,17 @@ def test_a_time_budget_ends_the_run_with_the_rate_decayed(tiny, tmp_path):
 
     @trainer.on(Events.ITERATION_STARTED)
     def pass_a_minute():
-        trainer.seconds += 60
+        trainer.state.seconds += 60
 
     trainer.run()
     assert trainer.state.iteration == 10
-    assert trainer.rate() == pytest.approx(0.01)
+    assert trainer.optimization.learning_rate == pytest.approx(0.01 * 3e-3)
     assert (tmp_path / "models/model.pt").exists()
 
 
 def test_mined_negatives_are_never_labelled_nodules(tiny):
     trainer = build_trainer(tiny, weights=str(SHIPPED), mining_interval=1)
-    dataset = trainer.data_loader.dataset
+    dataset = trainer.dataset
     dataset.cases[0] = type(dataset.cases[0])(dataset.cases[0].source)  # its nodules are now mistakes
     trainer.run()
     assert len(dataset.mined[0]) >= 2

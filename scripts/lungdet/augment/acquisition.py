@@ -1,50 +1,86 @@
-"""Random changes of pose, and of the way in which a scan was acquired."""
+"""Intensity augmentation: the patch as another scanner or protocol might have given it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
-from scipy.spatial.transform import Rotation
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from lungdet.augment.patches import Patch
 
-def random_pose(rng: np.random.Generator, spacing_mm: np.ndarray) -> np.ndarray:
-    """A 3 x 3 matrix from a patch's voxels to its scan's: mirrored at random, often turned and scaled."""
-    pose = np.diag(rng.choice([-1.0, 1.0], 3))
-    if rng.random() < 0.5:
-        pose = pose[[1, 0, 2]]
-    if rng.random() < 0.6:
-        turn = Rotation.from_euler("zxy", [rng.uniform(0, 2 * np.pi), *rng.uniform(-0.5, 0.5, 2)])
-        pose = turn.as_matrix() @ pose * np.exp(rng.uniform(-0.3, 0.2) + rng.normal(0, 0.08, 3))
-    return pose * spacing_mm / spacing_mm[:, None]
+Range = tuple[float, float]
+_LUNG_HU, _TISSUE_HU = -850, 50  # the densities at which the two shifts apply in full
 
 
-def reacquire(hu: Tensor, spacing_mm: np.ndarray, rng: np.random.Generator) -> Tensor:
-    """The patch as another scanner might have given it. Nothing moves, so boxes stay as they are."""
-    if rng.random() < 0.5:  # noise, which the kernel below then colours
-        hu = hu + rng.uniform(5, 55) * rng.random() ** 0.5 * torch.from_numpy(rng.standard_normal(hu.shape, np.float32))
-    if rng.random() < 0.5:  # a softer or a sharper kernel
-        side = rng.uniform(-0.25, 0.22)
-        hu = torch.einsum("ai,ijk->ajk", _three_taps(hu.shape[0], side), hu)
-        hu = _three_taps(hu.shape[1], side) @ hu
-    if rng.random() < 0.25:  # thicker slices
-        hu = hu @ _slab_average(hu.shape[2], rng.uniform(1.5, 3.5) / spacing_mm[2]).T
-    if rng.random() < 0.6:  # depth of breath moves the lung's density, and contrast agent the tissue's
-        lung: float | Tensor = rng.uniform(-50, 80)
-        tissue = rng.uniform(-40, 70)
-        if rng.random() < 0.4:  # so do gravity and trapped air, from place to place
-            coarse = torch.from_numpy(rng.normal(lung, 30, (1, 1, 3, 3, 3)).astype(np.float32))
-            lung = interpolate(coarse, hu.shape, mode="trilinear")[0, 0]
-        hu = hu + lung + (tissue - lung) * (hu + 850) / 900
-    return hu
+@dataclass(frozen=True, kw_only=True)
+class RandAcquisitiond:
+    """Random noise, reconstruction kernel, slice thickness and density. Nothing moves, so boxes stay as they are.
+
+    Args:
+        noise_prob: The probability of Gaussian noise.
+        noise_hu: The range of its standard deviation. That is then multiplied by the root of a uniform number, so
+            that faint noise is common.
+        kernel_prob: The probability of a softer or sharper kernel in the axial plane.
+        kernel_weight: The range of the weight of each of a voxel's two neighbours. Under 0 it sharpens.
+        thickness_prob: The probability of thicker slices.
+        thickness_mm: The range of their thickness.
+        density_prob: The probability of a shift in density.
+        lung_shift_hu: The range of the shift at -850 HU, as from the depth of breath.
+        tissue_shift_hu: The range of the shift at 50 HU, as from contrast agent.
+        uneven_prob: The probability that the lung's shift varies with position, as from gravity or trapped air.
+        uneven_hu: The standard deviation of that variation.
+    """
+
+    noise_prob: float = 0.5
+    noise_hu: Range = (5, 55)
+    kernel_prob: float = 0.5
+    kernel_weight: Range = (-0.25, 0.22)
+    thickness_prob: float = 0.25
+    thickness_mm: Range = (1.5, 3.5)
+    density_prob: float = 0.6
+    lung_shift_hu: Range = (-50, 80)
+    tissue_shift_hu: Range = (-40, 70)
+    uneven_prob: float = 0.4
+    uneven_hu: float = 30
+
+    def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        patch = Patch.from_dict(data)
+        return {**data, **patch.with_hu(self.apply(patch.hu, patch.spacing_mm, patch.rng)).to_dict()}
+
+    def apply(self, hu: Tensor, spacing_mm: np.ndarray, rng: np.random.Generator) -> Tensor:
+        if rng.random() < self.noise_prob:  # first, so that the kernel filters it too
+            deviation = rng.uniform(*self.noise_hu) * rng.random() ** 0.5
+            hu = hu + deviation * torch.from_numpy(rng.standard_normal(hu.shape, np.float32))
+        if rng.random() < self.kernel_prob:
+            weight = rng.uniform(*self.kernel_weight)
+            hu = torch.einsum("ai,ijk->ajk", _three_tap_filter(hu.shape[0], weight), hu)
+            hu = _three_tap_filter(hu.shape[1], weight) @ hu
+        if rng.random() < self.thickness_prob:
+            hu = hu @ _triangle_filter(hu.shape[2], rng.uniform(*self.thickness_mm) / spacing_mm[2]).T
+        if rng.random() < self.density_prob:
+            lung: float | Tensor = rng.uniform(*self.lung_shift_hu)
+            tissue = rng.uniform(*self.tissue_shift_hu)
+            if rng.random() < self.uneven_prob:
+                coarse = torch.from_numpy(rng.normal(lung, self.uneven_hu, (1, 1, 3, 3, 3)).astype(np.float32))
+                lung = interpolate(coarse, hu.shape, mode="trilinear")[0, 0]
+            hu = hu + lung + (tissue - lung) * (hu - _LUNG_HU) / (_TISSUE_HU - _LUNG_HU)
+        return hu
 
 
-def _three_taps(size: int, side: float) -> Tensor:
-    distance = (torch.arange(size)[:, None] - torch.arange(size)).abs()
-    weights = (distance == 0) * (1 - 2 * side) + (distance == 1) * side
+def _distances(size: int) -> Tensor:
+    return (torch.arange(size)[:, None] - torch.arange(size)).abs()
+
+
+def _three_tap_filter(size: int, neighbour: float) -> Tensor:
+    distance = _distances(size)
+    weights = (distance == 0) * (1 - 2 * neighbour) + (distance == 1) * neighbour
     return weights / weights.sum(1, keepdim=True)
 
 
-def _slab_average(size: int, thickness: float) -> Tensor:
-    distance = (torch.arange(size)[:, None] - torch.arange(size)).abs()
-    weights = (1 - distance / max(thickness, 1)).clamp_min(0)
+def _triangle_filter(size: int, width: float) -> Tensor:
+    """`width` is the full width at half maximum, in voxels."""
+    weights = (1 - _distances(size) / max(width, 1)).clamp_min(0)
     return weights / weights.sum(1, keepdim=True)

@@ -17,6 +17,20 @@ _SOLID_HU, _AERATED_HU = -250.0, -500.0
 _MIN_VISIBLE = 0.5  # of a pasted nodule must replace lung, not wall
 _FWHM = 2.355
 _ATTEMPTS = 4
+_MIN_LUNG_POINTS = 10
+
+# Real nodules are at most this share of those pasted, and reach it once there are 40 to choose from.
+_MAX_REAL_SHARE, _STAMPS_FOR_ALL_REAL = 0.8, 50
+_VESSEL_DECOY_PROB, _BAND_DECOY_PROB = 0.25, 0.15  # the other decoys are plain lung
+_AIR_DECOY_PROB, _AIR_NOISE_HU = 0.4, 10.0  # once for room air, and once for bowel gas
+# Turning a solid nodule into ground glass.
+_FADE_PROB, _FADE_MIN_MM, _FADE_MIN_EXCESS_HU, _FADE_CAP_HU, _FADE_FACTOR = 0.12, 6, 700, 900, (0.18, 0.5)
+_SCALE, _LOG_STRETCH = (0.85, 1.3), 0.1
+_ENLARGE_PROB, _ENLARGE_FROM_MM, _ENLARGE_FACTOR = 0.12, (7, 16), (1.2, 1.7)
+# A nodule that came from the wall mostly goes back to one. For others, the chance grows with the radius.
+_BACK_TO_WALL_PROB, _WALL_PROB, _ALWAYS_ON_WALL_MM = 0.85, 0.15, 30
+_ON_VESSEL_PROB = 0.35
+_TAILS_PROB, _TAILS_MIN_RADIUS_MM, _VESSEL_TAIL_PROB = 0.35, 4, 0.6
 
 
 @dataclass(eq=False)
@@ -35,46 +49,54 @@ class Host:
 class Inserter:
     """Draws from real stamps and, if `synthetic`, from drawn ones."""
 
-    def __init__(self, stamps: Sequence[Stamp], *, synthetic: bool) -> None:
-        self.stamps, self.synthetic = stamps, synthetic
+    def __init__(self, stamps: Sequence[Stamp], *, synthetic: bool, nodules: Sequence[int] = (2, 6)) -> None:
+        self.stamps, self.synthetic, self.nodules = stamps, synthetic, nodules
         weights = np.array([stamp.weight for stamp in stamps])
         self.chances = weights / weights.sum() if stamps else None
-        # A few real nodules pasted over and over would be learnt by heart.
-        self.real_share = min(0.8, len(stamps) / 50) if synthetic else 1.0
+        # A few real nodules pasted over and over would be memorised.
+        self.real_share = min(_MAX_REAL_SHARE, len(stamps) / _STAMPS_FOR_ALL_REAL) if synthetic else 1.0
 
     def __call__(self, host: Host, rng: np.random.Generator) -> None:
-        if len(host.lung_voxels) >= 10:
+        if len(host.lung_voxels) >= _MIN_LUNG_POINTS:
             noise = _noise_hu(host)
-            for _ in range(rng.integers(2, 7)):
+            for _ in range(rng.integers(self.nodules[0], self.nodules[1] + 1)):
                 _place(self._nodule(rng), host, noise, rng)
             # Decoys have the same seams as nodules, so that a seam alone predicts nothing.
-            kind = rng.random()
-            decoy = (
-                synthetic_vessel(rng) if kind < 0.25 else synthetic_band(rng) if kind < 0.4 else _parenchyma(host, rng)
-            )
-            if decoy is not None:
+            if (decoy := _decoy(host, rng)) is not None:
                 _place(decoy, host, noise, rng)
         # A few chests show too little bowel and skin to teach that a lump in plain air is no nodule.
         for find_air in (_room_air, _carve_gas):
-            if rng.random() < 0.4 and len(air := find_air(host, rng)):
-                _place(replace(self._nodule(rng), label=None), replace(host, lung_voxels=air), 10.0, rng)
+            if rng.random() < _AIR_DECOY_PROB and len(air := find_air(host, rng)):
+                _place(replace(self._nodule(rng), label=None), replace(host, lung_voxels=air), _AIR_NOISE_HU, rng)
 
     def _nodule(self, rng: np.random.Generator) -> Stamp:
         if rng.random() >= self.real_share:
             return synthetic_nodule(rng)
         stamp = self.stamps[rng.choice(len(self.stamps), p=self.chances)]
-        # Ground glass is rare and easily missed, so solid nodules lend it their shapes.
-        if self.synthetic and rng.random() < 0.12 and stamp.diameter_mm > 6 and stamp.excess.max() > 700:
-            return replace(stamp, excess=stamp.excess.clip(max=900) * rng.uniform(0.18, 0.5))
+        # Ground glass is rare and easily missed, so some solid nodules are faded to look like it.
+        if self.synthetic and rng.random() < _FADE_PROB and _can_fade(stamp):
+            return replace(stamp, excess=stamp.excess.clip(max=_FADE_CAP_HU) * rng.uniform(*_FADE_FACTOR))
         return stamp
 
 
+def _can_fade(stamp: Stamp) -> bool:
+    return stamp.diameter_mm > _FADE_MIN_MM and stamp.excess.max() > _FADE_MIN_EXCESS_HU
+
+
+def _decoy(host: Host, rng: np.random.Generator) -> Stamp | None:
+    kind = rng.random()
+    if kind < _VESSEL_DECOY_PROB:
+        return synthetic_vessel(rng)
+    return synthetic_band(rng) if kind < _VESSEL_DECOY_PROB + _BAND_DECOY_PROB else _parenchyma(host, rng)
+
+
 def _place(stamp: Stamp, host: Host, noise: float, rng: np.random.Generator) -> None:
-    scale = rng.uniform(0.85, 1.3) * np.exp(rng.normal(0, 0.1, 3))
-    if stamp.label is not None and 7 < stamp.diameter_mm < 16 and rng.random() < 0.12:
-        scale *= rng.uniform(1.2, 1.7)  # large tumours are too few
+    scale = rng.uniform(*_SCALE) * np.exp(rng.normal(0, _LOG_STRETCH, 3))
+    medium = _ENLARGE_FROM_MM[0] < stamp.diameter_mm < _ENLARGE_FROM_MM[1]
+    if stamp.label is not None and medium and rng.random() < _ENLARGE_PROB:
+        scale *= rng.uniform(*_ENLARGE_FACTOR)  # large tumours are rare
     radius_mm = stamp.diameter_mm * scale.mean() / 2
-    on_wall = rng.random() < (0.85 if stamp.wall is not None else 0.15 + radius_mm / 30)
+    on_wall = rng.random() < (_WALL_PROB + radius_mm / _ALWAYS_ON_WALL_MM if stamp.wall is None else _BACK_TO_WALL_PROB)
     for _ in range(_ATTEMPTS):
         centre = host.lung_voxels[rng.integers(len(host.lung_voxels))] + rng.uniform(-2, 2, 3)
         turn = Rotation.from_euler("zx", [rng.uniform(0, 2 * np.pi), rng.normal(0, 0.3) + np.pi * rng.integers(2)])
@@ -83,14 +105,15 @@ def _place(stamp: Stamp, host: Host, noise: float, rng: np.random.Generator) -> 
             centre = surface - normal * radius_mm * rng.uniform(0.3, 1.0) / host.spacing_mm
             if stamp.wall is not None:
                 turn = Rotation.align_vectors(normal, turn.apply(stamp.wall))[0] * turn
-        elif rng.random() < 0.35:
+        elif rng.random() < _ON_VESSEL_PROB:
             centre = _densest(host, centre) + direction(rng) * radius_mm * rng.uniform(0.3, 1.1) / host.spacing_mm
         taken = np.reshape(host.taken, (-1, 6))
         clear = (np.abs(centre - taken[:, :3]) > taken[:, 3:] / 2 + (radius_mm + 3) / host.spacing_mm).any(1).all()
         if clear and paste(stamp, host, centre, turn.as_matrix() * scale, noise, rng):
             # Real tumours pull in vessels and scars, which a stamp's outline cuts off.
-            for _ in range(rng.integers(1, 4) if radius_mm > 4 and rng.random() < 0.35 else 0):
-                tail = synthetic_vessel(rng) if rng.random() < 0.6 else synthetic_band(rng)
+            has_tails = radius_mm > _TAILS_MIN_RADIUS_MM and rng.random() < _TAILS_PROB
+            for _ in range(rng.integers(1, 4) if has_tails else 0):
+                tail = synthetic_vessel(rng) if rng.random() < _VESSEL_TAIL_PROB else synthetic_band(rng)
                 root = centre + direction(rng) * 0.6 * radius_mm / host.spacing_mm
                 paste(tail, host, root, np.eye(3) * np.clip(radius_mm / 9, 0.6, 1.4), noise, rng)
             return
@@ -194,7 +217,7 @@ def _carve_gas(host: Host, rng: np.random.Generator) -> np.ndarray:
 
 
 def _parenchyma(host: Host, rng: np.random.Generator) -> Stamp | None:
-    """A ball of plain lung, cut out as a real nodule is. A ball of vessel would be a nodule in all but name."""
+    """A ball of plain lung, cut out as a real nodule is. It holds no vessel, which would look like a nodule."""
     radii = rng.uniform(2, 5) / host.spacing_mm
     centre = host.lung_voxels[rng.integers(len(host.lung_voxels))]
     low = (centre - radii - 3).clip(0).astype(int)

@@ -8,9 +8,9 @@ import numpy as np
 from scipy import ndimage
 
 from lungdet.errors import LungdetError
-from lungdet.geometry import ellipsoid, to_voxels
+from lungdet.geometry import ellipsoid, to_voxels, voxel_spacing
 from lungdet.labels.tables import read_table
-from lungdet.records import Case, Scan, patient_hash
+from lungdet.records import Case, Scan, Source, patient_hash
 
 LUNG_HU = -850.0
 _RIM_MM = 1.2  # how far past its outline a nodule's blur is kept
@@ -27,7 +27,7 @@ class Stamp:
     resolution_mm: np.ndarray  # of the scan that it came from; 0 for a drawn one
     label: int | None = 0  # None for a decoy
     wall: np.ndarray | None = None  # the direction in which it touched the wall
-    patient: str | None = None
+    patient: frozenset[str] = frozenset()  # see `Source.identities`
     weight: float = 1.0  # how often it is drawn
 
     @property
@@ -42,7 +42,7 @@ def cut_out(
     resolution_mm: np.ndarray,
     *,
     label: int | None = 0,
-    patient: str | None = None,
+    patient: frozenset[str] = frozenset(),
     weight: float = 1.0,
 ) -> Stamp:
     """The part of a crop that lies in `outline`, with a soft rim."""
@@ -61,15 +61,15 @@ def cut_out(
 
 
 def trimmed(excess: np.ndarray, core: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Both cut down to what shows, with an empty border for interpolation to fade into."""
+    """Both cropped to their visible part, with an empty border for interpolation to fade into."""
     (shows,) = ndimage.find_objects((core | (np.abs(excess) > 20)).view(np.uint8))
     return np.pad(excess[shows].astype(np.float32), 1), np.pad(core[shows].astype(np.float32), 1)
 
 
 def labelled_stamps(case: Case, scan: Scan, resolution_mm: np.ndarray) -> list[Stamp]:
     """A stamp for each labelled nodule of a resampled scan, outlined by the ellipsoid in its box."""
-    spacing = np.abs(np.diag(scan.affine)[:3])
-    stamps = []
+    spacing = voxel_spacing(scan.affine)
+    stamps, patient = [], frozenset(case.source.identities)
     for box, label in zip(to_voxels(case.nodules.boxes, scan.affine), case.nodules.labels, strict=True):
         if ((box[3:] - box[:3]) * spacing).max() > _MAX_OWN_MM:
             continue
@@ -77,7 +77,7 @@ def labelled_stamps(case: Case, scan: Scan, resolution_mm: np.ndarray) -> list[S
         crop = scan.hu[tuple(map(slice, low, np.ceil(box[3:] + _MARGIN_MM / spacing).astype(int)))]
         outline = ellipsoid(crop.shape, (box[:3] + box[3:]) / 2 - low, (box[3:] - box[:3]) / 2)
         if outline.any():
-            stamps.append(cut_out(crop, outline, spacing, resolution_mm, label=int(label), patient=case.source.group))
+            stamps.append(cut_out(crop, outline, spacing, resolution_mm, label=int(label), patient=patient))
     return stamps
 
 
@@ -99,7 +99,8 @@ def library_stamps(folder: Path) -> list[Stamp]:
                 # Large and faint nodules are rare and varied, and those that few readers saw are doubtful.
                 weight = (outline.sum() * spacing.prod()) ** (1 / 5) * min(int(votes.max()), 3) ** 2
                 weight *= 1.5 if np.median(hu[outline]) < -450 else 1
-                stamps.append(cut_out(hu, outline, spacing, spacing, patient=patient_hash(patient), weight=weight))
+                identities = frozenset(Source(patient, Path(patient), patient=patient_hash(patient)).identities)
+                stamps.append(cut_out(hu, outline, spacing, spacing, patient=identities, weight=weight))
     except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
         raise LungdetError(f"{path} is not a nodule library ({error}). See docs/training.md for its form.") from error
     return stamps

@@ -1,4 +1,4 @@
-"""Nodules and decoys drawn from nothing."""
+"""Nodules and decoys that are drawn, not cut from a scan."""
 
 import numpy as np
 from scipy import ndimage
@@ -23,7 +23,7 @@ def direction(rng: np.random.Generator) -> np.ndarray:
 
 
 def synthetic_nodule(rng: np.random.Generator, kind: str | None = None, diameter_mm: float | None = None) -> Stamp:
-    """Sharp and free of noise: the scan that it is pasted into lends it both."""
+    """Sharp and free of noise: pasting adds the blur and the noise of the scan."""
     kind = kind or str(rng.choice(list(KINDS), p=list(KINDS.values())))
     smallest = {"solid": MIN_MM, "calcified": MIN_MM, "cavitary": 8.0}.get(kind, 5.0)
     radius = (diameter_mm or smallest * (MAX_MM / smallest) ** (rng.random() ** 1.5)) / 2

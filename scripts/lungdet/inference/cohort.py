@@ -3,67 +3,115 @@
 Nothing here imports MONAI, which would take longer than a scan does.
 """
 
+import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
 from lungdet import distributed
-from lungdet.devices import choose_device, choose_precision
-from lungdet.errors import LungdetError
-from lungdet.inference.detector import Detector
-from lungdet.inference.inferer import infer, prepare
+from lungdet.errors import LungdetError, root_cause, traceback_without_message
+from lungdet.inference.pipeline import Pipeline, Transform, preprocess, searched_part
 from lungdet.labels.checks import box_problems
-from lungdet.model.network import RetinaNet
-from lungdet.preprocess.volume import Volume
+from lungdet.labels.common import LabelOptions
+from lungdet.labels.study import cases_from_entries
+from lungdet.preprocess.cache import ScanCache
 from lungdet.records import Case, Event, Result
 from lungdet.scans.reading import read_scan
-from lungdet.settings import Settings
-from lungdet.training.intake import as_cases, scan_cache
+from lungdet.scoring.evaluation import Evaluation, evaluate
+from lungdet.settings import restore_hashes
+
+log = logging.getLogger(__name__)
+
+Item = tuple[Case, dict[str, Any] | Result]
 
 
-def as_it_is(item: Any) -> Any:
+def identity_collate(item: Any) -> Any:
     return item
 
 
+def as_cases(
+    data: Sequence[Case | Mapping], dataset_dir: str | Path | None, options: LabelOptions | None
+) -> list[Case]:
+    """Programs that host a bundle give it the entries of a data list."""
+    cases = [item for item in data if isinstance(item, Case)]
+    entries = [_with_path_restored(item) for item in data if not isinstance(item, Case)]
+    return cases + (cases_from_entries(entries, Path(dataset_dir or "."), options or LabelOptions()) if entries else [])
+
+
+def _with_path_restored(entry: Any) -> Any:
+    is_path = isinstance(entry, Mapping) and isinstance(entry.get("image"), str)
+    return {**entry, "image": restore_hashes(entry["image"])} if is_path else entry
+
+
 class ScanDataset(Dataset):
-    """Each item is a volume for the network or, where the scan cannot be read, its result already."""
+    """Reads, checks and preprocesses whole scans. An item that cannot be prepared is its `failed` result instead.
+
+    Args:
+        data: Cases, or the entries of a data list.
+        transform: The preprocessing. It gets a dictionary whose `image` is the scan's path.
+        dataset_dir: The folder that the entries' paths are relative to.
+        label_options: How to read the label files that entries name.
+        cache: Where resampled scans are kept, for scans that are read again and again.
+        cached: False reads every scan from its file, even with a `cache`.
+    """
 
     def __init__(
-        self, data: Sequence[Case | Mapping], settings: Settings, network: RetinaNet, *, cached: bool = False
+        self,
+        data: Sequence[Case | Mapping],
+        transform: Transform,
+        *,
+        dataset_dir: str | Path | None = None,
+        label_options: LabelOptions | None = None,
+        cache: ScanCache | None = None,
+        cached: bool = True,
     ) -> None:
-        self.cases = as_cases(data, settings)
+        if not callable(transform):
+            raise LungdetError(f"preprocessing is a {type(transform).__name__}. Give a transform, such as a Compose.")
+        self.cases = as_cases(data, dataset_dir, label_options)
         self.pending = list(self.cases)  # what this rank has yet to do
-        self.recipe, self.crop = network.recipe, settings.crop_to_lungs
-        self.cache = scan_cache(settings, self.recipe) if cached else None
+        self.transform, self.cache = transform, cache if cached else None
 
     def __len__(self) -> int:
         return len(self.pending)
 
-    def __getitem__(self, index: int) -> tuple[Case, Volume | Result]:
+    def __getitem__(self, index: int) -> Item:
         case = self.pending[index]
         try:
             scan = self.cache.load(case.source).scan if self.cache else read_scan(case.source)
             misfits = box_problems(case, scan.hu.shape, scan.affine) if len(case.nodules) else []
             scan = replace(scan, events=(*scan.events, *(replace(event, status="ok") for event in misfits)))
-            return case, prepare(scan, self.recipe, crop=self.crop)
         except Exception as error:
             return case, _failure(case, "unreadable_scan", error)
+        try:
+            return case, preprocess(self.transform, case.source, scan)
+        except Exception as error:
+            return case, _failure(case, "preprocessing_failed", error)
 
 
 class ScanLoader(DataLoader):
-    """Reads the next scan in a thread while this one is in the network."""
+    """Reads the next scan in a thread while the current one is in the network.
+
+    Args:
+        dataset: A `ScanDataset`.
+        num_workers: Processes that read scans; 0 reads them in this one.
+    """
 
     dataset: ScanDataset
 
     def __init__(self, dataset: ScanDataset, num_workers: int = 0) -> None:
-        super().__init__(dataset, batch_size=None, collate_fn=as_it_is, num_workers=num_workers)
+        if not isinstance(dataset, ScanDataset):
+            raise LungdetError(
+                f"dataset is a {type(dataset).__name__}, which gives an unreadable scan no status. "
+                "Keep lungdet.ScanDataset, and override its data or the preprocessing."
+            )
+        super().__init__(dataset, batch_size=None, collate_fn=identity_collate, num_workers=num_workers)
 
-    def __iter__(self) -> Iterator[tuple[Case, Volume | Result]]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[Item]:  # type: ignore[override]
         items = super().__iter__()
 
         def read_next() -> Future:
@@ -82,66 +130,55 @@ class ScanLoader(DataLoader):
 class Cohort:
     """After `run`, every rank has all `results`, in the dataset's order. Scans that are in `done` are not run."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        network: RetinaNet,
-        loader: ScanLoader,
-        window: Sequence[int] | None = None,
-        *,
-        labelled: bool = True,
-        inferer: Any = infer,
-    ) -> None:
-        self.device = choose_device(settings.device)
-        self.settings, self.network, self.loader = settings, network.to(self.device), loader
-        self.window, self.labelled, self.inferer = window, labelled, inferer
+    def __init__(self, pipeline: Pipeline, loader: ScanLoader, *, labelled: bool = True) -> None:
+        self.pipeline, self.loader, self.labelled = pipeline, loader, labelled
         self.done: dict[str, Result] = {}
+        self.results: list[Result] = []
+        self.evaluation: Evaluation | None = None
         self.after_scan: Callable[[dict[str, Any]], None] = lambda output: None
-
-    @cached_property
-    def precision(self) -> str:
-        """Chosen on first use, as in training the trainer sets it."""
-        return choose_precision(self.settings, self.device)
+        self.score: Callable[[list[Result]], Evaluation] = lambda results: evaluate(results, self.cases, resamples=0)
 
     @property
     def cases(self) -> list[Case]:
         return self.loader.dataset.cases
 
-    def new_detector(self) -> Detector:
-        return Detector(self.network, window=self.window, exact=not self.settings.crop_to_lungs)
-
     def run(self) -> None:
-        self.detector = self.new_detector()
+        self._start()
+        for item in self.loader:
+            self._record(self._detect(*item))
+        self._finish()
+
+    def _start(self) -> None:
+        self.pipeline = self.pipeline.refreshed()
         mine = distributed.shard(self.cases)
         self.loader.dataset.pending = [case for case in mine if case.source.scan_id not in self.done]
-        if len(self.loader):
-            self._run_pending()
-        done = {
-            result.source.scan_id: result
-            for result in distributed.all_gather([self.done[c.source.scan_id] for c in mine])
-        }
-        self.results, self.done = [done[case.source.scan_id] for case in self.cases], {}
 
-    def _run_pending(self) -> None:
-        for case, volume in self.loader:
-            self._keep(self._examine(case, volume))
-
-    def _examine(self, case: Case, volume: Volume | Result) -> dict[str, Any]:
-        if isinstance(volume, Result):
-            return {"pred": volume, "searched": "nothing", "seconds": 0.0}
+    def _detect(self, case: Case, data: dict[str, Any] | Result) -> dict[str, Any]:
+        if isinstance(data, Result):
+            return {"pred": data, "searched": "nothing", "seconds": 0.0}
         start = time.monotonic()
         try:
-            result = self.inferer(self.detector, case.source, volume, self.precision)
+            result = self.pipeline.detect(case.source, data)
         except Exception as error:
             result = _failure(case, "detection_failed", error)
-        return {"pred": result, "searched": volume.note, "seconds": time.monotonic() - start}
+        return {"pred": result, "searched": searched_part(data), "seconds": time.monotonic() - start}
 
-    def _keep(self, output: dict[str, Any]) -> None:
+    def _record(self, output: dict[str, Any]) -> None:
         self.done[output["pred"].source.scan_id] = output["pred"]
         self.after_scan(output)
 
+    def _finish(self) -> None:
+        mine = [self.done[case.source.scan_id] for case in distributed.shard(self.cases)]
+        by_id = {result.source.scan_id: result for result in distributed.all_gather(mine)}
+        self.results, self.done = [by_id[case.source.scan_id] for case in self.cases], {}
+        self.evaluation = self.score(self.results) if self.labelled and self.cases else None
+
 
 def _failure(case: Case, kind: str, error: Exception) -> Result:
-    message = str(error) if isinstance(error, LungdetError) else f"{type(error).__name__}: {error}"
+    cause = root_cause(error)
+    message = str(cause)
+    if not isinstance(cause, LungdetError):
+        log.error("%s", traceback_without_message(cause))
+        message = f"{type(cause).__name__}: {cause}"
     named = message if str(case.source.path) in message else f"{case.source.path}: {message}"
     return Result(case.source, events=(Event(kind, named, "failed"),))

@@ -1,153 +1,135 @@
-"""From a prepared volume to boxes: windows, selection and NMS around the network."""
+"""From a prepared volume to boxes: selection, NMS and the checks for degenerate output."""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from lungdet.inference.windows import Span, windows
+from lungdet.devices import autocast
+from lungdet.inference.inferer import LevelOutput, WindowInferer, run_monai_inferer
 from lungdet.inference.winograd import use_winograd
-from lungdet.model.network import RetinaNet, folded, nonfinite_entries
-from lungdet.model.vitals import MIN_SIDE, Vitals, blindness, box_faults, score_faults
-from lungdet.ops import AnchorGrid, nms, select_boxes
+from lungdet.model.degeneracy import MIN_SIDE, ScoreSummary, box_faults, input_response_faults, score_faults
+from lungdet.model.network import DetectionNetwork, RetinaNet, inference_copy, level_outputs, nonfinite_entries
+from lungdet.ops import nms, select_boxes
 from lungdet.records import Event
 
 SCORE_THRESHOLD, CANDIDATES_PER_LEVEL, MAX_DETECTIONS = 0.02, 1000, 300  # the model zoo's
 _QUIET_LOGIT = math.log(SCORE_THRESHOLD / (1 - SCORE_THRESHOLD)) - 0.1  # safely under it in any precision
-
-# For `compact` the context covers the receptive field, so windows cannot change the result. No context can do that
-# for `resnet50`, whose GroupNorm sees the whole window.
-_HALO = {"compact": (56, 56, 56), "resnet50": (16, 16, 8)}
-_WINDOW = {"compact": (384, 384, 384), "resnet50": (448, 384, 128)}
-_ZOO_WINDOW, _ZOO_OVERLAP = (512, 512, 192), 0.25
+_SHRINKS = (1, 2, 4)
 
 
 @dataclass(frozen=True)
 class Detections:
-    """Corner boxes in voxels, best first, and what was wrong with the output that they came from."""
+    """Corner boxes in voxels, best first, and what went wrong on the way to them."""
 
     boxes: Tensor
     scores: Tensor
     labels: Tensor
-    faults: tuple[Event, ...]
+    events: tuple[Event, ...]
 
+    @property
+    def faults(self) -> list[Event]:
+        return [event for event in self.events if event.status == "degenerate"]
 
-@dataclass(frozen=True)
-class _Part:
-    """One level's head outputs over one part of the volume."""
-
-    level: int
-    grid: AnchorGrid
-    logits: Tensor
-    deltas: Tensor
+    def with_event(self, event: Event) -> Self:
+        return replace(self, events=(event, *self.events))
 
 
 class Detector:
-    """Runs a frozen copy of `network` over volumes of any size.
+    """Runs a frozen copy of `network`. `inferer` is a `WindowInferer`, or one of MONAI's."""
 
-    `exact` runs `resnet50` as the model zoo does, in fixed windows whose overlaps are averaged. Otherwise windows
-    are fitted to the volume, up to `window`.
-    """
-
-    def __init__(self, network: RetinaNet, *, window: Sequence[int] | None = None, exact: bool = False) -> None:
-        self.recipe = network.recipe
-        self.blend = exact and self.recipe.architecture == "resnet50"
-        self.window = self.recipe.padded(window or (_ZOO_WINDOW if self.blend else _WINDOW[self.recipe.architecture]))
+    def __init__(self, network: DetectionNetwork, inferer: Any = None) -> None:
+        self.recipe, self.inferer = network.recipe, inferer or WindowInferer()
         # Folding and bounded activations can both turn an infinite weight into a finite, meaningless output.
-        self.broken = nonfinite_entries(network.state_dict())
-        self.network = folded(network)
+        self.nonfinite_weights = nonfinite_entries(network.state_dict())
+        self.network = inference_copy(network)
         self.device = next(network.parameters()).device
-        if self.device.type == "cpu" and not exact:
-            use_winograd(self.network)
+        tiled = isinstance(self.inferer, WindowInferer) and not self.inferer.blends(self.recipe)
+        if tiled and isinstance(self.network, RetinaNet):
+            self.network.skip_boxes_below = _QUIET_LOGIT
+            if self.device.type == "cpu" and not self.recipe.custom_network:
+                use_winograd(self.network)
+
+    def __call__(self, image: Tensor, precision: str = "fp32") -> Detections:
+        """`image` is (X, Y, Z), scaled to 0..1. Output that is degenerate in half precision is retried in fp32."""
+        found = self._within_memory(image, precision)
+        weights_are_usable = not self.nonfinite_weights and not self.recipe.nothing_learnt
+        if not found.faults or precision == "fp32" or not weights_are_usable:
+            return found
+        fault, found = found.faults[0], self._within_memory(image, "fp32")
+        if any(event.status in ("degenerate", "failed") for event in found.events):
+            return found
+        message = f"{precision} gave {fault.kind.replace('_', ' ')}, fp32 did not. If it recurs, use --precision fp32."
+        return found.with_event(Event("precision_rerun", message, "recovered", fault.details))
+
+    def _within_memory(self, image: Tensor, precision: str) -> Detections:
+        for shrink in _SHRINKS if isinstance(self.inferer, WindowInferer) else (1,):
+            try:
+                found = self._detect(image, precision, shrink)
+            except torch.OutOfMemoryError:
+                continue
+            if shrink == 1:
+                return found
+            message = f"Memory ran out, so the windows' sides were divided by {shrink}. Lower the window size to match."
+            return found.with_event(Event("smaller_windows", message, "recovered", {"divisor": shrink}))
+        failure = Event("out_of_memory", "Memory ran out even with small windows. Free the GPU.", "failed")
+        return Detections(torch.zeros(0, 6), torch.zeros(0), torch.zeros(0, dtype=torch.long), (failure,))
 
     @torch.inference_mode()
-    def __call__(self, image: Tensor, dtype: torch.dtype = torch.float32, *, shrink: int = 1) -> Detections:
-        """`image` is (X, Y, Z), scaled to 0..1. `shrink` divides the window's sides, to save memory."""
-        window = self.recipe.padded([max(side // shrink, 1) for side in self.window])
-        parts = self._blended if self.blend else self._tiled
-        chosen: list[list] = [[] for _ in self.recipe.strides]
-        vitals = []
-        for part in parts(image, window, dtype):
-            vitals.append(Vitals.of(part.logits))
-            chosen[part.level].append(
+    def _detect(self, image: Tensor, precision: str, shrink: int) -> Detections:
+        selections: list[list] = [[] for _ in self.recipe.strides]
+        summaries = []
+        for output in self._outputs(image, precision, shrink):
+            summaries.append(ScoreSummary.of(output.logits))
+            selections[output.level].append(
                 select_boxes(
-                    part.logits,
-                    part.deltas,
-                    part.grid,
+                    output.logits,
+                    output.deltas,
+                    output.grid,
                     threshold=SCORE_THRESHOLD,
                     max_boxes=CANDIDATES_PER_LEVEL,
                     image_size=tuple(image.shape),
                 )
             )
-        nonfinite = torch.stack([torch.stack([s.nonfinite for s in level]).sum() for level in chosen]).tolist()
-        boxes, scores, labels = (torch.cat(column).cpu() for column in zip(*map(_best, chosen), strict=True))
+        nonfinite = torch.stack([torch.stack([s.nonfinite for s in level]).sum() for level in selections]).tolist()
+        boxes, scores, labels = (torch.cat(column).cpu() for column in zip(*map(_best, selections), strict=True))
 
         sides = boxes[:, 3:] - boxes[:, :3]
-        faults = self._nonfinite_faults(nonfinite) or score_faults(vitals) or list(self._blindness)
+        faults = self._nonfinite_faults(nonfinite) or score_faults(summaries) or list(self._weights_faults)
         faults += box_faults(sides, scores, image.shape, self.recipe.spacing_mm)
-        whole = (sides >= MIN_SIDE).all(1)
-        boxes, scores, labels = (column[whole].to(self.device) for column in (boxes, scores, labels))
+        thick_enough = (sides >= MIN_SIDE).all(1)
+        boxes, scores, labels = (column[thick_enough].to(self.device) for column in (boxes, scores, labels))
         kept = nms(boxes, scores, self.recipe.nms_iou, labels=labels, max_boxes=MAX_DETECTIONS)
         return Detections(boxes[kept].cpu(), scores[kept].cpu(), labels[kept].cpu(), tuple(faults))
 
-    def windows(self, shape: Sequence[int], limit: Sequence[int] | None = None) -> list[tuple[Span, ...]]:
-        return windows(shape, limit or self.window, self.recipe.multiple, _HALO[self.recipe.architecture])
+    def _outputs(self, image: Tensor, precision: str, shrink: int) -> Iterator[LevelOutput]:
+        predict = partial(self._predict, precision)
+        if isinstance(self.inferer, WindowInferer):
+            return self.inferer(image, predict, self.recipe, shrink)
+        return run_monai_inferer(self.inferer, image, predict, self.recipe)
+
+    def _predict(self, precision: str, images: Tensor) -> list[tuple[Tensor, Tensor]]:
+        with autocast(self.device, precision):
+            return level_outputs(self.network, images.to(self.device))
 
     @cached_property
-    def _blindness(self) -> list[Event]:
-        return blindness(self.network)
-
-    def _tiled(self, image: Tensor, window: Sequence[int], dtype: torch.dtype) -> Iterator[_Part]:
-        for spans in self.windows(image.shape, window):
-            patch = image[tuple(slice(span.start, span.stop) for span in spans)]
-            maps = self._heads(self._padded(patch), dtype, lazy=True)
-            for level, (logits, deltas) in enumerate(maps):
-                grid = self.recipe.grid(level, [s.own_stop for s in spans], [s.own_start for s in spans])
-                first = [(s.own_start - s.start) // step for s, step in zip(spans, grid.stride, strict=True)]
-                x, y, z = (slice(low, low + n) for low, n in zip(first, grid.shape, strict=True))
-                yield _Part(level, grid, logits[0, :, x, y, z], deltas[0, :, x, y, z])
-
-    def _blended(self, image: Tensor, window: Sequence[int], dtype: torch.dtype) -> Iterator[_Part]:
-        from monai.inferers import sliding_window_inference
-
-        def predict(batch: Tensor) -> tuple[Tensor, ...]:
-            return tuple(head.float() for level in self._heads(batch, dtype, lazy=False) for head in level)
-
-        batch = self._padded(image)
-        if image.numel() < math.prod(window):
-            maps = predict(batch)
-        else:
-            maps = tuple(sliding_window_inference(batch, window, 1, predict, overlap=_ZOO_OVERLAP))
-        for level, grid in enumerate(self.recipe.grids(batch.shape[2:])):
-            yield _Part(level, grid, maps[2 * level][0], maps[2 * level + 1][0])
-
-    def _padded(self, image: Tensor) -> Tensor:
-        x, y, z = (full - side for full, side in zip(self.recipe.padded(image.shape), image.shape, strict=True))
-        return pad(image.to(self.device), (0, z, 0, y, 0, x))[None, None]
-
-    def _heads(self, batch: Tensor, dtype: torch.dtype, *, lazy: bool) -> list[tuple[Tensor, Tensor]]:
-        """Each level's logits and deltas. `lazy` skips the box head on a level where no anchor can be selected."""
-        maps = []
-        with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
-            for features in self.network.feature_extractor(batch):
-                logits = self.network.classification_head(features)
-                if lazy and (logits < _QUIET_LOGIT).all():
-                    channels = self.network.regression_head.bbox_reg.out_channels
-                    maps.append((logits, logits.new_zeros(1, channels, *logits.shape[2:])))
-                else:
-                    maps.append((logits, self.network.regression_head(features)))
-        return maps
+    def _weights_faults(self) -> list[Event]:
+        if self.recipe.nothing_learnt:
+            message = (
+                "These weights found none of their validation nodules in training, so their result means nothing. "
+                "Train for longer, or use other weights."
+            )
+            return [Event("nothing_learnt", message, "degenerate")]
+        return input_response_faults(self.network)
 
     def _nonfinite_faults(self, per_level: list[int]) -> list[Event]:
-        if self.broken:
-            message = f"The weights hold NaN or infinity, first in {self.broken[0]}. Use an earlier checkpoint."
-            return [
-                Event("nonfinite_weights", message, "degenerate", {"entries": len(self.broken), "levels": per_level})
-            ]
+        if names := self.nonfinite_weights:
+            message = f"The weights hold NaN or infinity, first in {names[0]}. Use an earlier checkpoint."
+            return [Event("nonfinite_weights", message, "degenerate", {"entries": len(names), "levels": per_level})]
         if any(per_level):
             message = f"{sum(per_level)} anchors gave NaN or infinity. The weights have diverged: use earlier ones."
             return [Event("nonfinite_output", message, "degenerate", {"levels": per_level})]

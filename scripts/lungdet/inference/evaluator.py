@@ -1,55 +1,136 @@
-"""The Ignite evaluator: a cohort that handlers and MONAI's hosts can work with."""
+"""The Ignite evaluator: a cohort that stock handlers and MONAI's hosts can work with."""
 
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from ignite.engine import Engine
+import torch
+from ignite.engine import Engine, Events
 from monai.engines import IterationEvents, SupervisedEvaluator
+from monai.inferers import Inferer
 
-from lungdet.inference.cohort import Cohort, ScanLoader
-from lungdet.inference.inferer import infer
-from lungdet.model.network import RetinaNet
-from lungdet.preprocess.volume import Volume
-from lungdet.records import Case, Result
-from lungdet.scoring.evaluation import evaluate
-from lungdet.settings import Settings
+from lungdet.devices import choose_device, choose_precision
+from lungdet.errors import LungdetError
+from lungdet.inference.cohort import Cohort, Item, ScanLoader
+from lungdet.inference.inferer import WindowInferer
+from lungdet.inference.pipeline import Pipeline, Transform
+from lungdet.model.network import DetectionNetwork
+
+# For the engines. Stock handlers log here, while Ignite's own lines would repeat our progress and errors.
+engine_log = logging.getLogger("lungdet.handlers")
+engine_log.addFilter(lambda record: Path(record.pathname).parts[-3:-1] != ("ignite", "engine"))
+
+
+def flat_handlers(handlers: Iterable[Any] | None, name: str) -> list[Any]:
+    """Without disabled entries, and with nested lists unpacked."""
+    nested = handlers if isinstance(handlers, list | tuple) else [handlers]
+    flat = []
+    for handler in nested:
+        if isinstance(handler, list | tuple):
+            flat += flat_handlers(handler, name)
+        elif hasattr(handler, "attach"):
+            flat.append(handler)
+        elif handler is not None:
+            raise LungdetError(f"{name} holds a {type(handler).__name__}. Give handlers with an attach(engine) method.")
+    return flat
 
 
 class DetectionEvaluator(Cohort, SupervisedEvaluator):
-    network: RetinaNet
+    """Detects in each scan, and scores the results if the scans are labelled.
+
+    After each scan `state.output["pred"]` is its `Result`. From EPOCH_COMPLETED on, `state.metrics` holds the key
+    metric `cpm`, which is NaN without a labelled nodule, and the COCO metrics.
+
+    Args:
+        network: The network with its weights.
+        val_data_loader: A `ScanLoader`.
+        device: See `choose_device`.
+        precision: "fp32", "bf16", "fp16" or "auto".
+        inferer: A `WindowInferer`, or a MONAI inferer such as SlidingWindowInferer.
+        postprocessing: A dictionary transform on `box` (corners in voxels), `label` and `label_scores`.
+        labelled: Whether to compute metrics.
+        val_handlers: Stock MONAI and Ignite handlers.
+        window: The largest window, if not the inferer's own.
+        window_mode: See `WindowInferer`. With `window`, it also serves an inferer that is a function of the detector.
+    """
+
+    network: DetectionNetwork
 
     def __init__(
         self,
-        settings: Settings,
-        network: RetinaNet,
+        network: DetectionNetwork,
         val_data_loader: ScanLoader,
-        window: Sequence[int] | None = None,
+        *,
+        device: str | torch.device = "auto",
+        precision: str = "auto",
+        inferer: Any = None,
+        postprocessing: Transform | None = None,
         labelled: bool = True,
-        inferer: Any = infer,
         val_handlers: Sequence[Any] = (),
+        window: Sequence[int] | None = None,
+        window_mode: str = "tiled",
     ) -> None:
-        Cohort.__init__(self, settings, network, val_data_loader, window, labelled=labelled, inferer=inferer)
-        handlers = [handler for handler in val_handlers if handler is not None]
-        SupervisedEvaluator.__init__(
-            self, self.device, val_data_loader, network, inferer=inferer, val_handlers=handlers, decollate=False
+        if not isinstance(val_data_loader, ScanLoader):
+            raise LungdetError(f"dataloader is a {type(val_data_loader).__name__}. Keep lungdet.ScanLoader.")
+        device = choose_device(device)
+        if window and isinstance(inferer, WindowInferer):
+            inferer = replace(inferer, window=window)
+        elif window and isinstance(inferer, Inferer):
+            engine_log.warning("The window size %s is not used: %s has its own.", window, type(inferer).__name__)
+        pipeline = Pipeline(
+            network=network.to(device),
+            precision=choose_precision(precision, device),
+            preprocessing=val_data_loader.dataset.transform,
+            inferer=inferer or WindowInferer(window, window_mode),
+            postprocessing=postprocessing,
+            windows=WindowInferer(window, window_mode),
         )
-        self.logger.setLevel(logging.CRITICAL)  # Ignite would log each error once more
+        Cohort.__init__(self, pipeline, val_data_loader, labelled=labelled)
+        SupervisedEvaluator.__init__(self, device, val_data_loader, network, inferer=inferer, decollate=False)
+        self.logger = engine_log
+        self.state.key_metric_name = "cpm" if labelled else None
+        self.add_event_handler(Events.EPOCH_COMPLETED, self._set_metrics)  # before any handler looks for them
+        self.handlers = flat_handlers(val_handlers, "handlers")
+        for handler in self.handlers:
+            handler.attach(self)
 
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
-        self.global_epoch = global_epoch
-        Cohort.run(self)
-        if self.labelled and self.cases:
-            self.metrics = evaluate(self.results, self.cases, resamples=0).metrics
-            figures = {"cpm": self.metrics["cpm"], **self.metrics["coco"]}
-            self.state.metrics = {name: value for name, value in figures.items() if value is not None}
-
-    def _run_pending(self) -> None:
+        self._start()
         self.state.epoch_length = len(self.loader)
-        SupervisedEvaluator.run(self, self.global_epoch)
+        if self.state.epoch_length:
+            self.evaluation, self.results = None, []
+            SupervisedEvaluator.run(self, global_epoch)
+        elif self.cases:  # Ignite skips an empty epoch, but other ranks or an earlier run have results
+            self.state.epoch = self.state.max_epochs = global_epoch
+            for event in (Events.STARTED, Events.EPOCH_STARTED, Events.EPOCH_COMPLETED, Events.COMPLETED):
+                self.fire_event(event)
+        if len(self.results) != len(self.cases):
+            raise LungdetError("A handler stopped the evaluator before its last scan. Remove that handler.")
 
-    def _iteration(self, engine: Engine, item: tuple[Case, Volume | Result]) -> dict[str, Any]:  # type: ignore[override]
-        output = self.state.output = self._examine(*item)
+    def _iteration(self, engine: Engine, item: Item) -> dict[str, Any]:  # type: ignore[override]
+        output = self.state.output = ScanOutput(self._detect(*item))
         self.fire_event(IterationEvents.MODEL_COMPLETED)
-        self._keep(output)
+        self._record(output)
         return output
+
+    def _set_metrics(self) -> None:
+        self._finish()
+        if self.evaluation is None:
+            return
+        metrics, state = self.evaluation.metrics, self.state
+        cpm = math.nan if metrics["cpm"] is None else metrics["cpm"]
+        state.metrics.clear()
+        state.metrics |= {"cpm": cpm} | {name: value for name, value in metrics["coco"].items() if value is not None}
+        if cpm > state.best_metric:
+            state.best_metric, state.best_metric_epoch = cpm, state.epoch
+
+
+class ScanOutput(dict[Any, Any]):
+    """Stock loggers look for a loss in `output[0]`. There is none, which they take to mean nothing to log."""
+
+    def __missing__(self, key: object) -> None:
+        if key != 0:
+            raise KeyError(key)

@@ -1,44 +1,115 @@
-"""From a scan to its result, whatever the network does on the way."""
+"""Running a network over a volume of any size, window by window."""
 
-import torch
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from lungdet.devices import DTYPES
-from lungdet.geometry import to_world
-from lungdet.inference.detector import Detections, Detector
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lungdet.errors import LungdetError, require_choice
+from lungdet.inference.windows import Span, windows
+from lungdet.model.architectures import get_architecture
 from lungdet.model.recipe import Recipe
-from lungdet.preprocess.volume import Volume, to_volume
-from lungdet.records import Event, Findings, Result, Scan, Source
+from lungdet.ops import AnchorGrid
 
-_SHRINKS = (1, 2, 4)
+Predict = Callable[[Tensor], list[tuple[Tensor, Tensor]]]  # from images to each level's logits and box offsets
+
+_BLENDED_OVERLAP = 0.25  # the model zoo's
+# A custom network's memory use and receptive field are unknown.
+_CUSTOM_WINDOW, _CUSTOM_HALO_STRIDES = 256, 3
 
 
-def prepare(scan: Scan, recipe: Recipe, *, crop: bool) -> Volume:
-    return to_volume(scan, recipe.spacing_mm, recipe.window_hu, recipe.multiple, crop=crop)
+@dataclass(frozen=True)
+class LevelOutput:
+    """One level's head outputs over one part of the volume."""
+
+    level: int
+    grid: AnchorGrid
+    logits: Tensor
+    deltas: Tensor
 
 
-def infer(detector: Detector, source: Source, volume: Volume, precision: str) -> Result:
-    """Output that is unusable in half precision gets a second chance in fp32."""
-    found, events = _within_memory(detector, volume, precision)
-    if found and found.faults and precision != "fp32" and not detector.broken:
-        first = found.faults[0]
-        found, events = _within_memory(detector, volume, "fp32")
-        if found and not found.faults:
-            message = (
-                f"{precision} gave {first.kind.replace('_', ' ')}, fp32 did not. If it recurs, use --precision fp32."
+@dataclass(frozen=True)
+class WindowInferer:
+    """Divides a volume into windows for the network.
+
+    Args:
+        window: The largest window, in voxels; by default the architecture's.
+        mode: "tiled" fits the fewest windows to the volume, and takes each anchor from one of them. "blended" is the
+            model zoo's way: fixed windows whose overlaps are averaged, and no inexact shortcuts. It applies where
+            the output depends on the windows, so never to `compact`.
+    """
+
+    window: Sequence[int] | None = None
+    mode: str = "tiled"
+
+    def __post_init__(self) -> None:
+        require_choice("mode", self.mode, ("tiled", "blended"))
+
+    def blends(self, recipe: Recipe) -> bool:
+        depends_on_windows = recipe.custom_network or get_architecture(recipe.architecture).blended_window
+        return self.mode == "blended" and bool(depends_on_windows)
+
+    def window_size(self, recipe: Recipe, shrink: int = 1) -> list[int]:
+        architecture = get_architecture(recipe.architecture)
+        default: Sequence[int] = (self.blends(recipe) and architecture.blended_window) or architecture.window
+        if recipe.custom_network:
+            default = [min(side, _CUSTOM_WINDOW) for side in default]
+        return recipe.padded([max(side // shrink, 1) for side in recipe.padded(self.window or default)])
+
+    def tiles(self, shape: Sequence[int], recipe: Recipe, shrink: int = 1) -> list[tuple[Span, ...]]:
+        halo: Sequence[int] = get_architecture(recipe.architecture).halo
+        if recipe.custom_network:
+            halo = [max(side, _CUSTOM_HALO_STRIDES * step) for side, step in zip(halo, recipe.strides[-1], strict=True)]
+        return windows(shape, self.window_size(recipe, shrink), recipe.multiple, halo)
+
+    def __call__(self, image: Tensor, predict: Predict, recipe: Recipe, shrink: int = 1) -> Iterator[LevelOutput]:
+        """`image` is (X, Y, Z). `shrink` divides the window's sides, to save memory."""
+        if not self.blends(recipe):
+            return _tiled(image, predict, recipe, self.tiles(image.shape, recipe, shrink))
+        from monai.inferers import SimpleInferer, SlidingWindowInferer
+
+        window = self.window_size(recipe, shrink)
+        fits = image.numel() < math.prod(window)
+        inferer = SimpleInferer() if fits else SlidingWindowInferer(window, overlap=_BLENDED_OVERLAP)
+        return run_monai_inferer(inferer, image, predict, recipe)
+
+
+def run_monai_inferer(inferer: Any, image: Tensor, predict: Predict, recipe: Recipe) -> Iterator[LevelOutput]:
+    """For any `inferer(inputs, network)`. To it the network returns a tuple: logits and offsets, level by level."""
+    batch = _padded(image, recipe)
+    maps = tuple(inferer(batch, partial(_flat_maps, predict, recipe)))
+    for level, grid in enumerate(recipe.grids(batch.shape[2:])):
+        logits, deltas = (head[0] for head in maps[2 * level : 2 * level + 2])
+        if logits.shape[1:] != grid.shape:
+            raise LungdetError(
+                f"inferer returned a map of shape {tuple(logits.shape[1:])} where {grid.shape} is needed. "
+                f"Make its window's sides multiples of {recipe.multiple}."
             )
-            events.append(Event("precision_rerun", message, "recovered", first.details))
-    if found is None:
-        return Result(source, events=(*volume.events, *events))
-    findings = Findings.of(to_world(found.boxes.numpy(), volume.affine), found.labels.numpy(), found.scores.numpy())
-    return Result(source, findings, (*volume.events, *events, *found.faults))
+        yield LevelOutput(level, grid, logits, deltas)
 
 
-def _within_memory(detector: Detector, volume: Volume, precision: str) -> tuple[Detections | None, list[Event]]:
-    for shrink in _SHRINKS:
-        try:
-            found = detector(volume.image, DTYPES[precision], shrink=shrink)
-        except torch.OutOfMemoryError:
-            continue
-        message = f"Memory ran out, so the windows' sides were divided by {shrink}. Lower the window size to match."
-        return found, [Event("smaller_windows", message, "recovered", {"divisor": shrink})] if shrink > 1 else []
-    return None, [Event("out_of_memory", "Memory ran out even with small windows. Free the GPU.", "failed")]
+def _flat_maps(predict: Predict, recipe: Recipe, images: Tensor) -> tuple[Tensor, ...]:
+    if list(images.shape[2:]) != recipe.padded(images.shape[2:]):
+        raise LungdetError(
+            f"inferer cut a window of {tuple(images.shape[2:])}. Make its sides multiples of {recipe.multiple}."
+        )
+    return tuple(head.float() for level in predict(images) for head in level)
+
+
+def _tiled(image: Tensor, predict: Predict, recipe: Recipe, tiles: list[tuple[Span, ...]]) -> Iterator[LevelOutput]:
+    for spans in tiles:
+        tile = image[tuple(slice(span.start, span.stop) for span in spans)]
+        for level, (logits, deltas) in enumerate(predict(_padded(tile, recipe))):
+            grid = recipe.grid(level, [span.own_stop for span in spans], [span.own_start for span in spans])
+            first = [(span.own_start - span.start) // step for span, step in zip(spans, grid.stride, strict=True)]
+            x, y, z = (slice(low, low + cells) for low, cells in zip(first, grid.shape, strict=True))
+            yield LevelOutput(level, grid, logits[0, :, x, y, z], deltas[0, :, x, y, z])
+
+
+def _padded(image: Tensor, recipe: Recipe) -> Tensor:
+    x, y, z = (full - side for full, side in zip(recipe.padded(image.shape), image.shape, strict=True))
+    return pad(image, (0, z, 0, y, 0, x))[None, None]

@@ -1,4 +1,4 @@
-"""Cutting a volume into windows that fit it."""
+"""Dividing a volume into the fewest tiles."""
 
 import itertools
 import math

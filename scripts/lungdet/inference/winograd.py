@@ -17,7 +17,7 @@ _BLOCK = 24  # cells a side that are worked on at a time, to stay in the process
 
 
 class WinogradConv(nn.Module):
-    """Stands in for a convolution of stride 1 and padding 1."""
+    """Replaces a convolution of stride 1 and padding 1."""
 
     def __init__(self, conv: nn.Conv3d) -> None:
         super().__init__()
@@ -68,11 +68,18 @@ def _filter(cells: Tensor, filters: Tensor, out: Tensor, scratch: Callable[..., 
     return out
 
 
+def _is_plain(conv: nn.Conv3d) -> bool:
+    shape = (conv.kernel_size, conv.stride, conv.padding, conv.dilation)
+    return shape == ((3, 3, 3), (1, 1, 1), (1, 1, 1), (1, 1, 1)) and conv.groups == 1 and conv.padding_mode == "zeros"
+
+
 def use_winograd(network: nn.Module) -> None:
-    """Replace the convolutions that gain by it, in a frozen network."""
+    """Replace the convolutions that it speeds up, in a frozen network."""
     for parent in list(network.modules()):
         for name, conv in list(parent.named_children()):
-            if not isinstance(conv, nn.Conv3d) or (conv.kernel_size, conv.stride) != ((3, 3, 3), (1, 1, 1)):
-                continue
-            if min(conv.in_channels, conv.out_channels) >= _MIN_CHANNELS:
+            if (
+                type(conv) is nn.Conv3d
+                and _is_plain(conv)
+                and min(conv.in_channels, conv.out_channels) >= _MIN_CHANNELS
+            ):
                 setattr(parent, name, WinogradConv(conv))

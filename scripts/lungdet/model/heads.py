@@ -55,7 +55,7 @@ class BoxHead(nn.Module):
 
 @dataclass(frozen=True)
 class Predictions:
-    """A batch's head outputs in float32, one row for each anchor."""
+    """A batch's head outputs in float32, with one row for each anchor. A loss receives this."""
 
     logits: Tensor  # (B, N, classes)
     deltas: Tensor  # (B, N, 6)
@@ -68,6 +68,11 @@ class Predictions:
         rows = (len(output), sum(map(len, grids)), -1)
         first_delta = output.shape[1] - 6 * len(grids[0].sizes)
         return cls(cells[..., :first_delta].reshape(rows), cells[..., first_delta:].reshape(rows), grids)
+
+    @property
+    def anchors(self) -> Tensor:
+        """(N, 6) corners in voxels."""
+        return torch.cat([grid.boxes(self.logits.device) for grid in self.grids])
 
     def nonfinite(self) -> tuple[Tensor, ...]:
         """For each level, a (B, anchors) mask of those with a non-finite output. It never waits for the device."""

@@ -1,29 +1,30 @@
 """The training loss, with hard-negative mining. It is float32 whatever the network's precision."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, one_hot, smooth_l1_loss, softplus
 
+from lungdet.errors import require_choice
 from lungdet.model.heads import Predictions
-from lungdet.model.matchers import MATCHERS, Problem
+from lungdet.model.matchers import MATCHERS, Matcher, MatchInputs
 from lungdet.ops import box_iou, decode_boxes, encode_boxes, giou_loss
 
 # The model zoo's sampler: 64 anchors a patch, 0.3 of them positive, the negatives from the hardest 20 times as many.
 _ZOO_POSITIVES, _ZOO_NEGATIVES_EACH, _ZOO_MIN_NEGATIVES, _ZOO_POOL = 19, 7 / 3, 16, 20
-_HARD_NEGATIVES = 256
-_NEAR = 0.3  # of the best overlap that any anchor has with the box
+_NEAR_MISS = 0.3  # of the best overlap that any anchor has with the box
+_SMOOTH_L1_BETA = 1 / 9
 
 
 @dataclass(frozen=True)
 class Targets:
     """One patch's labels, in its voxels."""
 
-    boxes: Tensor  # (G, 6)
+    boxes: Tensor  # (G, 6) corners
     labels: Tensor  # (G,)
-    ignored: Tensor  # (I, 6): neither nodule nor background
+    ignored: Tensor  # (I, 6) corners: neither nodule nor background
     valid: Tensor  # (X, Y, Z) bool: false in padding
 
     def to(self, device: torch.device) -> "Targets":
@@ -31,74 +32,111 @@ class Targets:
 
 
 @dataclass(frozen=True)
-class _Roles:
+class _Assignment:
     """What each anchor of a patch is trained to do."""
 
     positives: Tensor  # indices of anchors
-    owners: Tensor  # the box of each
+    positive_boxes: Tensor  # the index of each one's box
     negative: Tensor  # (N,) bool
     regressed: Tensor  # indices of the anchors that learn a box
-    goals: Tensor  # the box of each
+    regressed_boxes: Tensor
 
 
 class DetectionLoss:
-    """Classification and box loss of a batch.
+    """The classification and box loss of a batch.
 
-    With `zoo_sampling` it is the model zoo's: cross-entropy on a sample of anchors. Otherwise every nodule weighs
-    the same, the hardest negatives are weighted as in the focal loss, and anchors that narrowly miss being positive
-    learn the box but no score: mining would pick them first, and teach that nodules are background.
+    Args:
+        matcher: "atss", "hungarian", or a function from `MatchInputs` to (anchor indices, box indices).
+        box_loss: "l1" for smooth L1 on the offsets, or "giou".
+        sampling: With "focal", every nodule has the same weight, and the hardest negatives are weighted as in the
+            focal loss. Anchors that narrowly miss being positive learn the box but no score, because mining would
+            pick them first and teach that nodules are background. "zoo" is the model zoo's loss: cross-entropy on
+            a random sample of anchors.
+        hard_negatives: How many negatives of each patch "focal" uses.
+        classification_loss: A loss from (logits, targets) to one number, such as MONAI's FocalLoss. It replaces
+            the built-in one, on the anchors that `sampling` selects.
     """
 
-    def __init__(self, *, matcher: str = "atss", box_loss: str = "l1", zoo_sampling: bool = False) -> None:
-        self.matcher = MATCHERS[matcher]
-        self.box_loss = box_loss
-        self.zoo_sampling = zoo_sampling
+    def __init__(
+        self,
+        *,
+        matcher: str | Matcher = "atss",
+        box_loss: str = "l1",
+        sampling: str = "focal",
+        hard_negatives: int = 256,
+        classification_loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+    ) -> None:
+        self.matcher = matcher if callable(matcher) else MATCHERS[require_choice("matcher", matcher, MATCHERS)]
+        self.box_loss = require_choice("box_loss", box_loss, ("l1", "giou"))
+        self.focal = require_choice("sampling", sampling, ("focal", "zoo")) == "focal"
+        self.hard_negatives, self.classification_loss = hard_negatives, classification_loss
 
-    def __call__(self, predictions: Predictions, targets: Sequence[Targets], seed: int = 0) -> dict[str, Tensor]:
-        anchors = torch.cat([grid.boxes(predictions.logits.device) for grid in predictions.grids])
-        generator = torch.Generator().manual_seed(seed)
-        sums, counts, deltas, references, goals = [], 0, [], [], []
+    def __call__(self, predictions: Predictions, targets: Sequence[Targets]) -> dict[str, Tensor]:
+        anchors = predictions.anchors
+        sums, count, deltas, references, boxes = [], 0, [], [], []
         for logits, offsets, target in zip(predictions.logits, predictions.deltas, targets, strict=True):
-            problem = Problem(target.boxes, target.labels, predictions.grids, anchors, logits, offsets)
-            roles = self._roles(problem, target)
-            wanted = one_hot(target.labels[roles.owners], logits.shape[1]).float()
-            total, count = (
-                _sampled(logits, wanted, roles, generator) if self.zoo_sampling else _focused(logits, wanted, roles)
-            )
-            sums.append(total)
-            counts += count
-            deltas.append(offsets[roles.regressed])
-            references.append(anchors[roles.regressed])
-            goals.append(target.boxes[roles.goals])
+            inputs = MatchInputs(target.boxes, target.labels, predictions.grids, anchors, logits, offsets)
+            assignment = self._assign(inputs, target)
+            patch_sum, patch_count = self._classification_loss(logits, target.labels, assignment)
+            sums.append(patch_sum)
+            count += patch_count
+            deltas.append(offsets[assignment.regressed])
+            references.append(anchors[assignment.regressed])
+            boxes.append(target.boxes[assignment.regressed_boxes])
         return {
-            "classification": torch.stack(sums).sum() / max(counts, len(targets)),
-            "box": self._box_loss(torch.cat(deltas), torch.cat(references), torch.cat(goals)),
+            "classification": torch.stack(sums).sum() / max(count, len(targets)),
+            "box": self._box_loss(torch.cat(deltas), torch.cat(references), torch.cat(boxes)),
         }
 
     @torch.no_grad()
-    def _roles(self, problem: Problem, target: Targets) -> _Roles:
-        centres = (problem.anchors[:, :3] + problem.anchors[:, 3:]) / 2
+    def _assign(self, inputs: MatchInputs, target: Targets) -> _Assignment:
+        centres = (inputs.anchors[:, :3] + inputs.anchors[:, 3:]) / 2
         valid = target.valid[tuple(centres.long().T)]
-        positives, owners = self.matcher(problem)
-        positives, owners = positives[valid[positives]], owners[valid[positives]]
+        positives, positive_boxes = self.matcher(inputs)
+        positives, positive_boxes = positives[valid[positives]], positive_boxes[valid[positives]]
 
-        goal = torch.full_like(valid, -1, dtype=torch.long)
-        if len(target.boxes) and not self.zoo_sampling:
-            overlap = box_iou(target.boxes, problem.anchors)
+        box_of_anchor = torch.full_like(valid, -1, dtype=torch.long)
+        if len(target.boxes) and self.focal:
+            overlap = box_iou(target.boxes, inputs.anchors)
             share, nearest = (overlap / overlap.amax(1, keepdim=True).clamp_min(1e-6)).max(0)
-            goal = torch.where(valid & (share > _NEAR), nearest, goal)
-        goal[positives] = owners
-        regressed = (goal >= 0).nonzero()[:, 0]
+            box_of_anchor = torch.where(valid & (share > _NEAR_MISS), nearest, box_of_anchor)
+        box_of_anchor[positives] = positive_boxes
+        regressed = (box_of_anchor >= 0).nonzero()[:, 0]
 
         ignored = ((centres[:, None] >= target.ignored[:, :3]) & (centres[:, None] <= target.ignored[:, 3:])).all(2)
-        return _Roles(positives, owners, valid & (goal < 0) & ~ignored.any(1), regressed, goal[regressed])
+        negative = valid & (box_of_anchor < 0) & ~ignored.any(1)
+        return _Assignment(positives, positive_boxes, negative, regressed, box_of_anchor[regressed])
+
+    def _classification_loss(self, logits: Tensor, labels: Tensor, assignment: _Assignment) -> tuple[Tensor, int]:
+        """One patch's summed loss, and what it adds to the batch's divisor."""
+        anchors, boxes = assignment.positives, assignment.positive_boxes
+        if self.focal:
+            negative_anchors = _hardest(logits, assignment.negative, self.hard_negatives)
+        else:
+            chosen = torch.randperm(len(anchors))[:_ZOO_POSITIVES]
+            anchors, boxes = anchors[chosen], boxes[chosen]
+            count = max(_ZOO_MIN_NEGATIVES, int(len(chosen) * _ZOO_NEGATIVES_EACH))
+            pool = _hardest(logits, assignment.negative, count * _ZOO_POOL)
+            negative_anchors = pool[torch.randperm(len(pool))[:count]]
+        positives, negatives = logits[anchors], logits[negative_anchors]
+        classes = one_hot(labels[boxes], logits.shape[1]).float()
+
+        if self.classification_loss is not None:
+            expected = torch.cat([classes, torch.zeros_like(negatives)])
+            return self.classification_loss(torch.cat([positives, negatives]), expected).mean(), 1
+        positive_losses = binary_cross_entropy_with_logits(positives, classes, reduction="none")
+        if not self.focal:
+            return positive_losses.sum() + softplus(negatives).sum(), positives.numel() + negatives.numel()
+        _, box, anchors_per_box = boxes.unique(return_inverse=True, return_counts=True)
+        positive_loss = (positive_losses.sum(1) / anchors_per_box[box]).sum()
+        return positive_loss + (negatives.sigmoid() ** 2 * softplus(negatives)).sum(), len(anchors_per_box)
 
     def _box_loss(self, deltas: Tensor, anchors: Tensor, boxes: Tensor) -> Tensor:
         if self.box_loss == "giou":
             losses = giou_loss(decode_boxes(deltas, anchors), boxes)
         else:
-            errors = smooth_l1_loss(deltas, encode_boxes(boxes, anchors), beta=1 / 9, reduction="none")
-            losses = errors.mean(1) if self.zoo_sampling else errors.sum(1) / 2
+            errors = smooth_l1_loss(deltas, encode_boxes(boxes, anchors), beta=_SMOOTH_L1_BETA, reduction="none")
+            losses = errors.sum(1) / 2 if self.focal else errors.mean(1)
         # A sum over no anchors still has a gradient, of zero, which every rank needs to take part in the step.
         return losses.sum() / max(len(losses), 1)
 
@@ -107,20 +145,3 @@ def _hardest(logits: Tensor, negative: Tensor, count: int) -> Tensor:
     """The indices of the negatives that score highest."""
     candidates = negative.nonzero()[:, 0]
     return candidates[logits.detach()[candidates].amax(1).topk(min(count, len(candidates))).indices]
-
-
-def _sampled(logits: Tensor, wanted: Tensor, roles: _Roles, generator: torch.Generator) -> tuple[Tensor, int]:
-    chosen = torch.randperm(len(wanted), generator=generator)[:_ZOO_POSITIVES]
-    count = max(_ZOO_MIN_NEGATIVES, int(len(chosen) * _ZOO_NEGATIVES_EACH))
-    pool = _hardest(logits, roles.negative, count * _ZOO_POOL)
-    negatives = logits[pool[torch.randperm(len(pool), generator=generator)[:count]]]
-    positives = binary_cross_entropy_with_logits(logits[roles.positives[chosen]], wanted[chosen], reduction="none")
-    return positives.sum() + softplus(negatives).sum(), positives.numel() + negatives.numel()
-
-
-def _focused(logits: Tensor, wanted: Tensor, roles: _Roles) -> tuple[Tensor, int]:
-    positives = binary_cross_entropy_with_logits(logits[roles.positives], wanted, reduction="none").sum(1)
-    _, owner, anchors_each = roles.owners.unique(return_inverse=True, return_counts=True)
-    negatives = logits[_hardest(logits, roles.negative, _HARD_NEGATIVES)]
-    total = (positives / anchors_each[owner]).sum() + (negatives.sigmoid() ** 2 * softplus(negatives)).sum()
-    return total, len(anchors_each)

@@ -1,4 +1,4 @@
-"""Which anchors answer for which labelled box. Each matcher returns (anchor indices, box indices), by anchor."""
+"""Assigning anchors to labelled boxes. Each matcher returns (anchor indices, box indices), by anchor."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _FORBIDDEN = 1e6
 
 
 @dataclass(frozen=True)
-class Problem:
+class MatchInputs:
     """One image's labels and predictions."""
 
     boxes: Tensor  # (G, 6)
@@ -27,24 +27,24 @@ class Problem:
     deltas: Tensor  # (N, 6)
 
 
-def atss(problem: Problem) -> tuple[Tensor, Tensor]:
-    """Several anchors a box, by geometry alone."""
-    return atss_assign(problem.boxes, problem.grids, candidates=4)
+def atss(inputs: MatchInputs) -> tuple[Tensor, Tensor]:
+    """Several anchors for each box, by geometry alone."""
+    return atss_assign(inputs.boxes, inputs.grids, candidates=4)
 
 
 @torch.no_grad()
-def hungarian(problem: Problem) -> tuple[Tensor, Tensor]:
-    """One anchor a box, at the least total cost. A box that overlaps no anchor gets none."""
-    overlap = box_iou(problem.boxes, problem.anchors).float()
-    wanted = max(_SHORTLIST, len(problem.boxes))
-    shortlist = overlap.argsort(dim=1, descending=True, stable=True)[:, :wanted].unique()
+def hungarian(inputs: MatchInputs) -> tuple[Tensor, Tensor]:
+    """One anchor for each box, at the lowest total cost. A box that overlaps no anchor gets none."""
+    overlap = box_iou(inputs.boxes, inputs.anchors).float()
+    count = max(_SHORTLIST, len(inputs.boxes))
+    shortlist = overlap.argsort(dim=1, descending=True, stable=True)[:, :count].unique()
     overlap = overlap[:, shortlist]
 
     # From logits, as log(1 - p + eps) is infinite in half precision. NaN counts as the worst possible score.
-    logits = problem.logits[shortlist].float().nan_to_num(-_LOGIT_LIMIT).clamp(-_LOGIT_LIMIT, _LOGIT_LIMIT)
-    predicted = decode_boxes(problem.deltas[shortlist].float(), problem.anchors[shortlist])
-    fit = box_iou(problem.boxes, predicted).float()
-    cost = -0.25 * logsigmoid(logits.T[problem.labels]) - fit - 2 * overlap
+    logits = inputs.logits[shortlist].float().nan_to_num(-_LOGIT_LIMIT).clamp(-_LOGIT_LIMIT, _LOGIT_LIMIT)
+    predicted = decode_boxes(inputs.deltas[shortlist].float(), inputs.anchors[shortlist])
+    fit = box_iou(inputs.boxes, predicted).float()
+    cost = -0.25 * logsigmoid(logits.T[inputs.labels]) - fit - 2 * overlap
     cost = cost.masked_fill(overlap <= 0, _FORBIDDEN)
 
     pairs = linear_sum_assignment(cost.T.double().cpu().numpy())
@@ -53,4 +53,5 @@ def hungarian(problem: Problem) -> tuple[Tensor, Tensor]:
     return shortlist[columns[allowed]], boxes[allowed]
 
 
-MATCHERS: dict[str, Callable[[Problem], tuple[Tensor, Tensor]]] = {"atss": atss, "hungarian": hungarian}
+Matcher = Callable[[MatchInputs], tuple[Tensor, Tensor]]
+MATCHERS: dict[str, Matcher] = {"atss": atss, "hungarian": hungarian}

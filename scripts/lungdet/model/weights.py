@@ -2,9 +2,11 @@
 
 import hashlib
 import io
-import json
 import logging
-from dataclasses import asdict, replace
+import zipfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,59 +17,136 @@ from torch.utils._pytree import tree_map_only
 
 from lungdet.errors import LungdetError
 from lungdet.files import write_bytes
-from lungdet.model.network import RECIPE_KEY, RetinaNet
-from lungdet.model.recipe import RECIPES, Recipe
+from lungdet.model.architectures import ARCHITECTURES
+from lungdet.model.network import DetectionNetwork, RetinaNet
+from lungdet.model.recipe import RECIPE_KEY, Recipe
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 ZOO_REPOSITORY, ZOO_FILE = "MONAI/lung_nodule_ct_detection", "models/model.pt"
 _LOGITS = "classification_head.cls_logits.bias"
+_SAME_OVERLAY = "Give the overlay that they were trained with: add it to --config_file, or name it with --preset."
 
 
-def with_recipe(state: dict[str, Tensor], recipe: Recipe) -> dict[str, Tensor]:
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """A weights file that has been read and checked."""
+
+    path: Path
+    state: dict[str, Any]
+    recipe: Recipe | None  # None for a bare state dict that fits no built-in architecture
+
+    def require_built_in(self) -> Recipe:
+        if self.recipe is None:
+            raise LungdetError(
+                f"{self.path} fits no built-in network ({', '.join(ARCHITECTURES)}). Give weights that lungdet or the "
+                f"model zoo's lung_nodule_ct_detection wrote. Are they of a custom network? {_SAME_OVERLAY}"
+            )
+        if self.recipe.custom_network:
+            raise LungdetError(
+                f"{self.path} holds the weights of a custom network ({self.recipe.custom_network}). {_SAME_OVERLAY}"
+            )
+        return self.recipe
+
+
+def with_recipe(state: Mapping[str, Tensor], recipe: Recipe) -> dict[str, Tensor]:
     """The content of a weights file: a copy of `state` on the CPU, and the recipe."""
-    text = json.dumps({"format_version": FORMAT_VERSION, **asdict(recipe)})
     copies = {name: value.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, value in state.items()}
-    return copies | {RECIPE_KEY: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
+    return copies | {RECIPE_KEY: torch.frombuffer(bytearray(recipe.to_json().encode()), dtype=torch.uint8)}
+
+
+def serialized(content: Any) -> bytes:
+    buffer = io.BytesIO()
+    # One NumPy scalar would make the whole file unreadable with weights_only.
+    torch.save(tree_map_only(np.generic, np.generic.item, content), buffer)
+    return buffer.getvalue()
 
 
 def save_tensors(path: Path, content: dict[str, Any]) -> None:
     # Through memory, because torch.save turns a full disk into an error that names neither disk nor file.
-    buffer = io.BytesIO()
-    # One NumPy scalar would make the whole file unreadable with weights_only.
-    torch.save(tree_map_only(np.generic, np.generic.item, content), buffer)
-    write_bytes(path, buffer.getvalue())
+    write_bytes(path, serialized(content))
 
 
 def load_tensors(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise LungdetError(f"{path} does not exist. Train first, or name a weights file with --weights.")
+    """Load tensors and plain values only, so that a file can never import or run anything."""
     try:
-        return dict(torch.load(path, map_location="cpu", weights_only=True))
+        if not path.is_file():
+            raise LungdetError(f"{path} does not exist. Train first, or name a weights file with --weights.")
+        data = path.read_bytes()
+    except OSError as error:
+        raise LungdetError(f"{path} cannot be read ({error.strerror}). Check its permissions.") from error
+    _verify_checksums(path, data)
+    try:
+        content = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except Exception as error:
         raise LungdetError(
-            f"{path} is not a PyTorch file of plain tensors, or is cut short ({type(error).__name__}). "
+            f"{path} is not a PyTorch file of plain tensors, or is truncated ({type(error).__name__}). "
             "Copy it again, or save the network's state_dict() with torch.save."
         ) from error
+    if not isinstance(content, dict):
+        raise LungdetError(f"{path} holds a {type(content).__name__}. Save the network's state_dict() instead.")
+    return content
 
 
-def load_network(path: Path, *, anchor_offset: bool | None = None) -> RetinaNet:
-    """The network in a weights file of ours or of the model zoo: all of it, or an error."""
+def _verify_checksums(path: Path, data: bytes) -> None:
+    """torch.load does not, and a zeroed stretch of weights finds nothing in any scan."""
+    if not data.startswith(b"PK"):
+        return  # torch's old format has none
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            # torch can be told to write no checksums.
+            damaged = archive.testzip() if any(entry.CRC for entry in archive.infolist()) else None
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError, RuntimeError) as error:
+        raise LungdetError(f"{path} is damaged or truncated ({error}). Copy it again, or use a backup.") from error
+    if damaged:
+        raise LungdetError(f"{path} is damaged: the checksum of {damaged} is wrong. Copy it again, or use a backup.")
+
+
+def read_weights(path: Path) -> Weights:
+    """A file of ours, of the model zoo, or of a stock saver such as MONAI's CheckpointSaver."""
     state = load_tensors(path)
-    if isinstance(state.get("model"), dict):  # as MONAI's CheckpointSaver writes several objects
-        state = state["model"]
-    state = {str(name).removeprefix("module."): value for name, value in state.items()}
-    recipe = stored_recipe(path, state.pop(RECIPE_KEY)) if RECIPE_KEY in state else _zoo_recipe(state)
-    if anchor_offset is not None:
-        recipe = replace(recipe, anchor_offset=anchor_offset)
-    network = RetinaNet(recipe)
-    if misfits := _misfits(network.state_dict(), state):
+    nested = [value for value in state.values() if isinstance(value, dict)]
+    named = [state[name] for name in ("model", "network", "net", "state_dict") if isinstance(state.get(name), dict)]
+    state = next(iter([value for value in nested if stored_recipe(path, value)] + named), state)
+    recipe = stored_recipe(path, state)
+    state = {str(name).removeprefix("module.").removeprefix("_orig_mod."): value for name, value in state.items()}
+    state.pop(RECIPE_KEY, None)
+    if recipe is not None and recipe.architecture not in ARCHITECTURES:
+        raise LungdetError(f"{path} holds a '{recipe.architecture}' network, which this lungdet lacks. Upgrade it.")
+    return Weights(path, state, recipe or _guess_recipe(state))
+
+
+def load_weights(network: DetectionNetwork, weights: Weights) -> None:
+    """Load every entry, or raise. If the network has another number of classes, it keeps its own last layer."""
+    path, own, stored = weights.path, network.recipe, weights.recipe
+    if not own.custom_network:
+        stored = weights.require_built_in()
+    expected = network.state_dict()
+    state = _renamed_to_fit(weights.state, expected)
+    if stored and len(stored.classes) != len(own.classes):
+        log.info("The number of classes changes, so the last classification layer starts from random weights.")
+        rows = len(stored.classes) * len(stored.anchors[0]), len(own.classes) * len(own.anchors[0])
+        state |= {n: v for n, v in expected.items() if n in state and (*state[n].shape[:1], *v.shape[:1]) == rows}
+
+    misfits = _misfits(expected, state)
+    if stored and stored.strides != own.strides:
+        misfits.append(f"its strides are {stored.strides}, not {own.strides}")
+    if stored and (missing := set(stored.layer_types) - set(own.layer_types)):
+        misfits.append(f"it was trained with {', '.join(sorted(missing))} layers, which this network lacks")
+    if misfits:
+        remedy = _SAME_OVERLAY if own.custom_network else "Give weights that lungdet or the model zoo's bundle wrote."
         raise LungdetError(
-            f"{path} does not fit the {recipe.architecture} network: {misfits[0]} ({len(misfits)} entries differ). "
-            "Give weights that lungdet or the model zoo's lung_nodule_ct_detection wrote."
+            f"{path} does not fit the {own.custom_network or own.architecture} network: {misfits[0]} "
+            f"({len(misfits)} differences). {remedy}"
         )
     network.load_state_dict(state)
+
+
+def load_network(path: Path) -> RetinaNet:
+    """The built-in network in a weights file."""
+    weights = read_weights(path)
+    network = RetinaNet(weights.require_built_in())
+    load_weights(network, weights)
     return network
 
 
@@ -89,28 +168,39 @@ def download_zoo_weights() -> Path:
         ) from error
 
 
-def stored_recipe(path: Path, entry: Tensor) -> Recipe:
-    try:
-        fields = json.loads(entry.numpy().tobytes())
-        version = fields.pop("format_version")
-        if version > FORMAT_VERSION:
-            raise LungdetError(f"{path} has weights format {version}, which is newer than this lungdet. Upgrade it.")
-        return Recipe(**{name: _as_tuples(value) for name, value in fields.items()})
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise LungdetError(f"The recipe in {path} is damaged ({error}). Copy the file again.") from error
+def stored_recipe(path: Path, state: dict[str, Any]) -> Recipe | None:
+    for name in (RECIPE_KEY, f"module.{RECIPE_KEY}"):
+        if (entry := state.get(name)) is not None:
+            is_bytes = isinstance(entry, Tensor) and entry.dtype == torch.uint8
+            return Recipe.from_json(entry.numpy().tobytes() if is_bytes else b"", path)
+    for metadata in getattr(state, "_metadata", {}).values():
+        if RECIPE_KEY in metadata:
+            return Recipe.from_json(metadata[RECIPE_KEY], path)
+    return None
 
 
-def _as_tuples(value: Any) -> Any:
-    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+def _guess_recipe(state: dict[str, Any]) -> Recipe | None:
+    """For a bare state dict, such as the zoo's: the recipe of the architecture that has most of these entries."""
+    for architecture in ARCHITECTURES.values():
+        with torch.device("meta"):
+            names = RetinaNet(architecture.recipe).state_dict().keys()
+        if len(names ^ state.keys()) < len(names) / 10:
+            recipe = architecture.recipe
+            classes = len(state[_LOGITS]) // len(recipe.anchors[0]) if _LOGITS in state else 1
+            return replace(recipe, classes=tuple(f"class {n}" for n in range(classes))) if classes > 1 else recipe
+    return None
 
 
-def _zoo_recipe(state: dict[str, Any]) -> Recipe:
-    recipe = RECIPES["resnet50"]
-    classes = len(state[_LOGITS]) // len(recipe.anchors[0]) if _LOGITS in state else 1
-    return replace(recipe, classes=tuple(f"class {n}" for n in range(classes))) if classes > 1 else recipe
+def _renamed_to_fit(state: dict[str, Any], expected: Mapping[str, Any]) -> dict[str, Any]:
+    """A wrapper around a network puts a prefix before every name."""
+    first = next(iter(state), "")
+    for prefix in (name.removesuffix(first) for name in expected if name.endswith(f".{first}")):
+        if {prefix + name for name in state} == expected.keys():
+            return {prefix + name: value for name, value in state.items()}
+    return dict(state)
 
 
-def _misfits(expected: dict[str, Tensor], given: dict[str, Any]) -> list[str]:
+def _misfits(expected: Mapping[str, Tensor], given: Mapping[str, Any]) -> list[str]:
     misfits = [f"'{name}' is missing" for name in expected if name not in given]
     for name, value in given.items():
         if name not in expected:

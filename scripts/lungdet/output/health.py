@@ -2,7 +2,9 @@
 
 import json
 import logging
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from lungdet.records import Event
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+_FEW = 2  # warnings of one kind that are still logged one by one
 
 
 def health_record(event: Event, **context: Any) -> dict[str, Any]:
@@ -25,12 +28,33 @@ class HealthLog:
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / "health.jsonl"
+        self._held: dict[str, list[str]] | None = None  # the messages of each kind of warning
+
+    @contextmanager
+    def grouping_warnings(self) -> Iterator[None]:
+        """Within this, warnings go to the file at once, but to the log only at the end, in one line for each kind."""
+        self._held = held = defaultdict[str, list[str]](list)
+        try:
+            yield
+        finally:
+            self._held = None
+            for kind, messages in held.items():
+                if len(messages) <= _FEW:
+                    for message in messages:
+                        log.warning("%s", message)
+                else:
+                    log.warning(
+                        "%d warnings of kind %s are in %s. The first: %s", len(messages), kind, self.path, messages[0]
+                    )
 
     def add(self, event: Event, **context: Any) -> None:
         """Every rank calls this with the same event, and one writes it."""
         if not distributed.is_main_process():
             return
-        log.log(logging.INFO if event.kind == "loss_scale_search" else logging.WARNING, "%s", event.message)
+        if self._held is not None and event.status in ("ok", "recovered"):
+            self._held[event.kind].append(event.message)
+        else:
+            log.log(logging.INFO if event.kind == "loss_scale_search" else logging.WARNING, "%s", event.message)
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("a") as stream:
@@ -42,7 +66,7 @@ class HealthLog:
         write_text(self.path, "".join(json.dumps(record) + "\n" for record in records))
 
     def read(self) -> list[dict[str, Any]]:
-        """All but the lines that a kill cut short."""
+        """Every whole line. A killed run may have left a partial one."""
         records = []
         for line in self.path.read_text().splitlines() if self.path.exists() else []:
             try:

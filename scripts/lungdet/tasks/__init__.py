@@ -1,1 +1,22 @@
-"""One module for each thing that a user can ask for."""
+"""The tasks. Each is one entry here, and a module of the same name with a function `run`."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Task:
+    summary: str
+    configs: tuple[str, ...] = ()  # the files that define its parts
+    engine: str | None = None  # the id of the part that it runs; None if it needs no model
+
+
+TASKS = {
+    "demo": Task("Make phantoms, train, evaluate and detect"),
+    "check": Task("List every problem in scans and labels, and draw the labels"),
+    "train": Task("Train, fine-tune or cross-validate", ("train.json",), "train#trainer"),
+    "evaluate": Task(
+        "Detect in labelled scans, and score the result", ("train.json", "evaluate.json"), "validate#evaluator"
+    ),
+    "detect": Task("Find nodules in scans", ("inference.json",), "evaluator"),
+    "score": Task("Score any tool's predictions, without a model", ("score.json",)),
+}

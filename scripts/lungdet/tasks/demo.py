@@ -1,4 +1,4 @@
-"""The whole path on phantoms, with nothing to download."""
+"""Training, evaluation and detection on phantoms, with nothing to download."""
 
 import json
 import logging
@@ -8,25 +8,25 @@ from typing import Any
 
 from lungdet.scans.phantoms import write_phantoms
 from lungdet.scoring.froc import RATES
-from lungdet.settings import Settings
+from lungdet.settings import KEYS, Settings
 
 log = logging.getLogger(__name__)
 
 _TRAINING, _VALIDATION = 12, 10
 
 
-def demo(keys: dict[str, Any], run: Callable[[str, dict[str, Any]], None]) -> None:
+def run(keys: dict[str, Any], run_task: Callable[[str, dict[str, Any]], None]) -> None:
     """Everything goes into `output_dir`; any other key is for training."""
-    folder = Settings.of({name: value for name, value in keys.items() if name != "preset"}).output_dir or Path("demo")
+    folder = Settings.of({name: value for name, value in keys.items() if name in KEYS}).output_dir or Path("demo")
     log.info("Making %d phantoms in %s.", _TRAINING + _VALIDATION, folder / "phantoms")
     data_list = write_phantoms(folder / "phantoms", training=_TRAINING, validation=_VALIDATION)
     model = {"ckpt_dir": keys.get("ckpt_dir", str(folder / "models"))}
     model |= {name: keys[name] for name in ("device", "amp", "precision") if name in keys}
     data = {"data_list_file_path": str(data_list), **model}
     training = {"preset": "quick", "cache_dir": str(folder / "cache"), **keys, **data}
-    run("train", training | {"output_dir": str(folder / "train")})
-    run("evaluate", data | {"output_dir": str(folder / "evaluate")})
+    run_task("train", training | {"output_dir": str(folder / "train")})
+    run_task("evaluate", data | {"output_dir": str(folder / "evaluate")})
     scan = folder / "phantoms" / f"phantom-{_TRAINING:02d}.nii.gz"
-    run("detect", model | {"input": str(scan), "output_dir": str(folder / "detect")})
+    run_task("detect", model | {"input": str(scan), "output_dir": str(folder / "detect")})
     sensitivity = json.loads((folder / "evaluate" / "metrics.json").read_text())["sensitivity"][RATES.index(1)]
     log.info("Sensitivity at 1 false positive a scan: %.2f. Open %s.", sensitivity, folder / "evaluate" / "report.html")

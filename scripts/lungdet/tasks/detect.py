@@ -1,149 +1,102 @@
-"""Running a cohort, with labels or without, and writing what came of it."""
+"""Running a cohort, with labels or without, resumably."""
 
 import logging
-from collections import Counter
-from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
 from lungdet import distributed
 from lungdet.errors import LungdetError
-from lungdet.files import write_json
 from lungdet.inference.cohort import Cohort, ScanDataset, ScanLoader
-from lungdet.output.folder import RESULTS, archive
-from lungdet.output.health import HealthLog, health_record
+from lungdet.output.health import HealthLog
 from lungdet.output.journal import Journal
 from lungdet.output.pseudonyms import Pseudonyms
-from lungdet.output.report.pages import write_detection_report, write_evaluation_report
-from lungdet.output.results import write_evaluation, write_results
-from lungdet.output.viewers.exports import write_exports
-from lungdet.preprocess.cache import fingerprint
-from lungdet.records import Case, Result, Scan, Source
-from lungdet.scans.reading import read_scan
-from lungdet.scoring.evaluation import evaluate, summary
+from lungdet.preprocess.cache import code_digest, fingerprint
+from lungdet.records import Case, Result
+from lungdet.scoring.evaluation import Evaluation, evaluate
 from lungdet.settings import Settings
 from lungdet.tasks.inputs import cases_to_detect
-from lungdet.tasks.networks import provenance, trained_network
+from lungdet.tasks.networks import default_pipeline, provenance
+from lungdet.tasks.results import archive_earlier_results, conclude, write_outputs
+
+if TYPE_CHECKING:
+    from lungdet.config.bundle import BundleConfig
 
 log = logging.getLogger(__name__)
 
-RUN_FORMAT_VERSION = 1
+
+def run(settings: Settings, config: "BundleConfig | None") -> None:
+    """Without a config, the default parts are built directly."""
+    if config is None:
+        pipeline = default_pipeline(settings)
+        loader = ScanLoader(ScanDataset(cases_to_detect(settings), pipeline.preprocessing))
+        run_cohort(settings, Cohort(pipeline, loader, labelled=False), {})
+    else:
+        run_cohort(settings, config.build_evaluator(), config.describe_parts())
 
 
-def plain_cohort(settings: Settings) -> Cohort:
-    """What configs/inference.json wires together, for a command line that overrides none of its parts."""
-    network = trained_network(settings)
-    loader = ScanLoader(ScanDataset(cases_to_detect(settings), settings, network))
-    return Cohort(settings, network, loader, settings.infer_patch_size, labelled=False)
-
-
-def detect(cohort: Cohort) -> None:
-    settings, recipe = cohort.settings, cohort.network.recipe
+def run_cohort(settings: Settings, cohort: Cohort, parts: dict[str, Any]) -> None:
+    """`parts` describes the config that built `cohort`."""
+    pipeline, recipe = cohort.pipeline, cohort.pipeline.network.recipe
     sources = [case.source for case in cohort.cases]
     if not sources:
         raise LungdetError("No scans were given. Give a file or a folder with --input, or --data_list_file_path.")
-    names = None
-    if settings.pseudonyms:
-        names = distributed.all_gather(
-            [Pseudonyms(settings.pseudonyms, sources)] if distributed.is_main_process() else []
-        )[0]
-    if distributed.is_main_process():
-        archive(settings.outputs, [*RESULTS, settings.output_filename])
-    window = cohort.new_detector().window
-    about = provenance(cohort.network, cohort.precision, crop_to_lungs=settings.crop_to_lungs, window=window)
+    key_file = settings.pseudonyms
+    pseudonyms = distributed.from_main_process(lambda: Pseudonyms(key_file, sources)) if key_file else None
 
-    journal = Journal(settings.outputs / "journal")
-    entries = {case.source.scan_id: _entry_name(case, about) for case in distributed.shard(cohort.cases)}
+    def shown(result: Result) -> Result:
+        return pseudonyms.result(result) if pseudonyms else result
+
+    cases = [replace(case, source=pseudonyms.source(case.source)) if pseudonyms else case for case in cohort.cases]
+    archive_earlier_results(settings, [case.source.scan_id for case in cases], labelled=cohort.labelled)
+    log.info("Precision %s on %s.", pipeline.precision, next(pipeline.network.parameters()).device)
+    overridden = {"overridden": parts["overridden"]} if parts.get("overridden") else {}
+    about = provenance(
+        pipeline.network, pipeline.precision, crop_to_lungs=settings.crop_to_lungs, **pipeline.windowing, **overridden
+    )
+    settings = replace(settings, threshold=recipe.operating_threshold(settings.threshold), classes=recipe.classes)
+
+    journal, health = Journal(settings.outputs / "journal"), HealthLog(settings.outputs)
+    mine = distributed.shard(cohort.cases)
+    entries = {case.source.scan_id: _entry_name(case, about, parts.get("digests")) for case in mine}
     if settings.resume:
-        earlier = (journal.load(entries[source.scan_id], source) for source in distributed.shard(sources))
-        # What failed may have failed for want of memory, or of a disk that is now back.
+        earlier = (journal.load(entries[case.source.scan_id], case.source) for case in mine)
+        # A scan may have failed for lack of memory, or because a disk was offline.
         cohort.done = {r.source.scan_id: r for r in earlier if r is not None and r.status != "failed"}
         log.info("%d scans were finished before.", len(cohort.done))
-    health = HealthLog(settings.outputs)
+    hidden = None if distributed.is_main_process() else True
+    bar = tqdm(total=len(entries), initial=len(cohort.done), unit="scan", disable=hidden)
 
-    with tqdm(
-        total=len(entries),
-        initial=len(cohort.done),
-        unit="scan",
-        disable=None if distributed.is_main_process() else True,
-    ) as bar:
+    def record(output: dict[str, Any]) -> None:
+        result = shown(output["pred"])
+        journal.save(entries[output["pred"].source.scan_id], result)
+        scan_id, boxes = result.source.scan_id, len(result.findings)
+        log.info(
+            "%s: %s, %d boxes in %.1f s (%s).", scan_id, result.status, boxes, output["seconds"], output["searched"]
+        )
+        for event in result.events:
+            health.add(event, scan_id=scan_id)
+        bar.update()
 
-        def record(output: dict[str, Any]) -> None:
-            shown = names.result(output["pred"]) if names else output["pred"]
-            journal.save(entries[output["pred"].source.scan_id], shown)
-            count, scan_id = len(shown.findings), shown.source.scan_id
-            log.info(
-                "%s: %s, %d boxes in %.1f s (%s).", scan_id, shown.status, count, output["seconds"], output["searched"]
-            )
-            for event in shown.events:
-                health.add(event, scan_id=scan_id)
-            bar.update()
+    def score(results: list[Result]) -> Evaluation:
+        options: dict[str, Any] = {"seed": settings.seed, "threshold": settings.threshold}
+        return evaluate(list(map(shown, results)), cases, trained_on=recipe.patients or None, **options)
 
-        cohort.after_scan = record
+    cohort.after_scan, cohort.score = record, score
+    with bar, health.grouping_warnings():
         cohort.run()
 
-    threshold = recipe.threshold if settings.threshold is None else settings.threshold
-    settings = replace(settings, threshold=threshold, classes=recipe.classes)
-    about["settings"] |= {"threshold": threshold, "classes": list(recipe.classes)}
-    results = [names.result(result) for result in cohort.results] if names else cohort.results
+    about["settings"] |= {"threshold": settings.threshold, "classes": list(recipe.classes)}
+    results = list(map(shown, cohort.results))
     if distributed.is_main_process():
-        cases = [replace(case, source=result.source) for case, result in zip(cohort.cases, results, strict=True)]
-        write_outputs(settings, results, cases if cohort.labelled else None, about, recipe.patients or None, sources)
+        write_outputs(settings, results, cohort.evaluation, about, sources)
     conclude(results, settings)
 
 
-def _entry_name(case: Case, about: dict[str, Any]) -> str:
+def _entry_name(case: Case, about: dict[str, Any], parts: object) -> str:
+    """The name of a scan's journal entry. It changes with anything that shapes the result."""
     try:
-        return fingerprint(case.source, case.source.scan_id, case.nodules.boxes.tolist(), about)
+        return fingerprint(case.source, case.source.scan_id, case.nodules.boxes.tolist(), about, parts, code_digest())
     except LungdetError:  # reading it will fail too, and failures are never reused
         return "unreadable"
-
-
-def write_outputs(
-    settings: Settings,
-    results: Sequence[Result],
-    cases: Sequence[Case] | None,
-    about: dict[str, Any],
-    trained_on: Collection[str] | None,
-    sources: Sequence[Source] = (),
-) -> None:
-    """`sources` are the scans' true places, where the results go under pseudonyms."""
-    folder = settings.outputs
-    places = {result.source.scan_id: source for result, source in zip(results, sources, strict=False)}
-
-    def read(source: Source) -> Scan:
-        try:
-            return read_scan(places.get(source.scan_id, source))
-        except LungdetError:
-            raise LungdetError("The scan could not be read.") from None  # the cause would name its path
-
-    write_results(folder, results, settings.output_filename)
-    write_json(folder / "run.json", {"format_version": RUN_FORMAT_VERSION, **about})
-    HealthLog(folder).replace(
-        health_record(event, scan_id=result.source.scan_id) for result in results for event in result.events
-    )
-    if cases is None:
-        write_detection_report(folder, results, about, read, settings.threshold)
-    else:
-        evaluation = evaluate(results, cases, seed=settings.seed, threshold=settings.threshold, trained_on=trained_on)
-        write_evaluation(folder, evaluation, about)
-        write_evaluation_report(folder, evaluation, results, about, read)
-        log.info("%s", summary(evaluation))
-    write_exports(folder, results, settings.export, settings.classes or (), settings.threshold)
-
-
-def conclude(results: Sequence[Result], settings: Settings) -> None:
-    counts = Counter(result.status for result in results)
-    tally = ", ".join(f"{counts[status]} {status}" for status in ("ok", "recovered", "degenerate", "failed"))
-    log.info("Scans: %s. The report is %s.", tally, settings.outputs / "report.html")
-    if counts["degenerate"]:
-        log.warning("A degenerate scan has no usable result. It must not be read as free of nodules.")
-    if counts["failed"]:
-        first = next(result for result in results if result.status == "failed")
-        raise LungdetError(
-            f"{counts['failed']} of {len(results)} scans failed; see scans.csv. The first: {first.error}"
-        )
-    if settings.strict and counts["ok"] < len(results):
-        raise LungdetError(f"Not every scan is ok ({tally}), and strict is set. See scans.csv and health.jsonl.")

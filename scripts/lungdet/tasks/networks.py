@@ -1,4 +1,4 @@
-"""The network that the keys point to."""
+"""The weights and the network that the keys point to."""
 
 import logging
 from dataclasses import replace
@@ -6,13 +6,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from lungdet import __version__
+from lungdet.devices import choose_device, choose_precision
 from lungdet.errors import LungdetError
-from lungdet.model.network import RetinaNet
-from lungdet.model.recipe import RECIPES
-from lungdet.model.weights import download_zoo_weights, file_sha256, load_network
-from lungdet.settings import BUNDLE, CHECKPOINT_FILE, Settings
+from lungdet.inference.inferer import WindowInferer
+from lungdet.inference.pipeline import Pipeline
+from lungdet.inference.transforms import PrepareScand
+from lungdet.model.architectures import get_architecture
+from lungdet.model.custom import as_detection_network
+from lungdet.model.network import DetectionNetwork, RetinaNet
+from lungdet.model.recipe import Recipe
+from lungdet.model.weights import Weights, download_zoo_weights, file_sha256, load_weights, read_weights
+from lungdet.settings import BUNDLE, CHECKPOINT_FILE, WEIGHTS_FILE, Settings
 
 log = logging.getLogger(__name__)
 
@@ -20,66 +27,133 @@ log = logging.getLogger(__name__)
 SHIPPED_SHA256 = "3d7f84adcee3f3371e5e5d470ef396c05e641d5e27fd31b7ca52737f984ba6cc"
 
 
-def weights_file(settings: Settings) -> Path:
-    if settings.weights == "shipped":
-        return shipped_file()
-    if settings.weights:
-        return download_zoo_weights() if settings.weights == "zoo" else Path(settings.weights).expanduser()
-    own = settings.models / "model.pt"
-    # Whoever names a folder, or has begun to train in it, means their own weights.
-    if settings.ckpt_dir or own.exists() or (settings.models / CHECKPOINT_FILE).exists():
-        return own
-    return shipped_file()
-
-
-def shipped_file() -> Path:
-    """In a clone, training may have moved the shipped weights aside."""
-    folder = BUNDLE / "models"
-    for path in sorted(folder.glob("model*.pt")):
-        if file_sha256(path) == SHIPPED_SHA256:
-            return path
-    raise LungdetError(f"The shipped weights are not in {folder}. Restore model.pt there, or give --weights FILE.")
-
-
-def trained_network(settings: Settings) -> RetinaNet:
-    path = weights_file(settings)
-    network = load_network(path, anchor_offset=settings.anchor_offset)
-    recipe, sha256 = network.recipe, file_sha256(path)
-    if settings.architecture not in (None, recipe.architecture):
-        raise LungdetError(
-            f"{path} holds a {recipe.architecture} network, but architecture is {settings.architecture}. "
-            "Leave architecture out, or give other weights."
-        )
-    network.origin = {"weights": path.name, "weights_sha256": sha256, "shipped": sha256 == SHIPPED_SHA256}
-    anchors = "shifted by half a stride, as in MONAI 1.6" if recipe.anchor_offset else "unshifted"
-    log.info("Weights: %s (%s, anchors %s).", path, recipe.architecture, anchors)
-    if network.origin["shipped"]:
-        log.info("These are the shipped weights. They have seen LIDC-IDRI patients: read their model card.")
-    return network
-
-
-def starting_network(settings: Settings) -> RetinaNet:
-    """What training begins with: `weights` if given, else a seeded random network."""
-    torch.manual_seed(settings.seed)
-    if not settings.weights:
+def find_weights(settings: Settings, *, for_training: bool) -> Weights | None:
+    """Training starts from weights only if `weights` is given. Other tasks fall back on ckpt_dir or the shipped."""
+    if for_training and not settings.weights:
         if settings.freeze_backbone:
             raise LungdetError("freeze_backbone would keep a random backbone. Give --weights to start from.")
-        recipe = RECIPES[settings.architecture or "compact"]
-        classes = settings.classes or recipe.classes
-        return RetinaNet(replace(recipe, classes=classes, anchor_offset=bool(settings.anchor_offset)))
-    trained = trained_network(settings)
-    if settings.classes in (None, trained.recipe.classes):
-        return trained
-    network = RetinaNet(replace(trained.recipe, classes=settings.classes))
-    if len(settings.classes) != len(trained.recipe.classes):
-        log.info("The number of classes changes, so the last classification layer starts anew.")
-        trained.classification_head.cls_logits = network.classification_head.cls_logits
-    network.load_state_dict(trained.state_dict())
-    network.origin = trained.origin
-    return network
+        return None
+    return read_weights(_weights_file(settings))
 
 
-def provenance(network: RetinaNet, precision: str, **settings: Any) -> dict[str, Any]:
+def _weights_file(settings: Settings) -> Path:
+    if settings.weights == "shipped":
+        return _shipped_file()
+    if settings.weights:
+        return download_zoo_weights() if settings.weights == "zoo" else Path(settings.weights).expanduser()
+    own = settings.models / WEIGHTS_FILE
+    # A user who names a folder, or has begun to train in it, means their own weights.
+    if settings.ckpt_dir or own.exists() or (settings.models / CHECKPOINT_FILE).exists():
+        return own
+    return _shipped_file()
+
+
+def _shipped_file() -> Path:
+    """In a clone, training may have given the shipped weights a numbered name."""
+    folder = BUNDLE / "models"
+    for path in sorted(folder.glob("*.pt")):
+        if path.name.startswith(Path(WEIGHTS_FILE).stem) and file_sha256(path) == SHIPPED_SHA256:
+            return path
+    raise LungdetError(f"The shipped weights are not in {folder}. Restore them there, or give --weights FILE.")
+
+
+def make_recipe(settings: Settings, weights: Weights | None, for_training: bool = False) -> Recipe:
+    """The spacing, intensity window, anchors and classes: those of the weights, or else of the architecture.
+
+    Args:
+        settings: The keys. It reads `architecture`, `anchor_offset` and `classes`.
+        weights: What `locate_weights` found.
+        for_training: Whether `classes` may replace the weights' classes.
+    """
+    default = get_architecture(settings.architecture).recipe
+    recipe = (weights and weights.recipe) or default
+    if weights and settings.architecture not in (None, recipe.architecture):
+        raise LungdetError(
+            f"{weights.path} holds a {recipe.architecture} network, but architecture is {settings.architecture}. "
+            "Leave architecture out, or give other weights."
+        )
+    if settings.anchor_offset is not None:
+        recipe = replace(recipe, anchor_offset=settings.anchor_offset)
+    if settings.classes and (for_training or not weights or not weights.recipe):
+        recipe = replace(recipe, classes=settings.classes)
+    return recipe
+
+
+def default_feature_extractor(recipe: Recipe, seed: int = 0) -> nn.Module:
+    """The backbone and feature pyramid of the recipe's architecture.
+
+    Args:
+        recipe: What `make_recipe` returned.
+        seed: Seeds torch, for this module's weights and those of the heads that are built next.
+    """
+    torch.manual_seed(seed)
+    return get_architecture(recipe.architecture).feature_extractor()
+
+
+def initialize_network(
+    network_def: nn.Module, recipe: Recipe, weights: Weights | None, device: str | torch.device = "auto"
+) -> DetectionNetwork:
+    """The network that is trained and run. It shares its parameters with `network_def`.
+
+    Args:
+        network_def: Any module that returns the output of MONAI's RetinaNet or of ours, also compiled or scripted.
+        recipe: What `make_recipe` returned. A dry run fits its strides and anchors to a custom network.
+        weights: What `locate_weights` found. They are loaded whole, or refused.
+        device: See `choose_device`.
+    """
+    network = as_detection_network(network_def, recipe)
+    if weights is not None:
+        load_weights(network, weights)
+        sha256 = file_sha256(weights.path)
+        network.origin = {"weights": weights.path.name, "weights_sha256": sha256, "shipped": sha256 == SHIPPED_SHA256}
+        _log_weights(network, weights)
+    network.initialized = True
+    return network.to(choose_device(device))
+
+
+def _log_weights(network: DetectionNetwork, weights: Weights) -> None:
     recipe = network.recipe
-    settings = {"architecture": recipe.architecture, "anchor_offset": recipe.anchor_offset, **settings}
+    anchors = "shifted by half a stride, as in MONAI 1.6" if recipe.anchor_offset else "unshifted"
+    log.info("Weights: %s (%s, anchors %s).", weights.path, recipe.custom_network or recipe.architecture, anchors)
+    if network.origin["shipped"]:
+        log.info("These are the shipped weights. They have seen LIDC-IDRI patients: read their model card.")
+    if weights.recipe is None:
+        log.warning(
+            "%s stores no recipe, so it is run with the spacing and intensity window of %s, and default anchors. "
+            "Its results are wrong if it was trained with others.",
+            *(weights.path, recipe.architecture),
+        )
+
+
+def _built_in_network(settings: Settings, *, for_training: bool) -> DetectionNetwork:
+    """What the configs build, where none of the network's parts is overridden."""
+    weights = find_weights(settings, for_training=for_training)
+    recipe = make_recipe(settings, weights, for_training)
+    network_def = RetinaNet(recipe, default_feature_extractor(recipe, settings.seed) if for_training else None)
+    return initialize_network(network_def, recipe, weights, settings.device)
+
+
+def trained_network(settings: Settings) -> DetectionNetwork:
+    return _built_in_network(settings, for_training=False)
+
+
+def starting_network(settings: Settings) -> DetectionNetwork:
+    return _built_in_network(settings, for_training=True)
+
+
+def default_pipeline(settings: Settings) -> Pipeline:
+    """What configs/inference.json builds, without the wait for MONAI's import."""
+    network = trained_network(settings)
+    return Pipeline(
+        network=network,
+        precision=choose_precision(settings.network_precision, choose_device(settings.device)),
+        preprocessing=PrepareScand(network, crop_to_lungs=settings.crop_to_lungs, meta_tensor=False),
+        inferer=WindowInferer(settings.infer_patch_size, settings.windowing),
+    )
+
+
+def provenance(network: DetectionNetwork, precision: str, **settings: Any) -> dict[str, Any]:
+    recipe = network.recipe
+    custom = {"custom_network": recipe.custom_network} if recipe.custom_network else {}
+    settings = {"architecture": recipe.architecture, **custom, "anchor_offset": recipe.anchor_offset, **settings}
     return {"version": __version__, **network.origin, "precision": precision, "settings": settings}

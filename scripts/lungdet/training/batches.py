@@ -2,35 +2,43 @@
 
 import logging
 import math
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from monai.transforms import Compose, Randomizable
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from lungdet import distributed
-from lungdet.augment.insertion import Inserter
-from lungdet.augment.patches import cut_patch
-from lungdet.augment.stamps import Stamp, labelled_stamps, library_stamps
+from lungdet.augment.pasting import RandPasteNodulesd
+from lungdet.augment.patches import Patch, cut_patch
+from lungdet.augment.pose import RandPosed
+from lungdet.devices import choose_device
 from lungdet.errors import LungdetError, WriteError
-from lungdet.geometry import transform_points
-from lungdet.inference.cohort import as_it_is
+from lungdet.geometry import to_indices, voxel_spacing
+from lungdet.inference.cohort import as_cases, identity_collate
+from lungdet.inference.pipeline import steps_of
+from lungdet.labels.common import LabelOptions
 from lungdet.model.loss import Targets
-from lungdet.model.network import RetinaNet
-from lungdet.preprocess.cache import Prepared
-from lungdet.preprocess.volume import scaled
+from lungdet.model.network import DetectionNetwork
+from lungdet.output.health import HealthLog
+from lungdet.preprocess.cache import Prepared, ScanCache
 from lungdet.records import Case, Event
-from lungdet.settings import Settings
-from lungdet.training.intake import TrainingCases, as_cases, scan_cache, usable
-from lungdet.training.plan import Plan
+from lungdet.training.intake import TrainingCases, usable_cases
 
 log = logging.getLogger(__name__)
 
 _OPEN_SCANS = 128  # each holds a file descriptor
+_MAX_FAILED_DRAWS = 50  # in one batch
+_NODULE_SHARE = 0.5  # of all patches
 _MINED_SHARE, _LUNG_SHARE = 0.45, 0.88  # of the patches that are not on a nodule, and of those that then remain
+_GPU_WORKERS = 4
 
 
 @dataclass(frozen=True)
@@ -42,55 +50,111 @@ class Batch:
 
 
 class PatchDataset(Dataset):
-    """Item `n` is the batch of step `n`."""
+    """Cuts patches around nodules, mined negatives and lung, and augments them. Item `n` is the batch of step `n`.
 
-    def __init__(self, data: Sequence[Case | Mapping], settings: Settings, plan: Plan, network: RetinaNet) -> None:
-        self.settings, self.plan, self.recipe, self.rank = settings, plan, network.recipe, distributed.rank()
-        self.cases = as_cases(data, settings)
+    Args:
+        data: Cases, or the entries of a data list.
+        network: Its recipe gives the classes and the intensity window.
+        cache: Where the resampled scans are kept.
+        patch_size: In voxels.
+        output_dir: The folder of health.jsonl, which gets the scans that are left out.
+        transforms: Dictionary transforms on `image` (1, X, Y, Z, scaled to 0..1), `box` (corners in voxels) and
+            `label`. They are seeded by the step.
+        batch_size: Patches in a step.
+        steps_per_epoch: By default one for each scan, and at least `min_steps_per_epoch`.
+        min_steps_per_epoch: See `steps_per_epoch`.
+        seed: Fixes every batch.
+        dataset_dir: The folder that the entries' paths are relative to.
+        label_options: How to read the label files that entries name.
+    """
+
+    def __init__(
+        self,
+        data: Sequence[Case | Mapping],
+        network: DetectionNetwork,
+        cache: ScanCache,
+        patch_size: Sequence[int],
+        output_dir: str | Path,
+        *,
+        transforms: Sequence[Callable[[Any], Any]] = (),
+        batch_size: int = 4,
+        steps_per_epoch: int | None = None,
+        min_steps_per_epoch: int = 1,
+        seed: int = 0,
+        dataset_dir: str | Path | None = None,
+        label_options: LabelOptions | None = None,
+    ) -> None:
+        self.recipe, self.cache, self.patch_size = network.recipe, cache, network.recipe.padded(patch_size)
+        self.batch_size, self.seed, self.rank = batch_size, seed, distributed.rank()
+        self.pose, self.transforms = _split_off_pose(transforms)
+        self.cases = as_cases(data, dataset_dir, label_options)
         if not isinstance(data, TrainingCases):
-            self.cases = usable(self.cases, settings, self.recipe)
-        self.cache = scan_cache(settings, self.recipe)
+            self.cases = usable_cases(self.cases, cache, self.recipe.classes, HealthLog(Path(output_dir)))
+        one_for_each_scan = math.ceil(len(self.cases) / distributed.world_size())
+        self.steps_per_epoch = steps_per_epoch or max(one_for_each_scan, min_steps_per_epoch)
         self.mined: dict[int, np.ndarray] = {}  # by case: (N, 3) voxels where the network was wrong
         self.nodules = [(n, centre) for n, case in enumerate(self.cases) for centre in case.nodules.centres]
 
-        stamps = self._stamps(data.held_out if isinstance(data, TrainingCases) else set()) if plan.insertion else []
-        # A drawn nodule belongs to no class in particular.
-        synthetic = plan.insertion and len(self.recipe.classes) == 1
-        self.inserter = Inserter(stamps, synthetic=synthetic) if stamps or synthetic else None
-        if not self.nodules and self.inserter is None:
+        pasters = [step for entry in self.transforms for step in steps_of(entry) if isinstance(step, RandPasteNodulesd)]
+        for paster in pasters:
+            scans = ((case, self.prepared(n)) for n, case in enumerate(self.cases) if len(case.nodules))
+            paster.collect(scans, len(self.recipe.classes), getattr(data, "held_out", set()))
+        pastes = any(paster.inserter for paster in pasters)
+        if self.cases and not self.nodules and not pastes:
             log.warning("No training scan has a nodule and none is pasted, so the network will learn to find nothing.")
         # Where nodules are pasted, a few real ones need not fill half of all patches.
-        self.nodule_share = min(0.5, 0.05 + len(self.nodules) / 100) if self.inserter else 0.5
-        self.patients = {case.source.group for case in self.cases} | {s.patient for s in stamps if s.patient}
+        self.nodule_share = min(_NODULE_SHARE, 0.05 + len(self.nodules) / 100) if pastes else _NODULE_SHARE
+        sources = [*(case.source.identities for case in self.cases), *(paster.patients for paster in pasters)]
+        self.patients: set[str] = set().union(*sources)
 
     def __len__(self) -> int:
-        one_a_scan = math.ceil(len(self.cases) / distributed.world_size())
-        return self.settings.steps_per_epoch or max(one_a_scan, self.plan.least_steps_per_epoch)
+        return self.steps_per_epoch
 
     def __getitem__(self, step: int) -> Batch:
-        rng = np.random.default_rng([self.settings.seed, self.rank, step])
-        patches: list = []
+        rng = np.random.default_rng([self.seed, self.rank, step])
+        self._seed_stock_transforms(step)
+        patches: list[Patch] = []
         scan_ids: list[str] = []
         events: list[Event] = []
-        while len(patches) < self.settings.batch_size:
+        while len(patches) < self.batch_size:
             index, nodule = self._draw_scan(rng)
             case = self.cases[index]
             try:
                 prepared = self.prepared(index)
             except LungdetError as error:
-                if isinstance(error, WriteError) or len(events) > 50:
+                if isinstance(error, WriteError) or len(events) > _MAX_FAILED_DRAWS:
                     raise
                 events.append(Event("unreadable_scan", str(error), "failed", {"scan_id": case.source.scan_id}))
                 continue
-            focus = self._draw_focus(index, prepared, nodule, rng)
-            patches.append(cut_patch(case, prepared, focus, self.plan.patch_size, rng, self.inserter))
+            patches.append(self._patch(case, prepared, self._draw_focus(index, prepared, nodule, rng), rng))
             scan_ids.append(case.source.scan_id)
-        images = scaled(torch.stack([patch.hu for patch in patches])[:, None], self.recipe.window_hu)
+        images = torch.stack([patch.image.masked_fill(~patch.valid, 0) for patch in patches])[:, None]
         return Batch(images, [Targets(p.boxes, p.labels, p.ignored, p.valid) for p in patches], scan_ids, events)
 
     @lru_cache(_OPEN_SCANS)  # noqa: B019
     def prepared(self, index: int) -> Prepared:
         return self.cache.load(self.cases[index].source)
+
+    def _patch(self, case: Case, prepared: Prepared, focus: np.ndarray, rng: np.random.Generator) -> Patch:
+        pose = self.pose.matrix(rng, voxel_spacing(prepared.scan.affine)) if self.pose else np.eye(3)
+        data = cut_patch(case, prepared, focus, pose, self.patch_size, self.recipe.window_hu, rng).to_dict()
+        for transform in self.transforms:
+            data = transform(data)
+            if not isinstance(data, Mapping):
+                break
+        return Patch.from_dict(data)
+
+    def _seed_stock_transforms(self, step: int) -> None:
+        """From a stream of their own, so that adding one does not change what ours draw."""
+        if all(type(transform).__module__.startswith("lungdet.") for transform in self.transforms):
+            return
+        seeds = np.random.SeedSequence([self.seed, self.rank, step, 1]).generate_state(len(self.transforms) + 1)
+        random.seed(int(seeds[-1]))
+        np.random.seed(seeds[-1])
+        torch.default_generator.manual_seed(int(seeds[-1]))
+        for transform, seed in zip(self.transforms, seeds, strict=False):
+            if isinstance(transform, Randomizable):
+                transform.set_random_state(int(seed))
 
     def _draw_scan(self, rng: np.random.Generator) -> tuple[int, np.ndarray | None]:
         if self.nodules and rng.random() < self.nodule_share:
@@ -101,25 +165,19 @@ class PatchDataset(Dataset):
         self, index: int, prepared: Prepared, nodule: np.ndarray | None, rng: np.random.Generator
     ) -> np.ndarray:
         if nodule is not None:
-            return transform_points(nodule, np.linalg.inv(prepared.scan.affine))
+            return to_indices(nodule, prepared.scan.affine)
         for places, share in ((self.mined.get(index, ()), _MINED_SHARE), (prepared.lung_voxels, _LUNG_SHARE)):
             if len(places) and rng.random() < share:
                 return places[rng.integers(len(places))]
         return rng.uniform(0, prepared.scan.hu.shape)
 
-    def _stamps(self, held_out: set[str]) -> list[Stamp]:
-        stamps = []
-        for index, case in enumerate(self.cases):
-            if len(case.nodules):
-                stamps += labelled_stamps(case, self.prepared(index).scan, self.prepared(index).resolution_mm)
-        if self.settings.library:
-            if len(self.recipe.classes) > 1:
-                raise LungdetError("A library's nodules have no class. Leave out --library, or train one class.")
-            library = library_stamps(self.settings.library)
-            allowed = [stamp for stamp in library if stamp.patient not in held_out]
-            log.info("Library: %d nodules, less %d of held-out patients.", len(library), len(library) - len(allowed))
-            stamps += allowed
-        return stamps
+
+def _split_off_pose(transforms: Any) -> tuple[RandPosed | None, list[Any]]:
+    entries = transforms.transforms if type(transforms) is Compose else transforms
+    if not isinstance(entries, list | tuple) or not all(map(callable, entries)):
+        raise LungdetError("train#random_transforms must be a list of dictionary transforms.")
+    has_pose = bool(entries) and isinstance(entries[0], RandPosed)
+    return (entries[0], list(entries[1:])) if has_pose else (None, list(entries))
 
 
 class _Steps(Sampler[int]):
@@ -127,32 +185,48 @@ class _Steps(Sampler[int]):
 
     def __init__(self, epoch_length: int) -> None:
         self.epoch_length = epoch_length
-        self.done: Callable[[], int] = lambda: 0
+        self.steps_done: Callable[[], int] = lambda: 0
 
     def __len__(self) -> int:
         return self.epoch_length
 
     def __iter__(self) -> Iterator[int]:
-        start = self.done()
+        start = self.steps_done()
         return iter(range(start, (start // self.epoch_length + 1) * self.epoch_length))
 
 
 class PatchLoader(DataLoader):
-    """Workers start anew in each epoch, which is how they learn of newly mined negatives."""
+    """Loads a `PatchDataset` in order. Workers restart in each epoch, which gives them the newly mined negatives.
+
+    Args:
+        dataset: A `PatchDataset`.
+        num_workers: Processes that make batches; by default 4 for a GPU, and none on a CPU.
+        prefetch_factor: Batches that each worker makes ahead.
+        device: The trainer's, for the default of `num_workers`.
+    """
 
     dataset: PatchDataset
     sampler: _Steps
 
     def __init__(
-        self, dataset: PatchDataset, num_workers: int | None = None, prefetch_factor: int | None = None
+        self,
+        dataset: PatchDataset,
+        num_workers: int | None = None,
+        prefetch_factor: int | None = None,
+        device: str | torch.device = "auto",
     ) -> None:
+        if not isinstance(dataset, PatchDataset):
+            raise LungdetError(
+                f"train#dataset is a {type(dataset).__name__}, with which a run could not resume. Keep "
+                "lungdet.PatchDataset, and override its data or train#random_transforms."
+            )
         if num_workers is None:  # on a CPU the network has better use for the cores
-            num_workers = 4 if dataset.settings.device != "cpu" and torch.cuda.is_available() else 0
+            num_workers = _GPU_WORKERS if choose_device(device).type == "cuda" else 0
         super().__init__(
             dataset,
             batch_size=None,
             sampler=_Steps(len(dataset)),
-            collate_fn=as_it_is,
+            collate_fn=identity_collate,
             num_workers=num_workers,
             prefetch_factor=prefetch_factor,
         )

@@ -1,10 +1,10 @@
-"""The Ignite trainer: one optimisation step, and the state that steps change."""
+"""The Ignite trainer."""
 
-import copy
-import logging
+import math
 import time
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,204 +15,247 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lungdet import distributed
-from lungdet.devices import DTYPES, choose_device, choose_precision
+from lungdet.devices import autocast, choose_device, choose_precision
 from lungdet.errors import LungdetError
+from lungdet.inference.evaluator import engine_log, flat_handlers
 from lungdet.model.heads import Predictions
-from lungdet.model.loss import DetectionLoss
-from lungdet.model.network import RetinaNet
+from lungdet.model.network import DetectionNetwork, backbone
 from lungdet.output.health import HealthLog
-from lungdet.settings import Settings
-from lungdet.training.batches import Batch, PatchLoader
-from lungdet.training.plan import Plan
+from lungdet.training.batches import Batch, PatchDataset, PatchLoader
+from lungdet.training.events import TrainingEvents
+from lungdet.training.handlers.scheduling import scheduling_handlers
+from lungdet.training.optimization import Optimization
 
 NO_SCANS = (
     "There is no labelled scan to train on. Give --data_list_file_path with a 'training' section, "
     "or --dataset_dir with --annotations."
 )
+_RANK_SEED_STEP = 1_000_003
 
 
-@dataclass
-class Schedule:
-    """Only steps that were taken move it."""
+class StepOutput(list[dict[str, float]]):
+    """A finished step's output. Stock loggers read its numbers from `output[0]`; `output["loss"]` works too."""
 
-    steps: int = 0
-    progress: float = 0.0  # 0 to 1, by steps or by time, whichever is further
-    factor: float = 1.0  # lowered by each rollback
+    def __init__(self, numbers: dict[str, float], everything: dict[str, Any]) -> None:
+        super().__init__([numbers])
+        self._everything = everything
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._everything[key] if isinstance(key, str) else super().__getitem__(key)
 
 
 class DetectionTrainer(SupervisedTrainer):
-    """After BACKWARD_COMPLETED it takes the step, unless a handler has put a cause in `state.output["skipped"]`."""
+    """Takes the optimizer's step after BACKWARD_COMPLETED, unless a handler has set `state.skipped`.
 
-    network: RetinaNet
+    From ITERATION_COMPLETED on, `state.output[0]` holds `loss`, its terms, `gradient_norm` and `learning_rate` as
+    numbers, averaged over the ranks.
+
+    Args:
+        network: The network with its starting weights.
+        train_data_loader: A `PatchLoader`.
+        loss_function: From (`Predictions`, a list of `Targets`) to a tensor, or to a dict of terms that are summed.
+        optimizer: Any from torch.optim.
+        max_epochs: How long to train.
+        output_dir: The folder of health.jsonl.
+        lr_scheduler: A `WarmupScheduler`, any from torch.optim.lr_scheduler, or None.
+        scheduler_interval: When a torch scheduler steps: "epoch" or "step". With "auto", OneCycleLR and CyclicLR
+            step after each step, and all others after each epoch.
+        max_minutes: A time budget, which ends the run early.
+        device: See `choose_device`.
+        precision: "fp32", "bf16", "fp16" or "auto".
+        max_gradient_norm: Gradients are clipped to this norm.
+        ema_decay: The decay of the weights' moving average, which is what is validated and saved; 0 for none.
+        freeze_backbone: Train only the pyramid and the heads.
+        freeze_norm_at: From this share of the run on, layers with running statistics keep them, so that the network
+            ends up trained as it will be run.
+        seed: With the step's number, it seeds torch before each step.
+        inferer: Calls the network on a batch.
+        train_handlers: Ours, and stock MONAI and Ignite handlers.
+    """
+
+    network: DetectionNetwork
     data_loader: PatchLoader
-    scaler: Any
 
     def __init__(
         self,
-        settings: Settings,
-        plan: Plan,
-        network: RetinaNet,
+        network: DetectionNetwork,
         train_data_loader: PatchLoader,
+        loss_function: Callable[..., Any],
+        optimizer: torch.optim.Optimizer,
         max_epochs: int,
+        output_dir: str | Path,
+        *,
+        lr_scheduler: Any = None,
+        scheduler_interval: str = "auto",
+        max_minutes: float | None = None,
+        device: str | torch.device = "auto",
+        precision: str = "auto",
+        max_gradient_norm: float = 10.0,
+        ema_decay: float = 0.0,
+        freeze_backbone: bool = False,
+        freeze_norm_at: float = math.inf,
+        seed: int = 0,
         inferer: Inferer | None = None,
         train_handlers: Sequence[Any] = (),
     ) -> None:
-        device = choose_device(settings.device)
+        _check_parts(train_data_loader, loss_function)
+        device = choose_device(device)
         network.to(device)
-        network.feature_extractor.body.requires_grad_(not settings.freeze_backbone)
+        if freeze_backbone:
+            backbone(network, "freeze_backbone").requires_grad_(False)
+        self.optimization = Optimization(
+            network, optimizer, lr_scheduler, choose_precision(precision, device), ema_decay, max_gradient_norm
+        )
         super().__init__(
             device=device,
             max_epochs=max_epochs,
             train_data_loader=train_data_loader,
             network=network,
-            optimizer=_optimizer(network, settings, plan),
-            loss_function=DetectionLoss(matcher=settings.matcher, box_loss=settings.box_loss, zoo_sampling=plan.zoo),
+            optimizer=optimizer,
+            loss_function=loss_function,
             inferer=inferer,
+            event_names=[TrainingEvents],
             decollate=False,
         )
-        self.logger.setLevel(logging.CRITICAL)  # Ignite would log each error once more
-        self.settings, self.plan = settings, plan
-        self.health = HealthLog(settings.outputs)
-        self.schedule, self.seconds = Schedule(), 0.0
-        self.board: Any = None  # TensorBoard's writer, if a handler has opened one
-        self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
-        self.first_precision = choose_precision(settings, device)
-        self.set_precision(self.first_precision)
+        self.logger, self.health = engine_log, HealthLog(Path(output_dir))
+        self.planned_epochs, self.max_minutes, self.seed = max_epochs, max_minutes, seed
+        self.freeze_norm_at = 0.0 if freeze_backbone else freeze_norm_at
+        self.state.seconds, self.state.skipped, self.state.validation_cpm = 0.0, None, None
+        self._reset_recipe()
+        self._parallel: nn.Module = network
+        if distributed.world_size() > 1:
+            unused = bool(network.recipe.custom_network)
+            self._parallel = DistributedDataParallel(network, broadcast_buffers=False, find_unused_parameters=unused)
+        train_data_loader.sampler.steps_done = lambda: self.state.iteration
 
-        dataset = train_data_loader.dataset
-        network.recipe = replace(
-            network.recipe, threshold=None, patients=tuple(sorted({*network.recipe.patients, *dataset.patients}))
-        )
-        self.grids = network.recipe.grids(plan.patch_size)
-        self.norms = [module for module in network.modules() if isinstance(module, nn.BatchNorm3d)]
-        self.parallel = (
-            DistributedDataParallel(network, broadcast_buffers=False) if distributed.world_size() > 1 else network
-        )
-        self.average = copy.deepcopy(network).requires_grad_(False) if plan.average_decay else network
-        train_data_loader.sampler.done = lambda: self.state.iteration
-
-        self.add_event_handler(Events.ITERATION_COMPLETED, self._watch_the_clock)
-        self.handlers = [handler for handler in train_handlers if handler is not None]
+        self.add_event_handler(Events.GET_BATCH_STARTED, self._before_step)
+        self.add_event_handler(Events.ITERATION_COMPLETED, self._update_clock)
+        self.add_event_handler(Events.EPOCH_COMPLETED, self._check_epoch)
+        handlers = flat_handlers(train_handlers, "train#handlers")
+        handlers += scheduling_handlers(lr_scheduler, scheduler_interval, handlers)
+        self.handlers = sorted(handlers, key=lambda handler: getattr(handler, "attach_last", False))
         for handler in self.handlers:
             handler.attach(self)
 
-    def run(self) -> None:  # type: ignore[override]
-        if not self.data_loader.dataset.cases:
-            raise LungdetError(NO_SCANS)
-        self.clock = time.monotonic()
-        if self.state.epoch < self.state.max_epochs:
-            Workflow.run(self)  # not Trainer.run, which would replace the scaler
+    @property
+    def dataset(self) -> PatchDataset:
+        return self.data_loader.dataset
+
+    @property  # type: ignore[override]
+    def scaler(self) -> torch.amp.GradScaler:
+        return self.optimization.scaler
+
+    @scaler.setter
+    def scaler(self, scaler: torch.amp.GradScaler | None) -> None:
+        self.optimization.scaler = scaler or self.optimization.scaler  # MONAI's constructor sets None
 
     @property
     def in_last_epoch(self) -> bool:
         return self.state.epoch >= self.state.max_epochs
 
-    def set_precision(self, precision: str) -> None:
-        self.precision, self.amp = precision, precision != "fp32"
-        self.scaler = torch.amp.GradScaler(self.state.device.type, enabled=precision == "fp16")
+    @property
+    def out_of_time(self) -> bool:
+        return self.max_minutes is not None and self.state.seconds >= 60 * self.max_minutes
 
-    def predict(self, batch: Batch, network: nn.Module) -> Predictions:
-        with torch.autocast(self.state.device.type, DTYPES[self.precision], enabled=self.amp):
-            output = self.inferer(batch.images.to(self.state.device), network)
-        return Predictions.of(output, self.grids)
+    def run(self) -> None:  # type: ignore[override]
+        if not self.dataset.cases:
+            raise LungdetError(NO_SCANS)
+        self._clock, self._first_step = time.monotonic(), True
+        if self.state.epoch < self.state.max_epochs:
+            Workflow.run(self)  # not Trainer.run, which would replace the scaler
 
-    def losses(self, batch: Batch, predictions: Predictions) -> dict[str, Tensor]:
-        targets = [target.to(self.state.device) for target in batch.targets]
-        parts = self.loss_function(predictions, targets, self.settings.seed + self.state.iteration)
-        return {"loss": sum(parts.values()), **parts}
+    def recompute_loss(self) -> Tensor:
+        """The current batch's loss again, for the diagnosis of a skipped step."""
+        self._seed_step()
+        return self._losses(self.state.batch, self._predict(self.state.batch, self.network))["loss"]
 
-    def _iteration(self, engine: Engine, batch: Batch) -> dict[str, Any]:  # type: ignore[override]
+    def _iteration(self, engine: Engine, batch: Batch) -> StepOutput:  # type: ignore[override]
+        state, optimization = self.state, self.optimization
+        self._seed_step()
         self._enter_training_mode()
+        self.network.zero_grad()
         self.optimizer.zero_grad()
-        output = self.state.output = {"pred": self.predict(batch, self.parallel), "skipped": None}
+        output = state.output = {"image": batch.images, "pred": self._predict(batch, self._parallel)}
         self.fire_event(IterationEvents.FORWARD_COMPLETED)
-        output |= self.losses(batch, output["pred"])
+        losses = self._losses(batch, output["pred"])
+        output |= losses
         self.fire_event(IterationEvents.LOSS_COMPLETED)
         # Even a NaN loss goes backward: the other ranks are waiting for this one's gradients.
-        self.scaler.scale(output["loss"]).backward()
-        self.scaler.unscale_(self.optimizer)
-        gradients = [parameter.grad for parameter in self.network.parameters() if parameter.grad is not None]
-        output["gradient_norm"] = nn.utils.get_total_norm(gradients)
+        output["gradient_norm"] = optimization.backward(output["loss"])
         self.fire_event(IterationEvents.BACKWARD_COMPLETED)
-        if output["skipped"] is None:
-            self._step(output["gradient_norm"])
+        output["skipped"] = state.skipped = state.skipped or output.get("skipped")
+        if state.skipped is None:
+            by_steps = (optimization.steps + 1) / (state.max_epochs * state.epoch_length)
+            by_time = state.seconds / 60 / self.max_minutes if self.max_minutes else 0
+            optimization.step(output["gradient_norm"], max(by_steps, by_time))
+        else:
+            self.scaler.update()
         self.fire_event(IterationEvents.MODEL_COMPLETED)
-        return output
+
+        names = [*losses, "gradient_norm"]
+        means = distributed.all_mean(torch.stack([output[name].detach().float() for name in names])).tolist()
+        numbers = dict(zip(names, means, strict=True)) | {"learning_rate": optimization.learning_rate}
+        return StepOutput(
+            numbers | ({"loss_scale": self.scaler.get_scale()} if self.scaler.is_enabled() else {}), output
+        )
+
+    def _predict(self, batch: Batch, network: nn.Module) -> Predictions:
+        with autocast(self.state.device, self.optimization.precision):
+            output = self.inferer(batch.images.to(self.state.device), network)
+        return Predictions.of(output, self.network.recipe.grids(batch.images.shape[2:]))
+
+    def _losses(self, batch: Batch, predictions: Predictions) -> dict[str, Tensor]:
+        terms = self.loss_function(predictions, [target.to(self.state.device) for target in batch.targets])
+        if not isinstance(terms, Mapping):
+            return {"loss": terms.mean()}
+        terms = {name: term.mean() for name, term in terms.items()}
+        return {"loss": sum(terms.values()), **terms}
+
+    def _seed_step(self) -> None:
+        torch.manual_seed(self.seed + self.state.iteration + _RANK_SEED_STEP * distributed.rank())
 
     def _enter_training_mode(self) -> None:
         self.network.train()
-        if self.settings.freeze_backbone or self.schedule.progress >= self.plan.freeze_norm_at:
-            for norm in self.norms:
-                norm.eval()
+        if self.optimization.progress >= self.freeze_norm_at:
+            for module in self.network.modules():
+                if getattr(module, "running_mean", None) is not None:
+                    module.eval()
 
-    @torch.no_grad()
-    def _step(self, gradient_norm: Tensor) -> None:
-        # No earlier: clipping by a NaN norm would hide which layer the NaN came from.
-        nn.utils.clip_grads_with_norm_(self.network.parameters(), self.settings.max_gradient_norm, gradient_norm)
-        schedule, budget = self.schedule, self.settings.max_minutes
-        schedule.steps += 1
-        by_steps = schedule.steps / (self.state.max_epochs * self.state.epoch_length)
-        schedule.progress = max(by_steps, self.seconds / 60 / budget if budget else 0)
-        for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
-            group["lr"] = peak * self.rate()
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
+    def _before_step(self) -> None:
+        self.state.skipped = self.state.validation_cpm = None
+        if self._first_step:  # a handler or a host may have loaded weights since the trainer was built
+            self._first_step = False
+            self._reset_recipe()
+            if self.optimization.steps == 0:
+                self.optimization.restart_ema()
 
-        if distributed.world_size() > 1:
-            shared = self.statistics()
-            torch._foreach_copy_(shared, distributed.all_mean(torch.cat(shared)).split([len(part) for part in shared]))
-        if self.average is not self.network:
-            # A young average forgets quickly, or a short run would be dominated by its random start.
-            decay = min(self.plan.average_decay, schedule.steps / (schedule.steps + 10))
-            torch._foreach_lerp_(_floats(self.average), _floats(self.network), 1 - decay)
+    def _reset_recipe(self) -> None:
+        """What earlier training found out about the weights will no longer hold."""
+        recipe = self.network.recipe
+        patients = tuple(sorted({*recipe.patients, *self.dataset.patients}))
+        recipe = replace(recipe, threshold=None, nothing_learnt=False, patients=patients)
+        self.network.recipe = self.optimization.ema.recipe = recipe
 
-    def rate(self) -> float:
-        """The share of the peak learning rate that the schedule has reached."""
-        return self.schedule.factor * self.plan.rate(self.schedule.progress)
-
-    def statistics(self) -> list[Tensor]:
-        """What BatchNorm has learnt."""
-        return [buffer for buffer in self.network.buffers() if buffer.is_floating_point()]
-
-    def _watch_the_clock(self) -> None:
-        elapsed, self.clock = time.monotonic() - self.clock, time.monotonic()
-        self.seconds += distributed.all_mean(torch.tensor(elapsed, device=self.state.device)).item()
+    def _update_clock(self) -> None:
+        elapsed, self._clock = time.monotonic() - self._clock, time.monotonic()
+        self.state.seconds += distributed.mean_of_number(elapsed, self.state.device)
         if self.out_of_time:
             self.state.max_epochs = self.state.epoch
             self.terminate_epoch()
 
-    @property
-    def out_of_time(self) -> bool:
-        return self.settings.max_minutes is not None and self.seconds >= 60 * self.settings.max_minutes
-
-    def learnt(self) -> dict[str, Any]:
-        """A copy of all that a step changes."""
-        parts: dict[str, Any] = {"network": self.network, "average": self.average, "optimizer": self.optimizer}
-        return copy.deepcopy({name: part.state_dict() for name, part in parts.items()}) | asdict(self.schedule)
-
-    def restore(self, learnt: dict[str, Any]) -> None:
-        try:
-            self.average.load_state_dict(learnt["average"])
-            self.network.load_state_dict(learnt["network"])
-            self.optimizer.load_state_dict(copy.deepcopy(learnt["optimizer"]))
-        except (RuntimeError, ValueError) as error:
-            raise LungdetError("The checkpoint is of another network. Resume with the keys that began it.") from error
-        self.schedule = Schedule(learnt["steps"], learnt["progress"], learnt["factor"])
+    def _check_epoch(self) -> None:
+        self.fire_event(TrainingEvents.EPOCH_TRAINED)
+        self.fire_event(TrainingEvents.EPOCH_CHECKED)
 
 
-def _floats(network: nn.Module) -> list[Tensor]:
-    return [value for value in (*network.parameters(), *network.buffers()) if value.is_floating_point()]
-
-
-def _optimizer(network: RetinaNet, settings: Settings, plan: Plan) -> torch.optim.Optimizer:
-    backbone = set(network.feature_extractor.body.parameters())
-    groups = [
-        {
-            "params": [p for p in network.parameters() if (p in backbone) == in_backbone and (p.ndim > 1) == decays],
-            "lr": (in_backbone and settings.backbone_learning_rate) or plan.learning_rate,
-            "weight_decay": plan.weight_decay if decays else 0.0,  # none on norms and biases
-        }
-        for in_backbone in (False, True)
-        for decays in (True, False)
-    ]
-    return torch.optim.SGD(groups, momentum=0.9, nesterov=True) if plan.zoo else torch.optim.AdamW(groups)
+def _check_parts(loader: Any, loss: Any) -> None:
+    if not isinstance(loader, PatchLoader):
+        raise LungdetError(
+            f"train#dataloader is a {type(loader).__name__}, with which a run could not resume. Keep "
+            "lungdet.PatchLoader, and override its num_workers or train#random_transforms."
+        )
+    if not callable(loss) or type(loss).__module__.startswith(("torch.nn.", "monai.losses.")):
+        raise LungdetError(
+            f"loss is a {type(loss).__name__}, but a detector's loss must also match anchors and compare boxes. "
+            "Put a loss on logits in loss#classification_loss, or give a function of (predictions, targets)."
+        )

@@ -1,142 +1,213 @@
-"""checkpoint.pt: everything that a run needs to go on as if it had never stopped."""
+"""checkpoint.pt: everything that a run needs to continue as if it had never stopped."""
 
 import logging
 import signal
 import threading
 import time
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 from ignite.engine import Events
 
 from lungdet import distributed
-from lungdet.errors import LungdetError
-from lungdet.files import keep_aside
-from lungdet.model.network import RECIPE_KEY, nonfinite_entries
-from lungdet.model.weights import load_tensors, save_tensors, stored_recipe, with_recipe
+from lungdet.errors import LungdetError, StoppedBySignalError
+from lungdet.files import keep_copy
+from lungdet.model.network import nonfinite_entries
+from lungdet.model.weights import save_tensors, stored_recipe, with_recipe
+from lungdet.records import Case
 from lungdet.settings import CHECKPOINT_FILE
+from lungdet.training import checkpoint_file
+from lungdet.training.events import log_event
+from lungdet.training.saved_state import get_state, set_state, stateful_parts
 from lungdet.training.trainer import DetectionTrainer
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-_stop_requested = threading.Event()
-
-
-@contextmanager
-def stopping_gently() -> Iterator[threading.Event]:
-    """Within this, SIGTERM and Ctrl-C end training after a checkpoint. A second signal ends it at once."""
-    signals = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-
-    def request(number: int, _frame: object) -> None:
-        _stop_requested.set()
-        signal.signal(number, signal.SIG_DFL)
-
-    before = {number: signal.signal(number, request) for number in signals}
-    try:
-        yield _stop_requested
-    finally:
-        _stop_requested.clear()
-        for number, handler in before.items():
-            signal.signal(number, handler)
+_SLAB_STEP = 8  # every eighth slab of a scan is enough to notice that it is another one
+# Parts that may change on resume, because they do not shape the weights.
+_REPLACEABLE = ("train#handlers", "train#dataloader", "validate#handlers", "validate#dataloader", "source files")
 
 
 class CheckpointHandler:
-    """Saves the trainer and every handler that has a `state_dict`. It comes last in the list, to see them all.
+    """Saves the trainer and the state of every handler after each epoch, and resumes from that.
 
     No random state is saved because none is kept: every draw is seeded by the step's number.
+
+    Args:
+        ckpt_dir: The folder of checkpoint.pt. A checkpoint of another run is copied first.
+        minutes: The longest time between two checkpoints.
+        resume: Continue from the checkpoint, if there is one.
+        keys: The run's config keys. A resume names each one that has changed.
+        parts: See `describe_parts`. A resume with another network, loss, optimizer or augmentation is refused.
     """
 
+    attach_last = True  # it must see what the other handlers did
+
+    def __init__(
+        self,
+        ckpt_dir: str | Path,
+        minutes: float = 5.0,
+        resume: bool = False,
+        keys: dict[str, Any] | None = None,
+        parts: dict[str, Any] | None = None,
+    ) -> None:
+        self.path, self.minutes, self.resume = Path(ckpt_dir) / CHECKPOINT_FILE, minutes, resume
+        self.keys, self.parts = keys or {}, parts or {"layout": "", "digests": {}, "overridden": []}
+        self.stop_requested = threading.Event()
+        self._owns_file = False
+        self._run: dict[str, Any] = {}
+
     def attach(self, trainer: DetectionTrainer) -> None:
-        self.trainer, self.path = trainer, trainer.settings.models / CHECKPOINT_FILE
-        self.saved_at, self.owned = time.monotonic(), False
+        self._saved_at = time.monotonic()
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
-        if trainer.settings.resume and self.path.exists():
-            self._resume(load_tensors(self.path))
-        elif trainer.settings.resume:
+        trainer.add_event_handler(Events.TERMINATE, self._save)
+        if self.resume and self.path.exists():
+            self._resume(trainer, checkpoint_file.read_checkpoint(self.path))
+        elif self.resume:
             log.warning("There is no %s to resume, so training starts from the beginning.", self.path)
 
-    def _stateful(self) -> dict[str, Any]:
-        return {type(handler).__name__: handler for handler in self.trainer.handlers if hasattr(handler, "state_dict")}
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Within this, SIGTERM and Ctrl-C end training after a checkpoint. A second signal ends it at once."""
+        signals = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
 
-    def _identity(self) -> dict[str, Any]:
-        trainer, cases = self.trainer, self.trainer.data_loader.dataset.cases
-        return {
-            "architecture": trainer.network.recipe.architecture,
-            "seed": trainer.settings.seed,
-            "steps in an epoch": trainer.state.epoch_length,
-            "starting weights": trainer.settings.weights is not None,
-            "training scans": [case.source.scan_id for case in cases],
-            # Rounded, as the last bits may differ on another machine.
-            "labels": [[case.nodules.boxes.round(2).tolist(), case.nodules.labels.tolist()] for case in cases],
-        }
+        def request_stop(number: int, _frame: object) -> None:
+            self.stop_requested.set()
+            signal.signal(number, signal.SIG_DFL)
 
-    def _after_step(self) -> None:
-        trainer, state = self.trainer, self.trainer.state
-        stop = distributed.all_mean(torch.tensor(float(_stop_requested.is_set()), device=state.device)).item() > 0
+        before = {number: signal.signal(number, request_stop) for number in signals}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def _after_step(self, trainer: DetectionTrainer) -> None:
+        state = trainer.state
+        stop = distributed.on_any_rank(self.stop_requested.is_set(), state.device)
         if state.iteration % state.epoch_length == 0 or trainer.out_of_time:
-            return  # the end of the epoch saves, once it has validated
-        if stop or time.monotonic() - self.saved_at >= 60 * trainer.settings.checkpoint_minutes:
-            self._save()
+            return  # the end of the epoch saves, after validation
+        if stop or time.monotonic() - self._saved_at >= 60 * self.minutes:
+            self._save(trainer)
         if stop:
-            self._stop()
+            _stop(trainer)
 
-    def _save(self) -> None:
-        trainer = self.trainer
-        self.saved_at = time.monotonic()
-        if distributed.is_main_process() and not nonfinite_entries(trainer.network.state_dict()):
-            if not self.owned:
-                keep_aside(self.path)
-            content = {
-                "format_version": FORMAT_VERSION,
-                "model": with_recipe(trainer.average.state_dict(), trainer.network.recipe),  # for --weights
-                "identity": self._identity(),
-                "learnt": trainer.learnt(),
-                "iteration": trainer.state.iteration,
-                "seconds": trainer.seconds,
-                "precision": (trainer.first_precision, trainer.precision),
-                "scaler": trainer.scaler.state_dict(),
-                "handlers": {name: handler.state_dict() for name, handler in self._stateful().items()},
-            }
-            save_tensors(self.path, content)
-            self.owned = True
+    def _after_epoch(self, trainer: DetectionTrainer) -> None:
+        self._save(trainer)
+        if distributed.on_any_rank(self.stop_requested.is_set(), trainer.state.device) and not trainer.in_last_epoch:
+            _stop(trainer)
 
-    def _after_epoch(self) -> None:
-        self._save()
-        if any(distributed.all_gather([_stop_requested.is_set()])) and not self.trainer.in_last_epoch:
-            self._stop()
+    def _save(self, trainer: DetectionTrainer) -> None:
+        self._saved_at, optimization = time.monotonic(), trainer.optimization
+        if not distributed.is_main_process() or nonfinite_entries(trainer.network.state_dict()):
+            return
+        if not self._owns_file:
+            keep_copy(self.path)
+        content = {
+            "format_version": checkpoint_file.FORMAT_VERSION,
+            "model": with_recipe(optimization.ema.state_dict(), trainer.network.recipe),  # for --weights
+            "identity": _identity(trainer),
+            "run": self._describe_run(trainer),
+            "learnt": optimization.state_dict(),
+            "scheduler": get_state(optimization.scheduler) if optimization.has_torch_scheduler else None,
+            "iteration": trainer.state.iteration,
+            "seconds": trainer.state.seconds,
+            "precision": (optimization.first_precision, optimization.precision),
+            "scaler": optimization.scaler.state_dict(),
+            "handlers": {name: get_state(part) for name, part in stateful_parts(trainer.handlers).items()},
+        }
+        save_tensors(self.path, content)
+        self._owns_file = True
 
-    def _stop(self) -> None:
-        raise LungdetError(f"Stopped by a signal after step {self.trainer.state.iteration}. Go on with --resume True.")
+    def _describe_run(self, trainer: DetectionTrainer) -> dict[str, Any]:
+        if self._run:
+            return self._run
+        dataset, voxels = trainer.dataset, {}
+        for index, case in enumerate(dataset.cases):
+            with suppress(LungdetError):  # the batch that draws this scan reports it
+                slabs = np.ascontiguousarray(dataset.prepared(index).scan.hu[::_SLAB_STEP])
+                voxels[case.source.scan_id] = zlib.crc32(slabs.data)
+        validators = [handler.validator for handler in trainer.handlers if getattr(handler, "validator", None)]
+        data = {
+            "voxels of training scans": voxels,
+            "excluded findings": {case.source.scan_id: case.excluded.boxes.round(2).tolist() for case in dataset.cases},
+            "validation scans or their labels": {c.source.scan_id: _labels(c) for v in validators for c in v.cases},
+        }
+        keys = self.keys | {"the number of ranks": distributed.world_size(), "max_epochs": trainer.planned_epochs}
+        self._run = {"keys": keys, "data": data, "parts": self.parts}
+        return self._run
 
-    def _resume(self, content: dict[str, Any]) -> None:
-        trainer, state = self.trainer, self.trainer.state
-        if content.get("format_version") != FORMAT_VERSION:
-            raise LungdetError(f"{self.path} is not a checkpoint that this lungdet can read. Upgrade lungdet.")
-        for name, value in self._identity().items():
-            if content["identity"][name] != value:
-                raise LungdetError(
-                    f"{self.path} is of a run with other {name}. Resume with the keys and scans that began it, "
-                    f"or start a new run from it with --weights {self.path}."
-                )
-        trainer.restore(content["learnt"])
-        seen = {*trainer.network.recipe.patients, *stored_recipe(self.path, content["model"][RECIPE_KEY]).patients}
-        trainer.network.recipe = replace(trainer.network.recipe, patients=tuple(sorted(seen)))
+    def _resume(self, trainer: DetectionTrainer, content: dict[str, Any]) -> None:
+        state, optimization, network = trainer.state, trainer.optimization, trainer.network
+        parts = checkpoint_file.changed_parts(content["run"]["parts"], self.parts)
+        essential = [name for name in parts if name not in _REPLACEABLE]
+        checkpoint_file.require_same_run(self.path, content, _identity(trainer), essential)
+        state.seconds, state.iteration = content["seconds"], content["iteration"]
+        changes = checkpoint_file.changed_keys_and_data(content["run"], self._describe_run(trainer))
+        for change in (*changes, *(f"{name} changed" for name in parts)):
+            log_event(trainer, "resumed_with_change", f"Since {self.path} was written, {change}.")
+        if not content["run"]["keys"]:
+            log.warning("%s does not record its run's keys, so a change to them cannot be noticed.", self.path)
+
+        optimization.load_state_dict(content["learnt"])
+        if optimization.has_torch_scheduler and content["scheduler"] is not None:
+            set_state(optimization.scheduler, content["scheduler"])
         asked, reached = content["precision"]
-        if asked == trainer.first_precision:
-            trainer.set_precision(reached)
-            trainer.scaler.load_state_dict(content["scaler"])
-        for name, handler in self._stateful().items():
-            if name in content["handlers"]:
-                handler.load_state_dict(content["handlers"][name])
-        trainer.seconds, state.iteration = content["seconds"], content["iteration"]
+        if asked == optimization.first_precision:
+            optimization.set_precision(reached)
+            optimization.scaler.load_state_dict(content["scaler"])
+        if recipe := stored_recipe(self.path, content["model"]):
+            network.recipe = replace(
+                network.recipe, patients=tuple(sorted({*network.recipe.patients, *recipe.patients}))
+            )
+        self._restore_handlers(trainer, content)
+        # Some handlers reset themselves or load weights when the run starts.
+        trainer.add_event_handler(Events.STARTED, self._restore_again, content)
+
         state.epoch = state.max_epochs if trainer.out_of_time else state.iteration // state.epoch_length
-        self.owned = True
+        self._owns_file = True
         if trainer.in_last_epoch:
-            log.info("The run in %s has finished. Raise --epochs or --max_minutes to go on.", self.path)
+            log.info("The run in %s has finished. Raise --epochs or --max_minutes to continue it.", self.path)
         else:
             log.info("Resuming %s after step %d.", self.path, state.iteration)
+
+    def _restore_handlers(self, trainer: DetectionTrainer, content: dict[str, Any]) -> None:
+        for name, part in stateful_parts(trainer.handlers).items():
+            if name in content["handlers"]:
+                set_state(part, content["handlers"][name])
+
+    def _restore_again(self, trainer: DetectionTrainer, content: dict[str, Any]) -> None:
+        if trainer.state.iteration == content["iteration"]:
+            trainer.network.load_state_dict(content["learnt"]["network"])
+            self._restore_handlers(trainer, content)
+
+
+def _identity(trainer: DetectionTrainer) -> dict[str, Any]:
+    """What must be the same for a run to resume."""
+    cases, recipe = trainer.dataset.cases, trainer.network.recipe
+    return {
+        "architecture": recipe.architecture,
+        "classes": list(recipe.classes),
+        "anchor_offset": recipe.anchor_offset,
+        "seed": trainer.seed,
+        "steps in an epoch": trainer.state.epoch_length,
+        "starting weights": bool(trainer.network.origin),
+        "training scans": [case.source.scan_id for case in cases],
+        "labels": [_labels(case) for case in cases],
+    }
+
+
+def _labels(case: Case) -> list[list]:
+    return [case.nodules.boxes.round(2).tolist(), case.nodules.labels.tolist()]  # the last bits vary by machine
+
+
+def _stop(trainer: DetectionTrainer) -> None:
+    raise StoppedBySignalError(
+        f"Stopped by a signal after step {trainer.state.iteration}. Continue with --resume True."
+    )

@@ -1,190 +1,155 @@
-"""The handler that keeps a NaN from ending a run, and a dead run from ending well."""
+"""Skips steps with non-finite values, and stops training if they persist."""
 
-import statistics
+import math
 from collections import deque
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-from ignite.engine import Events
+from ignite.engine import Engine, Events
 from monai.engines import IterationEvents
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from lungdet import distributed
-from lungdet.devices import wider
 from lungdet.errors import LungdetError
-from lungdet.model.network import nonfinite_entries
-from lungdet.model.vitals import Vitals, blindness, score_faults
-from lungdet.records import Event
+from lungdet.model.heads import Predictions
 from lungdet.training.diagnosis import first_nonfinite_layer
-from lungdet.training.trainer import DetectionTrainer
+from lungdet.training.events import Failure, log_event, report_failure
 
 _CAUSES = ("forward", "statistics", "loss", "gradient")  # in the order in which one leads to the next
-_DIVERGED_LOSS = 100.0  # an untrained network's is under 10
+LOSS_SCALE = "loss_scale"  # the cause of a skip that is no failure
 
 
 class SkipStepHandler:
-    """Skips a step that is not finite, on all ranks together, and escalates when that persists."""
+    """Skips a step whose output, buffers, loss or gradient is not finite, on all ranks together.
 
-    def attach(self, trainer: DetectionTrainer) -> None:
-        self.trainer, self.settings = trainer, trainer.settings
-        self.buffers = list(trainer.network.buffers())
-        self.buffers_before = [buffer.clone() for buffer in self.buffers]
-        self.recent: deque[bool] = deque(maxlen=2 * self.settings.skip_patience)  # whether each step failed
-        self.epoch_losses: list[float] = []
-        self.good: dict[str, Any] = {}
-        self.rollbacks = self.searches = 0
-        self.cause = ""
-        self.unresolved = False  # it has escalated, and no step has been taken since
-        self.probe: Tensor | None = None  # the last healthy batch
-        self.lost_scans: set[str] = set()
-        trainer.add_event_handler(Events.STARTED, self._start)
-        trainer.add_event_handler(Events.ITERATION_STARTED, self._remember)
-        trainer.add_event_handler(IterationEvents.BACKWARD_COMPLETED, self._judge_step)
-        trainer.add_event_handler(Events.EPOCH_COMPLETED, self._judge_epoch)
+    A skipped step leaves the weights, the optimizer and buffers such as BatchNorm's statistics as they were. The
+    handler works on our trainer, on MONAI's SupervisedTrainer, and on any engine that has an `optimizer` and fires
+    BACKWARD_COMPLETED, with or without a GradScaler. `state.skipped` is the cause of the current skip, or None.
+
+    Args:
+        patience: Training stops when this many of the last twice as many steps were skipped, unless a
+            `RollbackHandler` recovers. The GradScaler's search for its scale does not count.
+        min_loss_scale: The floor of the GradScaler's scale, which would otherwise fall to 0.
+        network: The network to protect; by default the engine's `network` or `detector`.
+    """
+
+    def __init__(self, patience: int = 20, min_loss_scale: float = 1.0, network: nn.Module | None = None) -> None:
+        self.patience, self.min_loss_scale, self.network = patience, min_loss_scale, network
+        self.recent: deque[bool] = deque(maxlen=2 * patience)  # whether each step failed
+        self._saved_buffers: list[Tensor] = []
+        self._checked_step = 0
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.ITERATION_STARTED, self._before_step)
+        engine.add_event_handler(IterationEvents.BACKWARD_COMPLETED, self._check_step)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
 
     def state_dict(self) -> dict[str, Any]:
-        names = ("epoch_losses", "good", "rollbacks", "searches", "cause", "unresolved")
-        return {name: getattr(self, name) for name in names} | {"recent": list(self.recent)}
+        return {"recent": list(self.recent)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, recent=deque(state["recent"], self.recent.maxlen))
+        self.recent = deque(state["recent"], self.recent.maxlen)
 
-    def _start(self) -> None:
-        self.good = self.good or self.trainer.learnt()
+    def _network(self, engine: Any) -> nn.Module:
+        for network in (self.network, getattr(engine, "network", None), getattr(engine, "detector", None)):
+            if isinstance(network, nn.Module):
+                return network
+        raise LungdetError("SkipStepHandler finds no network on its engine. Give it one with network=.")
 
-    def _remember(self) -> None:
-        # The forward pass changes BatchNorm's statistics long before the step is judged.
-        torch._foreach_copy_(self.buffers_before, self.buffers)
+    def _before_step(self, engine: Any) -> None:
+        # The forward pass changes BatchNorm's statistics long before the step is checked.
+        engine.state.skipped, self._buffers = None, list(self._network(engine).buffers())
+        if [buffer.shape for buffer in self._buffers] != [buffer.shape for buffer in self._saved_buffers]:
+            self._saved_buffers = [buffer.clone() for buffer in self._buffers]
+        _copy(self._saved_buffers, self._buffers)
 
-    def _judge_step(self) -> None:
-        trainer, output = self.trainer, self.trainer.state.output
-        nonfinite = torch.stack([level.sum() for level in output["pred"].nonfinite()])
-        numbers = torch.stack([torch.cat(trainer.statistics()).sum(), output["loss"].detach(), output["gradient_norm"]])
-        failed = torch.cat([nonfinite.any()[None], ~numbers.isfinite()])
-        news = failed.new_tensor([bool(trainer.state.batch.events)])
-        # The only time that judging a healthy step waits for the device.
-        *anywhere, any_news, loss = distributed.all_mean(
-            torch.cat([failed.float(), news.float(), numbers[1:2]])
-        ).tolist()
-        if any_news:
-            self._report_lost_scans()
-        if not any(anywhere):
+    def _check_step(self, engine: Any) -> None:
+        output, self._checked_step = engine.state.output, engine.state.iteration
+        loss, predictions = output["loss"], output.get("pred")
+        if isinstance(predictions, Predictions):
+            predictions = [predictions.logits, predictions.deltas]
+        buffers = [buffer.flatten() for buffer in self._network(engine).buffers() if buffer.is_floating_point()]
+        gradients = [output["gradient_norm"]] if "gradient_norm" in output else _gradients(engine)
+        checked = (tree_leaves(predictions), [torch.cat(buffers)] if buffers else [], [loss], gradients)
+        failed_here = torch.stack([_any_nonfinite(values, loss.device) for values in checked])
+        # The only time that a healthy step waits for the device here.
+        failed_anywhere = distributed.all_mean(failed_here.float()).tolist()
+        if not any(failed_anywhere):
             self.recent.append(False)
-            self.epoch_losses.append(loss)
-            self.unresolved, self.probe = False, trainer.state.batch.images
             return
-        cause = next(cause for cause, share in zip(_CAUSES, anywhere, strict=True) if share)
-        self._skip(cause, bool(failed[_CAUSES.index(cause)]), nonfinite.tolist())
+        index = next(index for index, share in enumerate(failed_anywhere) if share)
+        self._skip(engine, _CAUSES[index], here=bool(failed_here[index]))
 
-    def _skip(self, cause: str, here: bool, nonfinite: list[int]) -> None:
-        trainer, batch, scale = self.trainer, self.trainer.state.batch, self.trainer.scaler.get_scale()
-        gradients = {name: p.grad for name, p in trainer.network.named_parameters() if p.grad is not None}
-        seen = {"statistics": dict(trainer.network.named_buffers()), "gradient": dict(reversed(gradients.items()))}
-        at_first_sight = next(iter(nonfinite_entries(seen.get(cause, {}))), "loss" if cause == "loss" else "output")
-        torch._foreach_copy_(self.buffers, self.buffers_before)
-        layer = first_nonfinite_layer(trainer, batch) if here else None
-        torch._foreach_copy_(self.buffers, self.buffers_before)
+    def _skip(self, engine: Any, cause: str, *, here: bool) -> None:
+        reports = distributed.all_gather([self._diagnose(engine, cause)] if here else [])
+        details, recurred = next((report for report in reports if report[1]), reports[0])
+        _copy(self._buffers, self._saved_buffers)
 
-        mine = {"rank": distributed.rank(), "scans": batch.scan_ids, "layer": layer, "nonfinite_anchors": nonfinite}
-        reports = distributed.all_gather([mine] if here else [])
-        report = next((report for report in reports if report["layer"]), reports[0])
-        # An overflow that goes away without the scale is only the scaler finding its range.
-        searching = (
-            cause == "gradient"
-            and trainer.scaler.is_enabled()
-            and not report["layer"]
-            and scale > self.settings.min_loss_scale
-        )
-        report["layer"] = report["layer"] or at_first_sight
-        if searching:
-            trainer.scaler.update()
-            trainer.scaler.update(max(trainer.scaler.get_scale(), self.settings.min_loss_scale))
-            self.searches += 1
-            cause, kind = "loss_scale", "loss_scale_search"
-            what = f"the loss scale {scale:g} was too high and is now {trainer.scaler.get_scale():g}"
+        scaler = _scaler(engine)
+        self._scale_before = scaler.get_scale() if scaler else 1.0
+        if scaler:
+            _gradients(engine)[0].fill_(math.inf)  # the one way to make a GradScaler skip
         else:
-            trainer.scaler.update(scale)  # the scale is not to blame
+            engine.optimizer.zero_grad(set_to_none=True)  # optimizers pass over parameters without a gradient
+        # An overflow that only the scaled gradients have means that the scale is too high.
+        if scaler and cause == "gradient" and not recurred and self._scale_before > self.min_loss_scale:
+            cause = LOSS_SCALE
+        else:
             self.recent.append(True)
-            kind = "skipped_step"
-            what = self.cause = f"non-finite {cause}, first at {report['layer']}"
-        trainer.state.output["skipped"] = cause
-        self._log(kind, f"Step {trainer.state.iteration} skipped: {what}.", cause=cause, **report)
-        if sum(self.recent) >= self.settings.skip_patience:
-            self._escalate(f"{sum(self.recent)} of the last {len(self.recent)} steps failed ({self.cause})")
+        engine.state.skipped, self._details = cause, details
 
-    def _judge_epoch(self) -> None:
-        """Bounded activations can diverge without ever a NaN, so the weights are tried before they count as good."""
-        trainer, losses = self.trainer, self.epoch_losses
-        self.epoch_losses = []
-        if symptoms := distributed.all_gather(self._symptoms(losses)):
-            self._roll_back(symptoms[0])
-        elif losses and not self.unresolved:
-            self.good = trainer.learnt()
-        attempts = trainer.state.iteration - self.searches
-        if trainer.in_last_epoch and (self.unresolved or trainer.schedule.steps < max(1, attempts / 3)):
-            cause = self.cause or "the fp16 loss scale never settled"
-            self._stop(f"only {trainer.schedule.steps} of {trainer.state.iteration} steps were of use ({cause})")
+    def _diagnose(self, engine: Any, cause: str) -> tuple[dict[str, Any], bool]:
+        output = engine.state.output
+        images = output.get("image") if isinstance(output.get("image"), Tensor) else None
+        rerun = getattr(engine, "recompute_loss", None)
+        layer, recurred = first_nonfinite_layer(self._network(engine), cause, images, rerun)
+        details = {"rank": distributed.rank(), "layer": layer}
+        if isinstance(output.get("pred"), Predictions):
+            anchors = [int(level.sum()) for level in output["pred"].nonfinite()]
+            details |= {"scans": engine.state.batch.scan_ids, "nonfinite_anchors": anchors}
+        return details, recurred
 
-    @torch.no_grad()
-    def _symptoms(self, losses: list[float]) -> list[str]:
-        trainer = self.trainer
-        if broken := nonfinite_entries(trainer.network.state_dict()) + nonfinite_entries(trainer.average.state_dict()):
-            return [f"{broken[0]} is not finite"]
-        if losses and (loss := statistics.median(losses)) > _DIVERGED_LOSS:
-            return [f"the loss has diverged to {loss:.3g}"]
-        if self.probe is None:
-            return []
-        x, y, z = (3 * side for side in trainer.network.recipe.multiple)  # a corner is enough, and costs little
-        features = trainer.average.eval().feature_extractor(self.probe[:1, :, :x, :y, :z].to(trainer.state.device))[0]
-        logits = trainer.average.classification_head(features)[0]
-        if not logits.isfinite().all():
-            return ["the network's output is not finite"]
-        # That corner may rightly score low and even, so only firing everywhere counts against it.
-        saturated = any(event.details.get("firing") for event in score_faults([Vitals.of(logits)]))
-        return ["the network's scores are constant or saturated"] if saturated or blindness(trainer.average) else []
-
-    def _escalate(self, reason: str) -> None:
-        trainer = self.trainer
-        if precision := wider(trainer.precision, trainer.state.device):
-            self._log("precision_widened", f"Going from {trainer.precision} to {precision}: {reason}.")
-            trainer.set_precision(precision)
+    def _after_step(self, engine: Any) -> None:
+        state, scaler = engine.state, _scaler(engine)
+        if self._checked_step != state.iteration:
+            raise LungdetError(
+                "SkipStepHandler needs a trainer that fires BACKWARD_COMPLETED before its optimizer step."
+            )
+        if state.skipped is None:
+            return
+        kind, reason = "skipped_step", f"non-finite {state.skipped}, first at {self._details['layer']}"
+        if scaler and state.skipped == LOSS_SCALE:
+            scaler.update(max(self._scale_before * scaler.get_backoff_factor(), float(self.min_loss_scale)))
+            kind = "loss_scale_search"
+            reason = f"the loss scale {self._scale_before:g} was too high and is now {scaler.get_scale():g}"
+        elif scaler:
+            scaler.update(self._scale_before)  # the scale was not the cause
+        state.skip_reason = reason
+        log_event(engine, kind, f"Step {state.iteration} skipped: {reason}.", cause=state.skipped, **self._details)
+        if sum(self.recent) >= self.patience:
+            summary = f"{sum(self.recent)} of the last {len(self.recent)} steps failed ({reason})"
             self.recent.clear()
-            self.unresolved = True
-        else:
-            self._roll_back(reason)
+            report_failure(engine, Failure(summary, may_be_precision=True))
 
-    def _roll_back(self, reason: str) -> None:
-        trainer = self.trainer
-        if self.rollbacks >= self.settings.max_rollbacks:
-            self._stop(reason)
-        factor = trainer.schedule.factor * self.settings.rollback_factor
-        trainer.restore(self.good)
-        trainer.schedule.factor = factor
-        self.rollbacks += 1
-        self.recent.clear()
-        self.cause, self.unresolved, self.epoch_losses = reason, True, []
-        message = (
-            f"Going back to the weights after {trainer.schedule.steps} steps, at {factor:g} of the rate: {reason}."
-        )
-        self._log("rollback", message)
 
-    def _stop(self, reason: str) -> NoReturn:
-        message = (
-            f"Training no longer learns: {reason}. Earlier checkpoints are intact. Lower --learning_rate, or run "
-            f"`lungdet check` on the scans that {self.trainer.health.path} names."
-        )
-        self._log("stopped", message)
-        raise LungdetError(message)
+def _scaler(engine: Any) -> Any:
+    scaler = getattr(engine, "scaler", None)
+    return scaler if scaler is not None and scaler.is_enabled() else None
 
-    def _report_lost_scans(self) -> None:
-        for rank, event in distributed.all_gather(
-            [(distributed.rank(), event) for event in self.trainer.state.batch.events]
-        ):
-            if event.details["scan_id"] not in self.lost_scans:
-                self.lost_scans.add(event.details["scan_id"])
-                self.trainer.health.add(event, step=self.trainer.state.iteration, rank=rank)
-        if len(self.lost_scans) > len(self.trainer.data_loader.dataset.cases) / 2:
-            self._stop("most scans can no longer be read")
 
-    def _log(self, kind: str, message: str, **details: Any) -> None:
-        self.trainer.health.add(Event(kind, message), **{"step": self.trainer.state.iteration, "rank": 0} | details)
+def _gradients(engine: Any) -> list[Tensor]:
+    return [p.grad for group in engine.optimizer.param_groups for p in group["params"] if p.grad is not None]
+
+
+def _any_nonfinite(values: list[Any], device: torch.device) -> Tensor:
+    # Times zero, only a non-finite value stays NaN. This is several times faster than isfinite and all.
+    sums = [(value.detach() * 0).sum().float() for value in values if isinstance(value, Tensor)]
+    plain = [value.as_tensor() if hasattr(value, "as_tensor") else value for value in sums]
+    return torch.stack([torch.zeros((), device=device), *plain]).sum().isnan()
+
+
+@torch.no_grad()
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)

@@ -1,123 +1,162 @@
-"""Validation during training, and the model.pt that it chooses."""
+"""Validation during training, and the weights file that it chooses."""
 
+import hashlib
 import logging
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ignite.engine import Events
 
 from lungdet import distributed
 from lungdet.errors import LungdetError
-from lungdet.files import keep_aside
+from lungdet.files import keep_copy, write_bytes
 from lungdet.inference.detector import SCORE_THRESHOLD
 from lungdet.inference.evaluator import DetectionEvaluator
 from lungdet.model.network import nonfinite_entries
-from lungdet.model.weights import file_sha256, save_tensors, with_recipe
-from lungdet.records import Event
+from lungdet.model.weights import file_sha256, serialized, with_recipe
 from lungdet.scoring.froc import RATES
+from lungdet.settings import WEIGHTS_FILE
+from lungdet.training.events import log_event
 from lungdet.training.trainer import DetectionTrainer
 
 log = logging.getLogger(__name__)
 
 _OPERATING_RATE = 1.0  # false positives a scan
 _FEW_SCANS, _CAUTIOUS_THRESHOLD = 10, 0.5
-_TRIAL_STEPS, _TELLING_NODULES = 100, 3  # with fewer of either, finding nothing is only a warning
+_MIN_STEPS, _MIN_NODULES = 100, 3  # with fewer of either, finding nothing is only a warning
+_PART_FAILURES = {"preprocessing_failed", "detection_failed"}
+# What the weights or the parts around them can cause. A fault of the scan itself is the same in every epoch.
+_MODEL_FAULTS = {*_PART_FAILURES, "out_of_memory", "nonfinite_weights", "nonfinite_output", "preprocessing_mismatch"}
+_MODEL_FAULTS |= {"constant_scores", "saturated_scores", "collapsed_boxes", "absurd_boxes"}
 
 
 class BestWeightsHandler:
-    """Keeps the weights with the best CPM in `<ckpt_dir>/model.pt`; of equals, the later."""
+    """Validates the weight average, and keeps the weights with the best CPM in model.pt. Ties go to the later.
 
-    def __init__(self, validator: DetectionEvaluator) -> None:
-        self.validator = validator
+    Without a usable validation it keeps the last weights. A model.pt of another run is copied first.
+
+    Args:
+        validator: The evaluator to run; None for no validation.
+        ckpt_dir: The folder of model.pt.
+        interval: Epochs between validations. The last epoch is always validated.
+    """
+
+    def __init__(self, validator: DetectionEvaluator | None, ckpt_dir: str | Path, interval: int = 10) -> None:
+        if not isinstance(validator, DetectionEvaluator | None):
+            raise LungdetError(f"validate#evaluator is a {type(validator).__name__}. Keep lungdet.DetectionEvaluator.")
+        self.validator = validator if validator and validator.cases else None
+        self.path, self.interval = Path(ckpt_dir) / WEIGHTS_FILE, interval
         self.best: dict[str, Any] = {}  # cpm, epoch, weights
-        self.written: str | None = None  # the hash of the model.pt that is this run's own
+        self.written: str | None = None  # the hash of the model.pt that this run may replace without a copy
         self.history: list[dict[str, Any]] = []
-        self.finished = False
+        self._finished_at: int | None = None
 
     def attach(self, trainer: DetectionTrainer) -> None:
-        self.trainer, self.path = trainer, trainer.settings.models / "model.pt"
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
+        trainer.add_event_handler(Events.TERMINATE, self.finish)  # early stopping
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "written": self.written, "history": self.history}
+        # A finished run's weights are a result: a resumed run that replaces them must keep a copy.
+        written = self.written if self._finished_at is None else None
+        return {"best": self.best, "written": written, "history": self.history}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
 
-    def _after_epoch(self) -> None:
-        if self.trainer.in_last_epoch:
-            self._finish()
-        elif self.validator.cases and self.trainer.state.epoch % self.trainer.settings.val_interval == 0:
-            self._validate()
-
-    def conclude(self) -> None:
-        """After a run, also one that was resumed at or past its end. Raises if the network has learnt nothing."""
-        if not self.finished:
-            self._finish()
-        nodules, steps = sum(len(case.nodules) for case in self.validator.cases), self.trainer.schedule.steps
-        if nodules and not self.best.get("cpm"):
-            message = (
-                f"After {steps} steps {self.path} finds none of the {nodules} validation nodules, so its empty results "
-                "mean nothing. Train for longer or with another --learning_rate, and run `lungdet check`."
-            )
-            self.trainer.health.add(Event("nothing_learnt", message), step=self.trainer.state.iteration)
-            if steps >= _TRIAL_STEPS and nodules >= _TELLING_NODULES:
-                raise LungdetError(message)
-
-    def _finish(self) -> None:
-        trainer, self.finished = self.trainer, True
-        if self.validator.cases and trainer.state.iteration not in [entry["step"] for entry in self.history]:
-            self._validate()
+    def finish(self, trainer: DetectionTrainer) -> None:
+        if self._finished_at == trainer.state.iteration:
+            return
+        self._finished_at = trainer.state.iteration
+        if self.validator and trainer.state.iteration not in [entry["step"] for entry in self.history]:
+            self._validate(trainer, self.validator)
+        network = trainer.network
+        network.recipe = replace(network.recipe, nothing_learnt=self._nodules > 0 and not self.best.get("cpm"))
         if self.best:
             self._write(self.best["weights"])
             log.info("%s holds epoch %d, validation CPM %.3f.", self.path, self.best["epoch"], self.best["cpm"])
-        elif not nonfinite_entries(state := trainer.average.state_dict()):
-            self._write(with_recipe(state, trainer.network.recipe))
-            log.warning("There was no usable validation, so %s holds the last finite weights.", self.path)
+        elif not nonfinite_entries(state := trainer.optimization.ema.state_dict()):
+            self._write(with_recipe(state, network.recipe))
+            log.warning("There was no usable validation, so %s holds the last weights.", self.path)
 
-    def _validate(self) -> None:
-        trainer, validator = self.trainer, self.validator
+    def conclude(self, trainer: DetectionTrainer) -> None:
+        """Call this after a run, also one that was resumed at its end. Raises if the run has no useful result."""
+        self.finish(trainer)
+        if not self.best and (names := nonfinite_entries(trainer.optimization.ema.state_dict())):
+            raise LungdetError(
+                f"Training ended with NaN or infinity in {names[0]}, so there are no weights. "
+                "Keep lungdet.SkipStepHandler and lungdet.RollbackHandler in train#handlers."
+            )
+        for result in self.validator.results if self.validator else ():
+            if any(event.kind in _PART_FAILURES for event in result.events):
+                raise LungdetError(f"The weights are in {self.path}, but validation failed. {result.error}")
+        if trainer.network.recipe.nothing_learnt:
+            steps = trainer.optimization.steps
+            message = (
+                f"After {steps} steps {self.path} finds none of the {self._nodules} validation nodules, so every scan "
+                "will be degenerate with it. Train for longer or with another --learning_rate, and run `lungdet check`."
+            )
+            log_event(trainer, "nothing_learnt", message)
+            if steps >= _MIN_STEPS and self._nodules >= _MIN_NODULES:
+                raise LungdetError(message)
+
+    @property
+    def _nodules(self) -> int:
+        return sum(len(case.nodules) for case in self.validator.cases) if self.validator else 0
+
+    def _after_epoch(self, trainer: DetectionTrainer) -> None:
+        if trainer.in_last_epoch:
+            self.finish(trainer)
+        elif self.validator and trainer.state.epoch % self.interval == 0:
+            self._validate(trainer, self.validator)
+
+    def _validate(self, trainer: DetectionTrainer, validator: DetectionEvaluator) -> None:
         epoch, step = trainer.state.epoch, trainer.state.iteration
-        validator.network, validator.precision = trainer.average, trainer.precision
-        validator.run(epoch)
+        validator.pipeline = validator.pipeline.refreshed(precision=trainer.optimization.precision)
+        with trainer.optimization.using_ema():  # so that a stock saver of @network saves what was validated
+            validator.run(epoch)
+        assert validator.evaluation is not None
+        metrics = validator.evaluation.metrics
 
+        unusable = set()
         for result in validator.results:
             for event in result.events:
-                if event.status != "ok" and event.kind != "nonfinite_voxels":  # those were logged on intake
+                if event.status != "ok" and event.kind != "nonfinite_voxels":  # those were logged before training
                     trainer.health.add(event, scan_id=result.source.scan_id, step=step)
-        cpm = validator.metrics["cpm"]
-        if unusable := sum(result.status in ("degenerate", "failed") for result in validator.results):
-            message = f"Epoch {epoch} cannot be the best: {unusable} validation scans are degenerate or failed."
-            trainer.health.add(Event("validation_unusable", message), step=step)
-            cpm = None
-        best = cpm is not None and cpm >= self.best.get("cpm", 0)
-        self.history.append({"epoch": epoch, "step": step, "cpm": cpm, "best": best})
-        log.info("Validation CPM: %s%s", "undefined" if cpm is None else f"{cpm:.3f}", " (best)" if best else "")
-        if trainer.board and cpm is not None:
-            trainer.board.add_scalar("validation/cpm", cpm, step)
-        if best:
+                if event.status != "ok" and event.kind in _MODEL_FAULTS:
+                    unusable.add(result.source.scan_id)
+        if unusable:
+            message = f"Epoch {epoch} cannot be the best: {len(unusable)} validation scans are degenerate or failed."
+            log_event(trainer, "validation_unusable", message)
+        cpm = trainer.state.validation_cpm = None if unusable else metrics["cpm"]
+        is_best = cpm is not None and cpm >= self.best.get("cpm", 0)
+        self.history.append({"epoch": epoch, "step": step, "cpm": cpm, "best": is_best})
+        log.info("Validation CPM: %s%s", "undefined" if cpm is None else f"{cpm:.3f}", " (best)" if is_best else "")
+        if is_best:
             recipe = trainer.network.recipe
+            patients = set(recipe.patients).union(*(case.source.identities for case in validator.cases))
             recipe = replace(
-                recipe,
-                threshold=operating_threshold(validator.metrics),
-                patients=tuple(sorted({*recipe.patients, *(case.source.group for case in validator.cases)})),
+                recipe, threshold=operating_threshold(metrics), patients=tuple(sorted(patients)), nothing_learnt=not cpm
             )
-            self.best = {"cpm": cpm, "epoch": epoch, "weights": with_recipe(trainer.average.state_dict(), recipe)}
-            self._write(self.best["weights"])
+            weights = with_recipe(trainer.optimization.ema.state_dict(), recipe)
+            self.best = {"cpm": cpm, "epoch": epoch, "weights": weights}
+            self._write(weights)
 
     def _write(self, weights: dict[str, Any]) -> None:
         if not distributed.is_main_process():
             return
-        if self.path.exists() and file_sha256(self.path) != self.written:
-            keep_aside(self.path)
-        save_tensors(self.path, weights)
-        self.written = file_sha256(self.path)
+        content = serialized(weights)
+        sha256 = hashlib.sha256(content).hexdigest()
+        if self.path.exists() and file_sha256(self.path) not in (self.written, sha256):
+            keep_copy(self.path)
+        write_bytes(self.path, content)
+        self.written = sha256
 
 
 def operating_threshold(metrics: dict[str, Any]) -> float:
-    """The score at one false positive a scan. In doubt it errs towards showing a finding."""
+    """The score at one false positive a scan. Where the evidence is weak it is low, so that findings are shown."""
     if metrics["false_positives"] < _OPERATING_RATE * metrics["scans"]:
-        return SCORE_THRESHOLD  # not the lowest mark's score, which may be the surest nodule's
+        return SCORE_THRESHOLD  # not the lowest detection's score, which may be that of a clear nodule
     threshold = metrics["thresholds"][RATES.index(_OPERATING_RATE)] or SCORE_THRESHOLD
-    # In a scan or two, a single unlabelled nodule would set it.
-    return min(threshold, _CAUTIOUS_THRESHOLD) if metrics["scans"] < _FEW_SCANS else threshold
+    # In one or two scans, a single unlabelled nodule would set it.
+    return min(threshold, _CAUTIOUS_THRESHOLD if metrics["scans"] < _FEW_SCANS else 1.0)

@@ -1,4 +1,4 @@
-"""Telling a network that sees no nodule from one that sees nothing."""
+"""Checks for degenerate output: constant or saturated scores, collapsed or absurd boxes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from lungdet.model.network import RetinaNet
+from lungdet.model.network import DetectionNetwork, level_outputs
 from lungdet.records import Event
 
 _MIN_SPREAD = 1e-4  # of the logits over a scan
@@ -20,8 +20,8 @@ _RETRAIN = "Use other weights, or train again with a lower --learning_rate."
 
 
 @dataclass(frozen=True)
-class Vitals:
-    """A summary of the logits in some part of a scan. It stays on the device until `faults` reads it."""
+class ScoreSummary:
+    """A summary of the logits in some part of a scan. It stays on the device until `score_faults` reads it."""
 
     anchors: int
     firing: Tensor
@@ -36,7 +36,7 @@ class Vitals:
         return cls(logits.numel(), (logits > 0).sum(), (high - low).max(), high.max())
 
 
-def score_faults(parts: Sequence[Vitals]) -> list[Event]:
+def score_faults(parts: Sequence[ScoreSummary]) -> list[Event]:
     """Constant or saturated scores. Non-finite ones compare as false here, and are counted elsewhere."""
     anchors, firing = sum(part.anchors for part in parts), int(sum(part.firing for part in parts))
     spread = float(torch.stack([part.spread for part in parts]).max())
@@ -48,26 +48,24 @@ def score_faults(parts: Sequence[Vitals]) -> list[Event]:
         message = f"All {anchors} anchors score 0. {_RETRAIN}"
         return [Event("saturated_scores", message, "degenerate", {"anchors": anchors, "firing": 0})]
     if spread < _MIN_SPREAD:
-        message = (
-            f"All {anchors} anchors score the same wherever they lie. Check that the scan shows a chest. {_RETRAIN}"
-        )
+        message = f"All {anchors} anchors have the same score. Check that the scan shows a chest. {_RETRAIN}"
         return [Event("constant_scores", message, "degenerate", {"anchors": anchors})]
     return []
 
 
 @torch.no_grad()
-def blindness(network: RetinaNet) -> list[Event]:
+def input_response_faults(network: DetectionNetwork) -> list[Event]:
     """Whether a network in evaluation mode ignores its input. Its scores would still vary near a scan's edges."""
     noise = torch.rand([2 * side for side in network.recipe.multiple], generator=torch.Generator().manual_seed(0))
     images = torch.stack([noise, torch.zeros_like(noise)])[:, None].to(next(network.parameters()).device)
-    first, second = network.classification_head(network.feature_extractor(images)[0])
+    first, second = level_outputs(network, images)[0][0]
     if (first - second).abs().max() < _MIN_RESPONSE:
-        return [Event("constant_scores", f"The network scores noise as it scores air. {_RETRAIN}", "degenerate")]
+        return [Event("constant_scores", f"The network gives noise and air the same scores. {_RETRAIN}", "degenerate")]
     return []
 
 
 def box_faults(sides: Tensor, scores: Tensor, shape: Sequence[int], spacing_mm: Sequence[float]) -> list[Event]:
-    """Collapsed or absurd candidates, where they are the rule or the network is sure of one."""
+    """Collapsed or absurd candidates, if most are, or if the best one is and scores over 0.5."""
     kinds = {
         "collapsed_boxes": ((sides < MIN_SIDE).any(1), "have no size, or lie outside the scan"),
         "absurd_boxes": (

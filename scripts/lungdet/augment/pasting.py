@@ -1,0 +1,64 @@
+"""The transform that pastes nodules, and where it gets them."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lungdet.augment.insertion import Host, Inserter
+from lungdet.augment.patches import Patch
+from lungdet.augment.stamps import labelled_stamps, library_stamps
+from lungdet.errors import LungdetError
+from lungdet.geometry import from_corners
+from lungdet.preprocess.cache import Prepared
+from lungdet.records import Case
+
+log = logging.getLogger(__name__)
+
+
+class RandPasteNodulesd:
+    """Pastes labelled, library and drawn nodules into the lung, and decoys without a label.
+
+    Args:
+        enabled: False makes it do nothing.
+        library: A folder of real nodules from other patients. Those of held-out patients are left out.
+        nodules: The smallest and the largest number to try in a patch.
+    """
+
+    def __init__(
+        self, *, enabled: bool = True, library: str | Path | None = None, nodules: tuple[int, int] = (2, 6)
+    ) -> None:
+        if library and not enabled:
+            raise LungdetError("library gives nodules to paste, but insertion is False. Give only one of the two.")
+        self.enabled, self.library, self.nodules = enabled, library, nodules
+        self.inserter: Inserter | None = None
+        self.patients: set[str] = set()
+
+    def collect(self, scans: Iterable[tuple[Case, Prepared]], classes: int, held_out: set[str]) -> None:
+        """The dataset calls this once, with its scans that have nodules."""
+        if not self.enabled:
+            return
+        stamps = [stamp for case, scan in scans for stamp in labelled_stamps(case, scan.scan, scan.resolution_mm)]
+        if self.library:
+            if classes > 1:
+                raise LungdetError("A library's nodules have no class. Leave out --library, or train one class.")
+            library = library_stamps(Path(self.library))
+            allowed = [stamp for stamp in library if held_out.isdisjoint(stamp.patient)]
+            log.info("Library: %d nodules, less %d of held-out patients.", len(library), len(library) - len(allowed))
+            stamps += allowed
+        self.patients = {identity for stamp in stamps for identity in stamp.patient}
+        synthetic = classes == 1  # a drawn nodule has no class
+        if stamps or synthetic:
+            self.inserter = Inserter(stamps, synthetic=synthetic, nodules=self.nodules)
+
+    def __call__(self, data: Mapping[str, Any]) -> Mapping[str, Any]:
+        if self.inserter is None:
+            return data
+        patch = Patch.from_dict(data)
+        hu, taken = patch.hu.clone(), [*from_corners(patch.boxes.double().numpy()), *patch.excluded]
+        host = Host(hu.numpy(), patch.spacing_mm, patch.resolution_mm, patch.lung_voxels, taken)
+        self.inserter(host, patch.rng)
+        patch = patch.with_hu(hu).with_nodules(np.reshape(host.boxes, (-1, 6)), np.array(host.labels, int))
+        return {**data, **patch.to_dict()}

@@ -1,0 +1,67 @@
+"""The ids of a parsed config: which of them a task uses, and which a user has overridden."""
+
+from collections.abc import Collection, Iterable, Iterator
+from functools import cache
+from typing import Any
+
+from monai.bundle import ConfigParser, ReferenceResolver
+
+from lungdet.settings import BUNDLE
+
+_SECTIONS = ("train", "validate")
+# The targets of the first release's configs, which still run.
+_RELEASED = ("lungdet.engine.", "lungdet.wiring.", "lungdet.tasks.", "lungdet.monai_label.")
+
+
+def split_ids(config: dict[str, Any]) -> dict[str, Any]:
+    """The top-level entries, with each entry of `train` and `validate` as an id of its own."""
+    ids: dict[str, Any] = {}
+    for name, value in config.items():
+        if name in _SECTIONS and isinstance(value, dict) and "_target_" not in value:
+            ids |= {f"{name}#{inner}": content for inner, content in value.items()}
+        elif name != ConfigParser.meta_key:
+            ids[name] = value
+    return ids
+
+
+def used_by(ids: dict[str, Any], roots: Iterable[str], skip: Collection[str] = ()) -> set[str]:
+    """`roots` and all that they refer to, directly or not, except through the ids in `skip`."""
+    found: set[str] = set()
+    waiting = [name for name in roots if name in ids]
+    while waiting:
+        name = waiting.pop()
+        if name in found or name in skip:
+            continue
+        found.add(name)
+        for reference in ReferenceResolver.find_refs_in_config(ids[name], id=ReferenceResolver.normalize_id(name)):
+            path = "#".join(ReferenceResolver.split_id(reference))
+            waiting += [other for other in ids if f"{path}#".startswith(f"{other}#") or other.startswith(f"{path}#")]
+    return found
+
+
+def subtrees(content: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """`content` and everything inside it, each with its id."""
+    yield path, content
+    if isinstance(content, dict | list):
+        for name, inner in content.items() if isinstance(content, dict) else enumerate(content):
+            yield from subtrees(inner, f"{path}#{name}")
+
+
+def components(content: Any, path: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    return ((name, part) for name, part in subtrees(content, path) if isinstance(part, dict) and "_target_" in part)
+
+
+@cache
+def default_ids(files: tuple[str, ...]) -> dict[str, Any]:
+    """The ids of the bundle's own config files, as MONAI has them after parsing."""
+    parser = ConfigParser(ConfigParser.load_config_files([BUNDLE / "configs" / name for name in files]))
+    parser.resolve_macro_and_relative_ids()
+    return split_ids(parser.get())
+
+
+def is_default(name: str, content: Any, defaults: dict[str, Any]) -> bool:
+    """Whether an id is as this release's configs have it, or is made of the first release's parts alone."""
+    if name in defaults and content == defaults[name]:
+        return True
+    targets = [str(part["_target_"]) for _, part in components(content)]
+    return bool(targets) and all(target.startswith(_RELEASED) for target in targets)

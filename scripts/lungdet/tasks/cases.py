@@ -1,0 +1,59 @@
+"""The config parts that give each task its scans. Labels are read with the network's classes."""
+
+import logging
+from dataclasses import replace
+
+from lungdet.labels.common import LabelOptions
+from lungdet.labels.study import Study
+from lungdet.model.network import DetectionNetwork
+from lungdet.records import Case
+from lungdet.settings import Settings
+from lungdet.tasks import inputs
+
+log = logging.getLogger(__name__)
+
+
+def training_study(settings: Settings, network: DetectionNetwork) -> Study:
+    """The labelled scans to train on.
+
+    Args:
+        settings: The keys that name the scans and the labels.
+        network: Its classes are the default of `classes`.
+    """
+    return inputs.study_to_train_on(_with_classes(settings, network))
+
+
+def evaluation_cases(settings: Settings, network: DetectionNetwork) -> list[Case]:
+    """The labelled scans to evaluate.
+
+    Args:
+        settings: The keys that name the scans and the labels.
+        network: Its classes are the default of `classes`.
+    """
+    if settings.classes not in (None, network.recipe.classes):
+        log.warning("The labels are read as %s, but the weights have %s.", settings.classes, network.recipe.classes)
+    return inputs.cases_to_evaluate(_with_classes(settings, network))
+
+
+def detection_cases(settings: Settings) -> list[Case]:
+    """The scans to search.
+
+    Args:
+        settings: The keys: `input`, or else a data list.
+    """
+    return inputs.cases_to_detect(settings)
+
+
+def label_options(settings: Settings, network: DetectionNetwork) -> LabelOptions:
+    """How to read the label files in entries that a host or an override gives a dataset.
+
+    Args:
+        settings: The keys about labels.
+        network: Its classes are the default of `classes`.
+    """
+    return inputs.label_options(_with_classes(settings, network))
+
+
+def _with_classes(settings: Settings, network: DetectionNetwork) -> Settings:
+    classes = network.recipe.classes
+    return replace(settings, classes=classes) if settings.classes is None and len(classes) > 1 else settings

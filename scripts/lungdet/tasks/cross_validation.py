@@ -1,0 +1,105 @@
+"""Training one model for each fold, and scoring every scan with the model that never saw it."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from lungdet import distributed
+from lungdet.errors import LungdetError, StoppedBySignalError, WriteError, root_cause
+from lungdet.inference.cohort import Cohort, ScanDataset, ScanLoader
+from lungdet.inference.pipeline import Pipeline
+from lungdet.model.weights import file_sha256, load_weights, read_weights
+from lungdet.records import Case, Event, Result
+from lungdet.scoring.evaluation import evaluate
+from lungdet.settings import WEIGHTS_FILE, Settings
+from lungdet.tasks.inputs import require_sound_labels
+from lungdet.tasks.networks import provenance
+from lungdet.tasks.results import archive_earlier_results, conclude, write_outputs
+from lungdet.tasks.training_run import archive_training_results, build_trainer, train
+
+if TYPE_CHECKING:
+    from lungdet.config.bundle import BundleConfig
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Fold:
+    cases: list[Case]  # its test set
+    results: list[Result]
+    pipeline: Pipeline
+    weights_sha256: str | None
+    error: str  # why its training stopped, if it did
+
+
+def cross_validate(settings: Settings, config: "BundleConfig") -> None:
+    if not config.uses("split", by="train#dataset"):
+        raise LungdetError("folds divides the scans itself. Leave out the override of train#dataset#data.")
+    study = config.build("study")
+    require_sound_labels(study)
+    scan_ids = [case.source.scan_id for case in study.training]
+    archive_earlier_results(settings, scan_ids, labelled=True, keep=["health.jsonl"] if settings.resume else [])
+
+    folds: list[_Fold] = []
+    for index in range(settings.folds or 0):
+        log.info("Fold %d of %d.", index + 1, settings.folds)
+        folds.append(_run_fold(settings, config, index))
+    results = [result for fold in folds for result in fold.results]
+    if distributed.is_main_process():
+        _write_pooled(settings, folds, results)
+    if stopped := [f"Fold {number}: {fold.error}" for number, fold in enumerate(folds, 1) if fold.error]:
+        raise LungdetError(
+            f"{len(stopped)} of {len(folds)} folds stopped. The results of the others are in {settings.outputs}. "
+            f"{stopped[0]}"
+        )
+    conclude(results, settings)
+
+
+def _run_fold(settings: Settings, config: "BundleConfig", index: int) -> _Fold:
+    name = f"fold-{index + 1}"
+    config = config.for_fold(index, settings.models / name, settings.outputs / name)
+    settings = config.build("settings")
+    if not settings.resume:
+        archive_training_results(settings)
+    trainer = build_trainer(settings, config)
+    cases, pipeline = config.build("split").test, config.build("validate#evaluator").pipeline
+    try:
+        train(settings, config, trainer)
+    except Exception as stop:
+        cause = root_cause(stop)
+        if not isinstance(cause, LungdetError) or isinstance(cause, StoppedBySignalError | WriteError):
+            raise
+        error = str(cause)
+        log.error("%s stopped, and the other folds go on. %s", name, error)
+        # Its scans stay in the pooled figures, as failed. Any model.pt in its folder may be from an earlier run.
+        failure = Event("fold_stopped", f"The training of {name} stopped. {error}", "failed")
+        return _Fold(cases, [Result(case.source, events=(failure,)) for case in cases], pipeline, None, error)
+
+    path, network = settings.models / WEIGHTS_FILE, trainer.network
+    # The other ranks may not be able to see the file.
+    weights, sha256 = distributed.from_main_process(lambda: (read_weights(path), file_sha256(path)))
+    load_weights(network, weights)
+    network.recipe = weights.recipe or network.recipe
+    pipeline = pipeline.refreshed(precision=trainer.optimization.first_precision)
+    cohort = Cohort(pipeline, ScanLoader(ScanDataset(cases, pipeline.preprocessing)), labelled=False)
+    cohort.run()
+    return _Fold(cases, cohort.results, cohort.pipeline.refreshed(), sha256, "")
+
+
+def _write_pooled(settings: Settings, folds: list[_Fold], results: list[Result]) -> None:
+    cases, network = [case for fold in folds for case in fold.cases], folds[-1].pipeline.network
+    leaked: set[str] = set()
+    for fold in folds:
+        trained_on = set(fold.pipeline.network.recipe.patients)
+        leaked |= {identity for case in fold.cases for identity in case.source.identities & trained_on}
+    about = provenance(
+        network,
+        folds[-1].pipeline.precision,
+        folds=settings.folds,
+        seed=settings.seed,
+        started_from=network.origin.get("weights"),
+        fold_weights_sha256=[fold.weights_sha256 for fold in folds],
+    )
+    about = {name: value for name, value in about.items() if name not in network.origin}
+    evaluation = evaluate(results, cases, seed=settings.seed, threshold=settings.threshold, trained_on=leaked)
+    write_outputs(replace(settings, classes=network.recipe.classes), results, evaluation, about)

@@ -1,0 +1,81 @@
+"""Writing a cohort's result files, and deciding how its run ends."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from lungdet import distributed
+from lungdet.errors import LungdetError
+from lungdet.files import write_json
+from lungdet.output.folder import DETECTIONS, RESULTS, SCORES, archive
+from lungdet.output.health import HealthLog, health_record
+from lungdet.output.report.pages import write_detection_report, write_evaluation_report
+from lungdet.output.results import write_evaluation, write_results
+from lungdet.output.viewers.exports import export_paths, write_exports
+from lungdet.records import Result, Scan, Source
+from lungdet.scans.reading import read_scan
+from lungdet.scoring.evaluation import Evaluation, summary
+from lungdet.settings import Settings
+
+log = logging.getLogger(__name__)
+
+RUN_FORMAT_VERSION = 1
+
+
+def archive_earlier_results(
+    settings: Settings, scan_ids: Collection[str], *, labelled: bool, keep: Collection[str] = ()
+) -> None:
+    """Before any work: move earlier results aside, and refuse to overwrite what is not ours."""
+    writes = [*DETECTIONS, settings.output_filename, *(SCORES if labelled else ())]
+    writes += export_paths(scan_ids, settings.export)
+    names = [name for name in (*RESULTS, settings.output_filename) if name not in keep]
+    distributed.from_main_process(lambda: archive(settings.outputs, names, writes=writes, inputs=settings.paths))
+
+
+def write_outputs(
+    settings: Settings,
+    results: Sequence[Result],
+    evaluation: Evaluation | None,
+    about: dict[str, Any],
+    sources: Sequence[Source] = (),
+) -> None:
+    """`sources` are the scans' real paths, where the results have pseudonyms."""
+    folder = settings.outputs
+    real_sources = {result.source.scan_id: source for result, source in zip(results, sources, strict=False)}
+
+    def read(source: Source) -> Scan:
+        try:
+            return read_scan(real_sources.get(source.scan_id, source))
+        except LungdetError:
+            raise LungdetError("The scan could not be read.") from None  # the cause would name its path
+
+    write_results(folder, results, settings.output_filename)
+    write_json(folder / "run.json", {"format_version": RUN_FORMAT_VERSION, **about})
+    HealthLog(folder).replace(
+        health_record(event, scan_id=result.source.scan_id) for result in results for event in result.events
+    )
+    if evaluation is None:
+        write_detection_report(folder, results, about, read, settings.threshold)
+    else:
+        write_evaluation(folder, evaluation, about)
+        write_evaluation_report(folder, evaluation, results, about, read)
+        log.info("%s", summary(evaluation))
+    write_exports(folder, results, settings.export, settings.classes or (), settings.threshold)
+
+
+def conclude(results: Sequence[Result], settings: Settings) -> None:
+    counts = Counter(result.status for result in results)
+    tally = ", ".join(f"{counts[status]} {status}" for status in ("ok", "recovered", "degenerate", "failed"))
+    warned = sum(result.usable and bool(result.warnings) for result in results)
+    with_warnings = f"; {warned} of the usable ones with warnings" if warned else ""
+    log.info("Scans: %s%s. The report is %s.", tally, with_warnings, settings.outputs / "report.html")
+    if counts["degenerate"]:
+        log.warning("A degenerate scan has no usable result. It must not be read as free of nodules.")
+    if counts["failed"]:
+        first = next(result for result in results if result.status == "failed")
+        raise LungdetError(
+            f"{counts['failed']} of {len(results)} scans failed; see scans.csv. The first: {first.error}"
+        )
+    if settings.strict and counts["ok"] < len(results):
+        raise LungdetError(f"Not every scan is ok ({tally}), and strict is set. See scans.csv and health.jsonl.")

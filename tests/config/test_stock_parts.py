@@ -1,0 +1,212 @@
+"""Stock MONAI, Ignite and torch parts in our configs. The overlays of docs/customising.md are run as they stand."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import lungdet
+from benchmarks.sabotage import overlay
+from tests.running import (
+    SHIPPED,
+    build_trainer,
+    documented_overlay,
+    identical,
+    read_json,
+    run,
+    run_apart,
+    weights_of,
+    write_overlay,
+)
+
+BOX = "monai.apps.detection.transforms.dictionary."
+
+
+def example(name, folder):
+    return documented_overlay("customising.md", name, folder)
+
+
+def curve(folder, name):
+    return [point.value for point in EventAccumulator(str(folder)).Reload().Scalars(name)]
+
+
+def test_mlflow_gets_the_loss_the_learning_rate_and_the_cpm(tiny, tmp_path):
+    from mlflow import MlflowClient
+
+    run("train", tiny, weights=str(SHIPPED), tracking="mlflow", val_interval=1)
+    client = MlflowClient(f"sqlite:///{tmp_path}/eval/mlruns.db")
+    (tracked,) = client.search_runs(client.get_experiment_by_name("monai_experiment").experiment_id)
+    for theirs, ours in {
+        "train_loss": "train/loss",
+        "lr_group_0": "train/learning_rate",
+        "cpm": "validation/cpm",
+    }.items():
+        history = sorted(client.get_metric_history(tracked.info.run_id, theirs), key=lambda metric: metric.step)
+        assert [metric.value for metric in history] == pytest.approx(curve(tmp_path / "eval", ours))
+        assert len(history) == (2 if theirs == "cpm" else 8)
+
+    run("evaluate", bundle_root=str(tmp_path), data_list_file_path=tiny["data_list_file_path"], tracking="mlflow")
+    cpms = [run.data.metrics["cpm"] for run in client.search_runs(tracked.info.experiment_id)]
+    assert read_json(tmp_path / "eval/metrics.json")["cpm"] in cpms
+
+
+def test_stock_handlers_log_stop_early_and_save_weights_that_load(tiny, phantoms, tmp_path, capfd):
+    keys = tiny | {"weights": str(SHIPPED), "val_interval": 1, "learning_rate": 1e-9, "steps_per_epoch": 1}
+    keys |= {"preset": example("handlers", tmp_path), "early_stop#patience": 2}
+    run("train", keys, epochs=2)
+    assert capfd.readouterr().out.count("Iter: 1/1 -- Loss: ") == 2
+    assert curve(tmp_path / "eval/stock", "loss") == pytest.approx(curve(tmp_path / "eval", "train/loss"))
+    saved = lungdet.load_model(tmp_path / "models/best.pt").detect(phantoms.parent / "phantom-05.nii.gz")
+    assert saved.findings.scores[0] > 0.9
+    assert identical(weights_of(tmp_path / "models/best.pt").keys(), weights_of(SHIPPED).keys())
+
+    # The CPM never rises, so the third validation ends the run, if the handler remembers the first two.
+    run("train", keys, epochs=9, resume=True)
+    assert torch.load(tmp_path / "models/checkpoint.pt")["iteration"] == 3
+    assert "holds epoch 3" in (tmp_path / "eval/lungdet.log").read_text()
+
+
+def test_a_stock_saver_gets_the_validated_weights_and_their_recipe(tiny, tmp_path):
+    saver = {"_target_": "CheckpointSaver", "save_dir": "@ckpt_dir", "save_key_metric": True}
+    saver |= {"save_dict": {"net": "@network", "optimizer": "@optimizer"}, "key_metric_filename": "best.pt"}
+    run("train", tiny | {"validate#handlers": [saver]}, weights=str(SHIPPED), classes="lesion")
+    assert identical(dict(torch.load(tmp_path / "models/best.pt")["net"]), weights_of(tmp_path / "models/model.pt"))
+    assert lungdet.load_model(tmp_path / "models/best.pt").classes == ("lesion",)
+
+
+def test_a_torch_optimizer_and_scheduler_take_effect_and_resume(tiny, tmp_path):
+    keys = tiny | {"epochs": 3, "steps_per_epoch": 2, "learning_rate": 0.02, "val_share": 0}
+    preset = example("optimizer", tmp_path)
+    assert run_apart("train", keys, preset=f"{preset},{overlay(tmp_path, 'SIGTERM', [3])}") == 1
+    run("train", keys, preset=preset, resume=True)
+    cosine = [0.01 * (1 + math.cos(math.pi * epoch / 3)) for epoch in (0, 0, 1, 1, 2, 2)]
+    checkpoint = torch.load(tmp_path / "models/checkpoint.pt")
+    assert [row[3] for row in checkpoint["handlers"]["ProgressHandler"]["rows"]] == pytest.approx(cosine)
+    assert checkpoint["learnt"]["optimizer"]["state"][0].keys() == {"momentum_buffer"}
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "more", "rates"),
+    [
+        ("StepLR", {"train#trainer#scheduler_interval": "step"}, [1, 0.1, 0.01, 0.001]),
+        (
+            "StepLR",
+            {"train#handlers#7": {"_target_": "LrScheduleHandler", "lr_scheduler": "@lr_scheduler"}},
+            [1, 1, 0.1, 0.1],
+        ),
+        (
+            "ReduceLROnPlateau",
+            {"lr_scheduler#patience": 0, "lr_scheduler#threshold": 1, "epochs": 3},
+            [1, 1, 0.1, 0.1, 0.01, 0.01],
+        ),
+    ],
+)
+def test_a_scheduler_steps_once_when_it_should(tiny, scheduler, more, rates):
+    part = {"_target_": f"torch.optim.lr_scheduler.{scheduler}", "optimizer": "@optimizer"}
+    part |= {"step_size": 1} if scheduler == "StepLR" else {}
+    trainer = build_trainer(tiny | {"lr_scheduler": part} | more, steps_per_epoch=2, learning_rate=1e-3, val_share=0)
+    trainer.run()
+    assert [step["learning_rate"] * 1e3 for step in trainer.handlers[0].steps()] == pytest.approx(rates)
+
+
+def test_the_manuals_loss_and_transforms_each_change_the_weights(tiny, tmp_path):
+    weights = []
+    for name in (None, "loss", "transforms"):
+        run("train", tiny, preset=name and example(name, tmp_path), epochs=1, val_share=0)
+        weights.append(weights_of(tmp_path / "models/model.pt"))
+    assert [identical(weights[0], other) for other in weights[1:]] == [False, False]
+
+
+def batches(tiny, transforms, steps=range(6)):
+    dataset = build_trainer(
+        tiny | {"train#random_transforms": transforms}, patch_size=[80, 80, 24], val_share=0
+    ).dataset
+    return [dataset[step] for step in steps]
+
+
+def test_a_stock_flip_moves_image_boxes_padding_and_excluded_findings_together(tiny):
+    flip = {"_target_": f"{BOX}RandFlipBoxd", "image_keys": "image", "box_keys": "box", "box_ref_image_keys": "image"}
+    plain, flipped = batches(tiny, []), batches(tiny, [flip | {"prob": 1, "spatial_axis": 1}])
+    pairs = [pair for a, b in zip(plain, flipped, strict=True) for pair in zip(a.targets, b.targets, strict=True)]
+    assert all(torch.equal(a.images.flip(3), b.images) for a, b in zip(plain, flipped, strict=True))
+    assert min(sum(len(a.boxes) for a, _ in pairs), sum(len(a.ignored) for a, _ in pairs)) > 0
+    for a, b in pairs:
+        assert torch.equal(a.valid.flip(1), b.valid) and not a.valid.all()
+        for before, after in ((a.boxes, b.boxes), (a.ignored, b.ignored)):
+            torch.testing.assert_close(79 - before[:, [4, 1]], after[:, [1, 4]], atol=1e-3, rtol=0)
+
+
+def test_stock_transforms_see_the_networks_scale_and_are_seeded_by_the_step(tiny):
+    shift, noise = ({"_target_": name, "keys": "image"} for name in ("ShiftIntensityd", "RandGaussianNoised"))
+    (plain,), (shifted,) = batches(tiny, [], [0]), batches(tiny, [shift | {"offset": 0.25}], [0])
+    valid = torch.stack([target.valid for target in plain.targets])[:, None]
+    torch.testing.assert_close(shifted.images[valid], plain.images[valid] + 0.25)
+    first, _, again = batches(tiny, [noise | {"prob": 1}], [0, 1, 0])
+    assert torch.equal(first.images, again.images) and not torch.equal(first.images, plain.images)
+
+
+@pytest.mark.parametrize(
+    ("transform", "cause"),
+    [
+        ({"_target_": "Flipd", "keys": "image"}, "moved the image but not its boxes"),
+        ({"_target_": "CenterSpatialCropd", "keys": "image", "roi_size": [8, 8, 8]}, "changed an image's shape"),
+    ],
+)
+def test_a_transform_that_would_corrupt_the_labels_is_refused(tiny, transform, cause):
+    with pytest.raises(lungdet.LungdetError, match=cause):
+        batches(tiny, [transform])
+
+
+def test_two_handlers_of_one_class_each_keep_their_state(tiny, tmp_path):
+    counters = [{"_target_": "tests.custom_parts.Counter", "path": str(tmp_path / f"{n}"), "step": n} for n in (1, 10)]
+    preset = write_overlay(tmp_path, {"+train#handlers": counters})
+    run("train", tiny, preset=preset, epochs=1, val_share=0)
+    run("train", tiny, preset=preset, resume=True, val_share=0)
+    assert [(tmp_path / name).read_text() for name in ("1", "10")] == ["8", "80"]
+    assert "'path' of Counter is a PosixPath" in (tmp_path / "eval/lungdet.log").read_text()
+
+
+def test_without_our_handlers_a_run_still_writes_weights_or_fails(tiny, tmp_path):
+    keys = tiny | {"train#handlers": [{"_target_": "StatsHandler"}], "epochs": 1}
+    run("train", keys)
+    assert lungdet.load_model(tmp_path / "models/model.pt").threshold is None
+    poison = {"_target_": "benchmarks.sabotage.Saboteur", "fault": "nan_input", "steps": [4]}
+    with pytest.raises(SystemExit, match="ended with NaN"):
+        run("train", keys | {"train#handlers": [poison]})
+
+
+def detections(phantoms, folder, preset):
+    scan = phantoms.parent / "phantom-05.nii.gz"
+    run("detect", input=str(scan), bundle_root=str(folder), precision="fp32", preset=preset)
+    return read_json(folder / "eval/detections.json")[0]
+
+
+def test_the_manuals_inference_parts_take_effect(phantoms, tmp_path):
+    plain, changed = (detections(phantoms, tmp_path, preset) for preset in (None, example("inference", tmp_path)))
+    assert len(changed["box"]) == 3 < len(plain["box"])
+    assert changed["label_scores"] != plain["label_scores"][:3]
+    distances = np.linalg.norm(np.array(changed["box"])[:, None, :3] - np.array(plain["box"])[:4, :3], axis=2)
+    assert distances.min(1).max() < 1
+
+
+def test_the_zoos_way_of_preprocessing_and_postprocessing_gives_our_boxes(phantoms, tmp_path):
+    image = {"keys": "image"}
+    scale = {"_target_": "ScaleIntensityRanged", "a_min": -1024, "a_max": 400, "b_min": 0, "b_max": 1, "clip": True}
+    loading = [
+        {"_target_": "LoadImaged", "ensure_channel_first": True} | image,
+        {"_target_": "Orientationd", "axcodes": "RAS"} | image,
+        {"_target_": "Spacingd", "pixdim": [1, 1, 1]} | image,
+    ]
+    boxes = {"box_keys": "box", "box_ref_image_keys": "image"}
+    converting = [
+        {"_target_": f"{BOX}AffineBoxToWorldCoordinated", "affine_lps_to_ras": True} | boxes,
+        {"_target_": f"{BOX}ConvertBoxModed", "box_keys": "box", "src_mode": "xyzxyz", "dst_mode": "cccwhd"},
+        {"_target_": "DeleteItemsd"} | image,
+    ]
+    parts = {"preprocessing#transforms": [*loading, scale | image], "postprocessing#transforms": converting}
+    plain, stock = (detections(phantoms, tmp_path, preset) for preset in (None, write_overlay(tmp_path, parts)))
+    np.testing.assert_allclose(stock["box"][:3], plain["box"][:3], atol=0.02)
+    unscaled = detections(phantoms, tmp_path, write_overlay(tmp_path, {"preprocessing#transforms": loading}))
+    assert (unscaled["status"], "Add that scaling" in unscaled["error"]) == ("degenerate", True)
