@@ -49,6 +49,18 @@ def test_acquisitions_that_cover_the_same_range_become_two_scans(tmp_path, shift
     assert_two_scans(tmp_path, shift_mm)
 
 
+@pytest.mark.parametrize("numbers", [range(1, 13), range(13, 25)])
+def test_acquisitions_of_two_regions_far_apart_become_two_scans(tmp_path, numbers):
+    write_series(tmp_path, acquisition(0, AcquisitionNumber=1) + acquisition(1, 300, numbers, AcquisitionNumber=2))
+    assert_two_scans(tmp_path, 300)
+
+
+def test_files_lost_where_the_acquisition_number_changes_do_not_split_a_scan(tmp_path):
+    after_gap = acquisition(1, 76, range(39, 51), AcquisitionNumber=2)
+    write_series(tmp_path, acquisition(0, AcquisitionNumber=1) + after_gap)
+    assert kinds(read_only_scan(tmp_path).events) == [("uneven_slices", "degenerate")]
+
+
 def test_acquisitions_that_differ_only_in_position_are_told_apart_by_their_repeated_numbers(tmp_path):
     write_series(tmp_path, acquisition(0) + acquisition(1, 1))
     assert_two_scans(tmp_path, 1)

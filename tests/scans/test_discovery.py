@@ -64,6 +64,11 @@ BROKEN = {
     "empty header": (lambda p: [write(p.with_suffix(".mhd")), write(p.with_suffix(".raw"), NOISE)], "is empty"),
     "raw": (lambda p: write(p.with_suffix(".raw"), NOISE), "without their header"),
     "img": (lambda p: write(p / "ct.img", NOISE), "without their header"),
+    "raw that starts with padding": (
+        lambda p: write(p.with_suffix(".dat"), np.full(512, -3024, "<i2").tobytes() + NOISE),
+        "without their header",
+    ),
+    "TIFF stack": (lambda p: write(p.with_suffix(".tif"), b"II*\0" + bytes(2**23)), "is a picture"),
     "npy": (lambda p: np.save(p, chest()), r"not read \(.npy\)"),
     "unknown": (lambda p: write(p.with_suffix(".xyz"), NOISE), "not NIfTI"),
     "misnamed": (lambda p: write_volume(p.with_suffix(".nrrd")).rename(p), "does not end in .nrrd"),

@@ -198,3 +198,20 @@ def test_a_layered_mask_gives_its_layers_first(tmp_path, join, suffix, slices):
     image = open_layers(tmp_path / f"a{suffix}")
     np.testing.assert_array_equal(image.read(), layers)
     assert (image.grid.to_world(np.array([5, 9, 3])).tolist(), image.events) == (pytest.approx(MARK_MM), ())
+
+
+@pytest.mark.parametrize(
+    ("encoding", "encode"),
+    [("ascii", lambda hu: " ".join(map(str, hu.T.ravel()))), ("hex", lambda hu: hu.T.tobytes().hex())],
+)
+def test_values_stored_as_text_are_counted(tmp_path, monkeypatch, encoding, encode):
+    monkeypatch.setattr("lungdet.scans.itk_formats.SAMPLE_BYTES", 1001)  # so that values span blocks
+
+    def read(hu):
+        return read_only_scan(write_nrrd(tmp_path, data=encode(hu).encode() + b"\n", encoding=encoding))
+
+    np.testing.assert_array_equal(read(chest()).hu, chest())
+    with pytest.raises(LungdetError, match="fewer values than 20 x 16 x 12"):
+        read(chest()[:, :, 1:])
+    with pytest.raises(LungdetError, match="more values than 20 x 16 x 12"):
+        read(np.pad(chest(), 1))

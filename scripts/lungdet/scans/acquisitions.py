@@ -17,6 +17,7 @@ from lungdet.scans.dicom import Frame, read_dataset
 SAME_PLACE_MM = 0.01
 _MIN_SLICES = 3
 _PAUSE_SECONDS = 2.0
+_OTHER_REGION_MM = 50.0
 
 Stack = list[Frame]
 
@@ -98,10 +99,20 @@ def _continues(stack: Stack, piece: Stack) -> bool:
     if min(len(stack), len(piece)) == 1:
         return True
     # A change of grid within one acquisition is a contradiction, which reading the series reports.
-    if not _same_grid(stack[0], piece[0]) and not {f.acquisition for f in stack} & {f.acquisition for f in piece}:
+    is_other = not {f.acquisition for f in stack} & {f.acquisition for f in piece}
+    if is_other and (not _same_grid(stack[0], piece[0]) or _is_other_region(stack, piece)):
         return False
     ours, theirs = depths(stack), depths(piece, stack[0])
     return min(_count_within(ours, theirs), _count_within(theirs, ours)) < 2
+
+
+def _is_other_region(stack: Stack, piece: Stack) -> bool:
+    """Whether two pieces lie far apart, like a chest and a pelvis, and their numbers show no files lost in between."""
+    ours, theirs = depths(stack), depths(piece, stack[0])
+    if max(ours.min() - theirs.max(), theirs.min() - ours.max()) < _OTHER_REGION_MM:
+        return False
+    numbers = np.unique([frame.number or 0 for frame in (*stack, *piece)])
+    return len(numbers) > 1 and bool(np.diff(numbers).max() == 1)
 
 
 def _count_within(values: np.ndarray, bounds: np.ndarray) -> int:

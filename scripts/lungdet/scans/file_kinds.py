@@ -30,6 +30,7 @@ _NOT_SCAN_NAMES = re.compile(
     re.IGNORECASE,
 )
 _SMALLEST_SCAN_BYTES = 2**16
+_SMALLEST_VOLUME_BYTES = 2**23  # 16 slices of 512 x 512
 
 FileKind = Literal[
     "no_scan",  # its name or its content shows that it is something else
@@ -46,7 +47,8 @@ def _has_no_scan_name(path: Path) -> bool:
 
 
 def classify(path: Path) -> FileKind:
-    if _has_no_scan_name(path):
+    is_tiff = path.suffix.lower() in (".tif", ".tiff") and not MASK_WORD.search(path.name.lower())
+    if _has_no_scan_name(path) and not is_tiff:
         return "no_scan"
     try:
         start, size = read_start(path, 512), file_size(path)
@@ -54,6 +56,8 @@ def classify(path: Path) -> FileKind:
         is_locked = isinstance(error.__cause__, PermissionError) or archive_of(path) not in (None, path)
         return "locked" if is_locked else "scan"  # a dead link or a pipe
     name = path.name.lower()
+    if is_tiff:  # which can hold a whole stack
+        return "scan" if size >= _SMALLEST_VOLUME_BYTES else "no_scan"
     if name.endswith(".mrb"):
         return "scan" if _bundle_holds_volume(path) else "no_scan"
     if name.endswith((".raw", ".zraw", ".img", *_ARCHIVES, *_OTHER_FORMATS, *_UNFINISHED)):
@@ -62,9 +66,17 @@ def classify(path: Path) -> FileKind:
         return "scan"
     if not start.strip(b"\0"):
         return "blank"
-    if not re.search(rb"[\0-\x08\x0e-\x1a]", start) or start.startswith((b"\xff\xfe", b"\xfe\xff")):  # text
+    if _is_text(start) and not (name.endswith(_RAW) and size >= _SMALLEST_VOLUME_BYTES):
         return "no_scan"
     return "scan" if size >= _SMALLEST_SCAN_BYTES else "unknown"
+
+
+def _is_text(start: bytes) -> bool:
+    if start.startswith((b"\xff\xfe", b"\xfe\xff")):  # UTF-16
+        return True
+    # Raw CT often starts with padding, such as -2000 or -3024, which has no control characters either.
+    is_padding = len(start) > 64 and start[8:] == start[:-8]
+    return not is_padding and not re.search(rb"[\0-\x08\x0e-\x1a]", start)
 
 
 def explain(path: Path) -> LungdetError:

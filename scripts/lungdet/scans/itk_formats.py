@@ -3,6 +3,7 @@
 import bz2
 import math
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from lungdet.errors import LungdetError
-from lungdet.scans.grid import checked_grid
+from lungdet.scans.grid import checked_grid, format_sizes
 from lungdet.scans.hounsfield import rescale
 from lungdet.scans.image import MAX_PADDING_BYTES, SAMPLE_BYTES, Image, data_size, reading_errors, require_data_size
 from lungdet.scans.storage import (
@@ -57,6 +58,8 @@ def open_itk(path: Path, *, layers: bool = False) -> Image:
         with reading_errors(path):
             if header.encoding in _COMPRESSED:
                 _check_data(header, shape, dtype)
+            elif header.encoding != "raw":
+                _check_text(header, shape, dtype)
             with _reader(header, with_data=True, voxel_bytes=voxel_bytes) as reader:
                 image = reader.Execute()
             # ITK's array is (time, k, j, i, channel), without the axes that the file does not have.
@@ -134,6 +137,25 @@ def _blocks(header: TextHeader, stream: BinaryIO) -> Iterator[bytes]:
         return inflate(stream)
     unpacked = bz2.BZ2File(stream) if header.encoding in _COMPRESSED else stream
     return iter(lambda: unpacked.read(SAMPLE_BYTES), b"")
+
+
+def _check_text(header: TextHeader, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    """Count the values that are stored as text. ITK reads as many as the header says, and ignores the rest."""
+    value = re.compile(rb"[0-9a-fA-F]" if header.encoding == "hex" else rb"[^\s,]+")
+    expected, found = math.prod(shape) * (2 * dtype.itemsize if header.encoding == "hex" else 1), 0
+    for file in header.data_files or [header.path]:
+        with _data_stream(header, file) as stream:
+            stream.seek(max(header.skipped_bytes, 0) if header.is_nrrd else 0, os.SEEK_CUR)
+            last = b""
+            while found <= expected and (block := stream.read(SAMPLE_BYTES)):
+                # A value that spans two blocks is counted once.
+                found += len(value.findall(last + block)) - len(value.findall(last))
+                last = block[-1:]
+    if found != expected:
+        raise LungdetError(
+            f"{header.path} does not match its data: it holds {'fewer' if found < expected else 'more'} values than "
+            f"{format_sizes(shape)} voxels need. It is cut short, or the size in its header is wrong: export it again."
+        )
 
 
 def _check_data(header: TextHeader, shape: tuple[int, ...], dtype: np.dtype) -> None:
