@@ -15,7 +15,6 @@ from lungdet.api import load_model
 from lungdet.scans.discovery import find_scans
 from lungdet.scans.grid import Grid
 from lungdet.scans.plausibility import check_plausibility
-from lungdet.scans.plausibility.segmentation import segment
 from lungdet.scans.reading import read_scan
 
 
@@ -26,9 +25,7 @@ def cpu_seconds(function, *arguments):
 
 
 def checks(scan):
-    """All that they add: the lung crop also segments the lungs, to be sure that it holds them."""
-    grid = Grid(scan.hu.shape, scan.affine)
-    return check_plausibility(scan.hu, grid, 0, "scan"), segment(scan.hu, grid).lungs
+    return check_plausibility(scan.hu, Grid(scan.hu.shape, scan.affine), 0, "scan")
 
 
 def events(scan):

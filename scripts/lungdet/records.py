@@ -150,6 +150,7 @@ class Scan:
     hu: np.ndarray  # (i, j, k), int16 or float32, all finite
     affine: np.ndarray  # (4, 4): the index of a voxel's centre to LPS mm
     events: tuple[Event, ...] = ()
+    lung_points: np.ndarray | None = None  # (N, 3) LPS mm, which fill the lungs that the plausibility checks found
 
 
 @dataclass(frozen=True, eq=False)

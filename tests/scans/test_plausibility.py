@@ -14,9 +14,12 @@ from lungdet.scans.discovery import find_scans
 from lungdet.scans.grid import Grid
 from lungdet.scans.phantoms import phantom
 from lungdet.scans.plausibility import check_plausibility
+from lungdet.scans.plausibility.anatomy import check_anatomy
 from lungdet.scans.plausibility.segmentation import segment
 from lungdet.scans.plausibility.shape import measure_lungs
 from lungdet.scans.reading import checked_scan, read_scan
+
+GRID = Grid(SHAPE, affine())
 
 
 def events(hu, matrix=None):
@@ -82,6 +85,8 @@ ORDINARY = {
     "fat": lambda hu: (np.where(abs(hu - 45) < 60, hu - 150 * (Y < 40), hu), affine()),
     "contrast": lambda hu: (hu + 300 * ((hu > -50) & (np.hypot(X, Y + 20) < 60)), affine()),
     "a 90 mm mass": lambda hu: (np.where(np.sqrt((X + 70) ** 2 + Y**2 + Z**2) < 45, 40 + noise(18), hu), affine()),
+    "a drawn nodule": lambda hu: (np.where(np.sqrt((X + 70) ** 2 + Y**2 + Z**2) < 13, 40, hu), affine()),
+    "constant gas in the stomach": lambda hu: (replaced(hu, np.s_[130:160, 70:100, 1:11], -1024), affine()),
     "resampled to nearest": lambda hu: (hu[:, :, np.arange(150) * 4 // 5], affine((1, 1, 0.8))),
     "a blank slice below the lungs": lambda hu: (replaced(hu, np.s_[:, :, 2], 0), affine()),
     "a whole body": lambda hu: (np.concatenate([hu[:, :, np.arange(400) % 10], hu], axis=2), affine()),
@@ -109,9 +114,28 @@ def test_noise_is_reported_at_its_standard_deviation():
     assert event.details["noise_hu"] == pytest.approx(150, rel=0.1)
 
 
+@pytest.mark.parametrize(("slice_mm", "expected"), [(1.25, []), (2.5, [("heavy_noise", "ok")])])
+def test_thin_slices_may_be_noisier(slice_mm, expected):
+    count = round(2.5 / slice_mm)
+    hu = np.where(lung_mask(), -650, adult_chest()).repeat(count, axis=2)
+    assert kinds(hu + noise(140, hu.shape), affine((1, 1, 1 / count))) == expected
+
+
+def test_lungs_that_break_off_are_reported():
+    hu = np.where(lung_mask() & (abs(Z - 40) < 15), 15 + noise(18), adult_chest())
+    assert "interrupted_lungs" in [e.kind for e in check_anatomy(measure_lungs(segment(hu, GRID)), GRID, "a")]
+
+
+def test_a_scan_keeps_the_lungs_that_were_checked():
+    hu = np.pad(adult_chest(), 20, constant_values=-1024)
+    voxels = GRID.to_indices(checked_scan(hu, affine(), "a").lung_points).round().astype(int) - 20
+    assert lung_mask()[tuple(voxels.T)].mean() > 0.95
+
+
 @pytest.mark.parametrize(("thickness", "expected"), [(3, []), (5, ["thick_slices"])])
 def test_overlapping_slices_are_judged_by_their_thickness(thickness, expected):
-    assert [e.kind for e in check_plausibility(adult_chest(), Grid(SHAPE, affine()), thickness, "a")] == expected
+    found = check_plausibility(adult_chest(), Grid(SHAPE, affine()), thickness, "a").events
+    assert [event.kind for event in found] == expected
 
 
 @pytest.mark.parametrize(
@@ -161,7 +185,7 @@ def test_the_phantoms_stay_ok(extent_mm, expected):
 )
 def test_any_shape_and_spacing_gets_a_verdict(shape, spacing, step):
     hu = adult_chest()[::step, 40::step, 20::step][: shape[0], : shape[1], : shape[2]]
-    found = check_plausibility(hu, Grid(hu.shape, np.diag([*spacing, 1.0])), 0, "a")
+    found = check_plausibility(hu, Grid(hu.shape, np.diag([*spacing, 1.0])), 0, "a").events
     assert found or hu.min() > -300  # none is a whole chest; a scan without air is reported before these checks
 
 

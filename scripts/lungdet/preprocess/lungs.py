@@ -16,6 +16,7 @@ _TISSUE_HU = -400
 _MIN_LUNGS_ML, _MIN_POCKET_ML = 500, 5
 _MIN_WIDTH_MM = 190  # anything narrower may be one lung beside an airless one
 _MAX_SHARE_OUTSIDE = 0.002  # the trachea may reach beyond the box
+_MAX_CHECKED_POINTS = 20_000
 _MARGIN_MM = 15.0  # the centre of a 30 mm tumour in the wall
 
 
@@ -66,8 +67,10 @@ def crop_to_lungs(scan: Scan, grid: Grid, multiple: Sequence[int]) -> Grid | Non
     low, high = voxels.min(0), voxels.max(0)
     margin = _MARGIN_MM / grid.spacing
     # The scan's status describes the lungs that the plausibility checks found, so those must be searched too.
-    cells = segment(scan.hu, Grid(scan.hu.shape, scan.affine))
-    checked = grid.to_indices(cells.grid.to_world(np.argwhere(cells.lungs)))
+    found = scan.lung_points
+    if found is None:
+        found = segment(scan.hu, Grid(scan.hu.shape, scan.affine)).lung_points
+    checked = grid.to_indices(found[:: 1 + len(found) // _MAX_CHECKED_POINTS])
     if not len(checked):
         return None
     if ((checked < low - margin / 2) | (checked > high + margin / 2)).any(axis=1).mean() > _MAX_SHARE_OUTSIDE:

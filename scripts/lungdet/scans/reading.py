@@ -74,5 +74,5 @@ def _located(source: Source) -> Source:
 def _checked(image: Image, name: str) -> Scan:
     require_body_size(image.grid, name)
     hu, events = clean(image.read(), name)
-    events += check_plausibility(hu, image.grid, image.slice_thickness, name)
-    return Scan(hu, image.grid.affine, (*image.events, *image.read_events, *events))
+    found = check_plausibility(hu, image.grid, image.slice_thickness, name)
+    return Scan(hu, image.grid.affine, (*image.events, *image.read_events, *events, *found.events), found.lung_points)

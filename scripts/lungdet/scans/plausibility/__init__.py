@@ -1,36 +1,47 @@
 """Whether a scan is a chest CT in which the lungs can be searched. docs/health.md lists the events and their limits."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from lungdet.records import Event
 from lungdet.scans.grid import THICK_SLICE_MM, Grid
 from lungdet.scans.plausibility.anatomy import CUT_CM2, check_anatomy, is_crop, is_small
 from lungdet.scans.plausibility.continuity import check_continuity
-from lungdet.scans.plausibility.intensities import check_intensities, check_noise
+from lungdet.scans.plausibility.intensities import check_intensities
 from lungdet.scans.plausibility.padding import scanned_region
 from lungdet.scans.plausibility.sampling import Region, axial_axis, subgrid
 from lungdet.scans.plausibility.segmentation import Segmentation, segment
 from lungdet.scans.plausibility.shape import LungShape, measure_lungs
+from lungdet.scans.plausibility.texture import check_blank_region, check_noise, check_smearing
 
 _NO_AIR_HU = -300  # `hounsfield.clean` has already reported a scan without a lower value
 _MIN_LOST_MM = 3.0
 
 
-def check_plausibility(hu: np.ndarray, grid: Grid, slice_thickness: float, name: str) -> list[Event]:
-    """The reasons why a search of this scan is limited (status `ok`) or unusable (`degenerate`)."""
+class Assessment(NamedTuple):
+    events: list[Event]  # why a search of the scan is limited (status `ok`) or unusable (`degenerate`)
+    lung_points: np.ndarray | None  # as in `Scan`
+
+
+def check_plausibility(hu: np.ndarray, grid: Grid, slice_thickness: float, name: str) -> Assessment:
     extent_mm = float((grid.spacing * grid.shape).max())
     if grid.spacing.min() <= 0.125 and extent_mm < 60:
         message = f"{name} is only {extent_mm:.0f} mm across. Its spacing may be in centimetres: correct its header."
-        return [Event("odd_spacing", message, "degenerate")]
-    events, repeated_mm = _check_content(hu, grid, name)
-    return _check_thickness(max(slice_thickness, float(grid.spacing.max()), repeated_mm), name) + events
+        return Assessment([Event("odd_spacing", message, "degenerate")], None)
+    region = scanned_region(hu)
+    cells = segment(hu[region], subgrid(grid, region))
+    events, repeated_mm = _check_content(hu, grid, region, cells, name)
+    if thick := _check_thickness(max(slice_thickness, float(grid.spacing.max()), repeated_mm), name):
+        events = thick + [event for event in events if event.kind != "thick_slices"]
+    return Assessment(events, cells.lung_points)
 
 
-def _check_content(array: np.ndarray, array_grid: Grid, name: str) -> tuple[list[Event], float]:
+def _check_content(
+    array: np.ndarray, array_grid: Grid, region: Region, cells: Segmentation, name: str
+) -> tuple[list[Event], float]:
     """Each check relies on those before it, so the first that makes the scan unusable is the last."""
-    region = scanned_region(array)
     hu, grid = array[region], subgrid(array_grid, region)
-    cells = segment(hu, grid)
     if cells.hu.min() > _NO_AIR_HU and array.min() > _NO_AIR_HU:
         return [], 0.0
     lungs = measure_lungs(cells)
@@ -49,16 +60,14 @@ def _check_content(array: np.ndarray, array_grid: Grid, name: str) -> tuple[list
     if not _unusable(events):
         events += [_crop_event(grid, name)] if crop else check_anatomy(lungs, grid, name)
     if not _unusable(events):
-        events += check_noise(hu, grid.spacing, cells, _noise_cells(cells, crop=crop), name)
+        events += check_noise(hu, grid, cells, name, crop=crop)
+    if not crop and not _unusable(events):
+        events += check_smearing(hu, grid, cells, name) + check_blank_region(cells, name)
     return events, repeated_mm
 
 
 def _unusable(events: list[Event]) -> bool:
     return any(event.status == "degenerate" for event in events)
-
-
-def _noise_cells(cells: Segmentation, *, crop: bool) -> np.ndarray:
-    return ~cells.padding if crop else cells.lungs & cells.air
 
 
 def _check_thickness(thickness: float, name: str) -> list[Event]:

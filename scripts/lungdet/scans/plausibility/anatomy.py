@@ -78,6 +78,12 @@ def check_anatomy(lungs: LungShape | None, grid: Grid, name: str) -> list[Event]
     events = _check_size(lungs, cut, float(grid.spacing.min()), name)
     if any(event.status == "degenerate" for event in events):
         return events
+    if lungs.is_interrupted:
+        message = (
+            f"{name} shows lungs that break off and begin again. The slices between may be airless, out of order or "
+            "have wrong values, and a nodule there cannot be found. Look at them."
+        )
+        events.append(Event("interrupted_lungs", message, "ok"))
     if cut.any():
         where = " and ".join(np.array(["at the side", "at the front or back", "at the top or bottom"])[cut])
         message = (

@@ -1,4 +1,4 @@
-"""Checks that air and soft tissue have their usual Hounsfield units, and that noise does not drown them."""
+"""Checks that air and soft tissue have their usual Hounsfield units."""
 
 import numpy as np
 
@@ -13,13 +13,10 @@ _TISSUE_MEDIAN_HU = ((-160, 170), (-np.inf, 700))
 _MIN_JUDGED_MM = 40  # a smaller crop may hold too few vessels to show where soft tissue lies
 _CLIPPED_SHARE = 0.004  # of the voxels, at exactly the lowest or the highest value
 _WIDEST_WINDOW_HU = (-940, 250)  # clipping within this range changes lung or nodules
-_HEAVY_NOISE_HU, _UNUSABLE_NOISE_HU = 125, 420
-_NOISE_LAG_MM = 2.0  # voxels this far apart have nearly independent noise
-_MAD_PER_SIGMA = 0.954  # the median absolute difference of two independent normal values
 
 
 def check_intensities(cells: Segmentation, name: str, *, crop: bool) -> list[Event]:
-    values = np.sort(cells.hu, axis=None)
+    values = np.sort(cells.hu, axis=None, kind="stable" if cells.hu.itemsize == 2 else None)  # a radix sort
     low, high = float(values[0]), float(values[-1])
     if cause := _why_not_hounsfield(cells, values, crop=crop):
         message = f"{name} does not have the Hounsfield units of a chest CT: {cause}. {_REMEDY}"
@@ -79,32 +76,3 @@ def _is_clipped_at(values: np.ndarray, limit: float) -> bool:
     place = int(np.searchsorted(levels, limit))
     beside = counts[place - 1 if place else 1]
     return bool(counts[place] > max(_CLIPPED_SHARE * len(values), 3 * beside, 20))
-
-
-def check_noise(hu: np.ndarray, spacing: np.ndarray, cells: Segmentation, where: np.ndarray, name: str) -> list[Event]:
-    """`where` is a mask of the cells to measure in: the lungs, whose noise is what hides nodules."""
-    noise = noise_hu(hu, spacing, cells, where)
-    if noise <= _HEAVY_NOISE_HU:
-        return []
-    unusable = noise > _UNUSABLE_NOISE_HU
-    message = (
-        f"{name} has heavy noise ({noise:.0f} HU), in which "
-        f"{'nodules cannot be found' if unusable else 'small and faint nodules are easily missed'}. "
-        "Use a reconstruction with a softer kernel if there is one."
-    )
-    return [Event("heavy_noise", message, "degenerate" if unusable else "ok", {"noise_hu": round(noise)})]
-
-
-def noise_hu(hu: np.ndarray, spacing: np.ndarray, cells: Segmentation, where: np.ndarray) -> float:
-    """The standard deviation, from the differences between nearby voxels along the two finest axes."""
-    chosen = np.flatnonzero(where)
-    if len(chosen) < 100:
-        return 0.0
-    places = np.unravel_index(chosen[:: 1 + len(chosen) // 5000], where.shape)
-    voxels = [indices[place] for indices, place in zip(cells.indices, places, strict=True)]
-    differences = []
-    for axis in np.argsort(spacing, kind="stable")[:2]:
-        beside = list(voxels)
-        beside[axis] = (voxels[axis] + max(1, round(_NOISE_LAG_MM / spacing[axis]))) % hu.shape[axis]
-        differences.append(np.median(np.abs(hu[tuple(voxels)].astype(np.float32) - hu[tuple(beside)])))
-    return float(min(differences)) / _MAD_PER_SIGMA

@@ -33,11 +33,11 @@ def _scanned_range(slices: np.ndarray) -> slice:
 
     # A mirror lies on a slice (a b c b a), or in a run of equal ones (a b c c b a).
     filled_slices = slices[start:stop]
+    turns = np.flatnonzero((slices[changes[:-1]] == slices[changes[1:] + 1]).all(axis=1))
     ends = [
         (before + 1, after)
-        for before, after in zip(changes[:-1].tolist(), changes[1:].tolist(), strict=True)
-        if np.array_equal(slices[before], slices[after + 1])
-        and _is_mirror(filled_slices, before - start, after + 1 - start)
+        for before, after in zip(changes[turns].tolist(), changes[turns + 1].tolist(), strict=True)
+        if _is_mirror(filled_slices, before - start, after + 1 - start)
     ]
     parts = zip([start, *(after for _, after in ends)], [*(before + 1 for before, _ in ends), stop], strict=True)
     return slice(*max(parts, key=lambda part: part[1] - part[0]))

@@ -47,16 +47,21 @@ class Segmentation:
                 break
             box = tuple(slice(max(0, part.start - 4), part.stop + 4) for part in boxes[label - 1])
             core, hu, scanned = labels[box] == label, self.hu[box], ~self.padding[box]
-            pocket = _grown(core, 2)
-            rim = _grown(pocket, 2) & ~pocket & scanned
+            pocket = grown(core, 2)
+            rim = grown(pocket, 2) & ~pocket & scanned
             enclosure = self.tissue[box][rim].mean() if rim.any() else 1.0
-            walls, median = self.walls[box][core].mean(), float(np.median(hu[core]))
-            looks_like_lung = (np.array([enclosure, walls, median]) >= _LUNG_SIGNS).all(axis=1).any()
+            walls, median = np.mean(self.walls[box][core]), float(np.median(hu[core]))
+            looks_like_lung = (np.array([enclosure, walls, median]) >= np.array(_LUNG_SIGNS)).all(axis=1).any()
             if looks_like_lung and (median > gas_hu or sizes[label] > 0.4 * largest):
-                lungs[box] |= _grown(pocket & self.air[box], 1) & (hu < TISSUE_HU) & scanned
+                lungs[box] |= grown(pocket & self.air[box], 1) & (hu < TISSUE_HU) & scanned
                 if not largest:  # a small pocket that is much darker than the first lung is stomach or colon
                     largest, gas_hu = sizes[label], min(median - 60, -955)
         return lungs
+
+    @property
+    def lung_points(self) -> np.ndarray:
+        """(N, 3): the centres of the lungs' cells, in LPS mm."""
+        return self.grid.to_world(np.argwhere(self.lungs))
 
     @property
     def lung_like_share(self) -> float:
@@ -84,7 +89,7 @@ def segment(hu: np.ndarray, grid: Grid) -> Segmentation:
     blank = cells <= AIR
     if cells[0, 0, 0] < -900:  # other programs pad with -1000
         blank |= cells == cells[0, 0, 0]
-    padding = _grown(neighbours(blank) == 27, 1)
+    padding = grown(neighbours(blank) == 27, 1)
     dark = neighbours(cells < TISSUE_HU)
     air, tissue = (dark > 19) & ~padding, dark < 6
     return Segmentation(cells, coarse, indices, padding, air, tissue, _walls(tissue))
@@ -98,9 +103,14 @@ def neighbours(mask: np.ndarray) -> np.ndarray:
     return count[:, :, :-2] + count[:, :, 1:-1] + count[:, :, 2:]
 
 
-def _grown(mask: np.ndarray, cells: int) -> np.ndarray:
+def grown(mask: np.ndarray, cells: int) -> np.ndarray:
+    """The mask dilated by a cube."""
     for _ in range(cells):
-        mask = neighbours(mask) > 0
+        for axis in range(3):
+            before, mask = np.moveaxis(mask, axis, 0), mask.copy()
+            after = np.moveaxis(mask, axis, 0)
+            after[1:] |= before[:-1]
+            after[:-1] |= before[1:]
     return mask
 
 

@@ -9,6 +9,7 @@ from lungdet.scans.plausibility.segmentation import Segmentation
 _MAX_POINTS = 12_000
 _BINS = 20
 _PAIR_GAP = 0.62  # between two lungs, the cross-section falls below this share of the smaller lung's largest
+_MIN_PARTS = (0.06, 0.2)  # of the volume. Less above a break may be the airways, and less below it the bowel
 _TAIL = 0.005  # of the volume, left out at each end of a span: the trachea, and stray cells
 
 
@@ -18,6 +19,7 @@ class LungShape:
     size_mm: np.ndarray  # width, depth and height. The width of a pair is measured from one lung to the other
     pair_axis: int | None  # the patient's axis (0 left, 1 posterior, 2 superior) along which two lungs lie, if any
     smaller_share: float  # of the volume, in the smaller lung
+    is_interrupted: bool  # the lungs' cross-section shrinks to little between their top and their base, and grows again
     top_to_base: float  # how far a pair reaches from its midline near the top, over how far near the base
     lies_along_y: bool  # the body leaves the scan at its front and back, and not at its top and bottom
     face_cm2: np.ndarray  # (3, 2): the area of lung on the first and last slice across each of the array's axes
@@ -37,9 +39,9 @@ def measure_lungs(segmentation: Segmentation) -> LungShape | None:
     # A patient may lie turned about the long axis.
     turns = np.radians(np.arange(0, 180, 15))
     directions = np.vstack([np.c_[np.cos(turns), np.sin(turns), 0 * turns], [0, 0, 1]])
-    gaps = [_gap(along) for along in directions @ points.T]
+    gaps = [_gap(along) for along in (directions @ points.T).astype(np.float32)]
     best = int(np.argmin([gap for gap, _, _ in gaps[:-1]]))
-    lengthwise_gap, lengthwise_share, _ = gaps[-1]
+    lengthwise_gap, lengthwise_share, waist = gaps[-1]
     if gaps[best][0] > _PAIR_GAP or (lengthwise_gap < _PAIR_GAP / 2 and lengthwise_share > 0.3):
         best = -1
     gap, smaller_share, midline = gaps[best]
@@ -60,6 +62,7 @@ def measure_lungs(segmentation: Segmentation) -> LungShape | None:
         size_mm=np.array([_span(x), _span(y), _span(z)]),
         pair_axis=pair_axis,
         smaller_share=smaller_share if pair_axis is not None else 0.0,
+        is_interrupted=bool(lengthwise_gap < _PAIR_GAP / 2 and _MIN_PARTS[0] < np.mean(z > waist) < 1 - _MIN_PARTS[1]),
         top_to_base=_ends(sideways[z >= top])[1] / _ends(sideways[z <= base])[1],
         lies_along_y=bool(at_y.size and at_z.size and at_y.min() > 0.1 + 1.5 * at_z.max()),
         face_cm2=faces,
