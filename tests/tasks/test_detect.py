@@ -63,7 +63,8 @@ def test_degenerate_weights_never_look_like_healthy_scans(phantoms, tmp_path):
     torch.save(state, tmp_path / "nan.pt")
     keys = {"data_list_file_path": str(phantoms), "weights": str(tmp_path / "nan.pt"), "output_dir": str(tmp_path)}
     run("evaluate", keys, export="slicer")
-    statuses = [read_json(tmp_path / "detections.json"), read_csv(tmp_path / "scans.csv"), events(tmp_path)]
+    faults = events(tmp_path, "nonfinite_weights")
+    statuses = [read_json(tmp_path / "detections.json"), read_csv(tmp_path / "scans.csv"), faults]
     assert [[row["status"] for row in rows] for rows in statuses] == [["degenerate"] * 3] * 3
     metrics = read_json(tmp_path / "metrics.json")
     assert (metrics["statuses"]["degenerate"], metrics["missed"]) == (3, 12)
