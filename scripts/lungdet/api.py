@@ -54,11 +54,11 @@ def load_model(
 
 def _from_configs(presets: list[str], keys: dict[str, Any]) -> tuple[Settings, Pipeline]:
     from lungdet.config.bundle import BundleConfig
-    from lungdet.wiring import checked_settings, make_workflow
+    from lungdet.wiring import make_workflow
 
     try:
         config = BundleConfig(make_workflow("detect", presets, keys).parser, "detect")
-        settings = checked_settings(config)
+        settings = config.check()
         if config.overrides("handlers"):
             raise LungdetError("handlers would have no effect: Model.detect runs no engine. Leave them out.")
         return settings, config.build_evaluator().pipeline

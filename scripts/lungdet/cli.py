@@ -60,7 +60,7 @@ def run(task: str, keys: dict[str, Any]) -> None:
 
 def _needs_config(name: str, value: Any) -> bool:
     is_reference = str(value).startswith(("$", "@")) and not os.path.lexists(str(value))
-    return "#" in name or name in (*PART_IDS, "tracking") or is_reference
+    return "#" in name or "::" in name or name in (*PART_IDS, "tracking") or is_reference
 
 
 def usage(task: str | None) -> str:

@@ -68,4 +68,4 @@ def keep_copy(path: Path) -> None:
         name = unused_name(path)
         with path.open("rb") as source, atomic(name) as copy:
             shutil.copyfileobj(source, copy)
-        log.warning("%s was there before this run, and is kept as %s.", path, name.name)
+        log.warning("%s is about to be replaced, and is kept as %s.", path, name.name)

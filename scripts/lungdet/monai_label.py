@@ -10,7 +10,8 @@ from lungdet.devices import choose_precision
 from lungdet.errors import LungdetError
 from lungdet.inference.images import UNNAMED, lps_affine
 from lungdet.inference.inferer import WindowInferer
-from lungdet.inference.pipeline import Pipeline, steps_of
+from lungdet.inference.pipeline import Pipeline
+from lungdet.inference.postprocessing import converts_to_world
 from lungdet.inference.transforms import BoxesToWorldd, PrepareScand
 from lungdet.model.custom import as_detection_network
 from lungdet.model.network import DetectionNetwork
@@ -43,8 +44,7 @@ class MonaiLabelDetector:
     ) -> None:
         self.network, self.recipe, self.precision, self.threshold = network, recipe, precision, threshold
         self._inferer = inferer
-        converters = {"BoxesToWorldd", "AffineBoxToWorldCoordinated"}
-        self._converts = converters.isdisjoint(type(step).__name__ for step in steps_of(postprocessing))
+        self._converts = not converts_to_world(postprocessing)
 
     def __call__(self, images: MetaTensor, use_inferer: bool = True) -> list[dict[str, Any]]:
         network = as_detection_network(self.network, self.recipe)

@@ -108,21 +108,12 @@ def run(task: str, multi_gpu: bool = False) -> None:
     parser = _find_caller().parser
     with exit_on_error():
         config = BundleConfig(parser, require_choice("task", task, [name for name in TASKS if TASKS[name].configs]))
-        settings = checked_settings(config)
+        settings = config.check()
         if multi_gpu and os.environ.get("WORLD_SIZE", "1") == "1":
             config.warnings.append(
                 "multi_gpu_train.json is in use, but this is the only process. Start it with torchrun."
             )
         run_task(task, settings, config.given_keys, config)
-
-
-def checked_settings(config: BundleConfig) -> Settings:
-    config.check()
-    settings = config.build("settings")
-    if not isinstance(settings, Settings):
-        raise LungdetError(f"settings is a {type(settings).__name__}. Keep lungdet.read_settings, and set the keys.")
-    config.check_keys(settings)
-    return settings
 
 
 def make_workflow(task: str, presets: Sequence[str], keys: dict[str, Any]) -> ConfigWorkflow:

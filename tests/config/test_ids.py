@@ -7,7 +7,7 @@ from monai.bundle import ConfigParser
 from lungdet.config.ids import default_ids
 from lungdet.settings import KEYS, PART_IDS
 from lungdet.tasks import TASKS
-from tests.running import ROOT, SHIPPED, build_trainer, read_json, run, write_overlay
+from tests.running import ROOT, SHIPPED, build_trainer, events, read_json, run, write_overlay
 
 BROKEN = {"_target_": "tests.custom_parts.Broken"}
 SHORT = {"epochs": 1, "steps_per_epoch": 1, "batch_size": 1, "patch_size": [16] * 3, "insertion": False}
@@ -52,6 +52,7 @@ def test_every_id_of_the_configs_is_a_known_key_or_part():
     assert {name for _, name in IDS} - {"run", *KEYS} == set(PART_IDS) - {"train", "validate"}
 
 
+ANCHORS = {"_target_": "monai.apps.detection.utils.anchor_utils.AnchorGeneratorWithAnchorShape"}
 SGD = {"_target_": "torch.optim.SGD", "params": "$@network.parameters()", "lr": 0.1}
 
 
@@ -75,6 +76,10 @@ SGD = {"_target_": "torch.optim.SGD", "params": "$@network.parameters()", "lr": 
         ("train", {"feature_extractor": BROKEN, "network_def": BROKEN}, "feature_extractor would have no effect"),
         ("train", {"network_def": {"_target_": "torch.nn.Identity"}}, "returned one tensor of shape"),
         ("train", {"train#handlers": [], "resume": True}, "resume needs lungdet.CheckpointHandler"),
+        ("train", {"train#dataset#batch_size": 2}, "batch_size would have no effect"),
+        ("train", {"inferer": BROKEN, "val_share": 0}, "inferer would never run"),
+        ("train", {"anchors": ANCHORS, "network_def#_requires_": "@anchors"}, "anchors would have no effect"),
+        ("detect", {"output_filename": "$found"}, "put ./ before it"),
         ("train", {"val_interval": "$@mining_interval"}, "val_interval refers to a default"),
     ],
 )
@@ -130,3 +135,21 @@ def test_an_unexpected_exception_keeps_its_traceback_in_the_log(tiny, phantoms, 
     with pytest.raises(SystemExit, match="1 of 1 scans failed"):
         run("detect", keys_of("detect", tiny, phantoms), postprocessing=dict(BROKEN))
     assert (tmp_path / "eval/lungdet.log").read_text().count('custom_parts.py", line') == 2
+
+
+def test_a_macro_is_a_use_and_a_leading_at_sign_may_be_a_path(phantoms, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    preset = write_overlay(tmp_path, {"my_mode": "blended", "inferer#mode": "%my_mode"})
+    run(
+        "detect",
+        {"dataloader::num_workers": 0},
+        input=str(phantoms.parent / "phantom-05.nii.gz"),
+        preset=preset,
+        output_dir="@run1",
+    )
+    assert read_json(tmp_path / "@run1/run.json")["settings"]["overridden"] == ["inferer"]
+
+
+def test_training_data_from_an_override_is_checked_against_the_validation_scans(tiny, phantoms, tmp_path):
+    build_trainer(tiny | {"train#dataset#data": read_json(phantoms)["training"]}, dataset_dir=str(phantoms.parent))
+    assert len(events(tmp_path / "eval", "patient_overlap")) == 1

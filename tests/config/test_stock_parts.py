@@ -9,14 +9,16 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import lungdet
 from benchmarks.sabotage import overlay
+from lungdet.errors import exit_on_error
+from lungdet.model.weights import load_network
 from tests.running import (
     SHIPPED,
     build_trainer,
     documented_overlay,
+    events,
     identical,
     read_json,
     run,
-    run_apart,
     weights_of,
     write_overlay,
 )
@@ -54,7 +56,7 @@ def test_mlflow_gets_the_loss_the_learning_rate_and_the_cpm(tiny, tmp_path):
 
 def test_stock_handlers_log_stop_early_and_save_weights_that_load(tiny, phantoms, tmp_path, capfd):
     keys = tiny | {"weights": str(SHIPPED), "val_interval": 1, "learning_rate": 1e-9, "steps_per_epoch": 1}
-    keys |= {"preset": example("handlers", tmp_path), "early_stop#patience": 2}
+    keys |= {"preset": example("handlers", tmp_path), "validate#handlers#0#patience": 2}
     run("train", keys, epochs=2)
     assert capfd.readouterr().out.count("Iter: 1/1 -- Loss: ") == 2
     assert curve(tmp_path / "eval/stock", "loss") == pytest.approx(curve(tmp_path / "eval", "train/loss"))
@@ -79,8 +81,11 @@ def test_a_stock_saver_gets_the_validated_weights_and_their_recipe(tiny, tmp_pat
 def test_a_torch_optimizer_and_scheduler_take_effect_and_resume(tiny, tmp_path):
     keys = tiny | {"epochs": 3, "steps_per_epoch": 2, "learning_rate": 0.02, "val_share": 0}
     preset = example("optimizer", tmp_path)
-    assert run_apart("train", keys, preset=f"{preset},{overlay(tmp_path, 'SIGTERM', [3])}") == 1
+    with pytest.raises(SystemExit, match="Stopped by a signal after step 3"):
+        run("train", keys, preset=f"{preset},{overlay(tmp_path, 'SIGTERM', [3])}")
     run("train", keys, preset=preset, resume=True)
+    with pytest.raises(SystemExit, match="a run with other epochs for lr_scheduler"):
+        run("train", keys, preset=preset, resume=True, epochs=5)
     cosine = [0.01 * (1 + math.cos(math.pi * epoch / 3)) for epoch in (0, 0, 1, 1, 2, 2)]
     checkpoint = torch.load(tmp_path / "models/checkpoint.pt")
     assert [row[3] for row in checkpoint["handlers"]["ProgressHandler"]["rows"]] == pytest.approx(cosine)
@@ -151,11 +156,12 @@ def test_stock_transforms_see_the_networks_scale_and_are_seeded_by_the_step(tiny
     ("transform", "cause"),
     [
         ({"_target_": "Flipd", "keys": "image"}, "moved the image but not its boxes"),
+        ({"_target_": "RandGridDistortiond", "keys": "image"}, "would move the image but not its boxes"),
         ({"_target_": "CenterSpatialCropd", "keys": "image", "roi_size": [8, 8, 8]}, "changed an image's shape"),
     ],
 )
 def test_a_transform_that_would_corrupt_the_labels_is_refused(tiny, transform, cause):
-    with pytest.raises(lungdet.LungdetError, match=cause):
+    with pytest.raises(SystemExit, match=cause), exit_on_error():
         batches(tiny, [transform])
 
 
@@ -208,5 +214,77 @@ def test_the_zoos_way_of_preprocessing_and_postprocessing_gives_our_boxes(phanto
     parts = {"preprocessing#transforms": [*loading, scale | image], "postprocessing#transforms": converting}
     plain, stock = (detections(phantoms, tmp_path, preset) for preset in (None, write_overlay(tmp_path, parts)))
     np.testing.assert_allclose(stock["box"][:3], plain["box"][:3], atol=0.02)
+    converting[1]["dst_mode"] = "xyzwhd"
+    np.testing.assert_allclose(
+        detections(phantoms, tmp_path, write_overlay(tmp_path, parts))["box"], stock["box"], atol=1e-4
+    )
+    converting[0]["affine_lps_to_ras"] = False
+    with pytest.raises(SystemExit, match="would give RAS"):
+        detections(phantoms, tmp_path, write_overlay(tmp_path, parts))
     unscaled = detections(phantoms, tmp_path, write_overlay(tmp_path, {"preprocessing#transforms": loading}))
     assert (unscaled["status"], "Add that scaling" in unscaled["error"]) == ("degenerate", True)
+
+
+def test_an_added_box_transform_gets_voxels_and_a_large_stock_window_moves_no_box(phantoms, tmp_path):
+    clip = {"_target_": f"{BOX}ClipBoxToImaged", "box_keys": "box", "box_ref_image_keys": "image"}
+    clip |= {"label_keys": ["label", "label_scores"]}
+    parts = {
+        "+postprocessing#transforms": [clip],
+        "inferer": {"_target_": "SlidingWindowInferer", "roi_size": [112, 88, 80]},
+    }
+    plain, stock = (detections(phantoms, tmp_path, preset) for preset in (None, write_overlay(tmp_path, parts)))
+    np.testing.assert_allclose(stock["box"][:3], plain["box"][:3], atol=0.1)
+    parts["+postprocessing#transforms"] = [{"_target_": "lungdet.BoxesToWorldd"}, clip]
+    with pytest.raises(SystemExit, match="ClipBoxToImaged after BoxesToWorldd"):
+        detections(phantoms, tmp_path, write_overlay(tmp_path, parts))
+
+
+def test_the_zoos_rotation_through_a_mask_keeps_boxes_on_their_nodules(tiny):
+    keys = {"box_keys": "box", "box_mask_keys": "mask", "label_keys": "label", "min_fg_label": 0}
+    rotation = [
+        {"_target_": f"{BOX}BoxToMaskd", "box_ref_image_keys": "image", "ellipse_mask": True} | keys,
+        {"_target_": "RandRotated", "keys": ["image", "mask"], "mode": "nearest", "prob": 1, "range_z": 0.5},
+        {"_target_": f"{BOX}MaskToBoxd"} | keys,
+    ]
+    values = [
+        batch.images[n, 0][tuple(((box[:3] + box[3:]) / 2).round().long())]
+        for batch in batches(tiny, rotation, range(4))
+        for n, target in enumerate(batch.targets)
+        for box in target.boxes
+    ]
+    assert len(values) >= 3
+    assert min(values) > 0.5  # lung is under 0.2
+
+
+def test_an_initialize_step_that_builds_the_trainer_is_repeated_after_the_seed_and_in_each_fold(tiny, tmp_path):
+    stop = {"_target_": "EarlyStopHandler", "patience": 1, "score_function": "$lambda engine: 0"}
+    parts = {"stop": stop, "validate#handlers": ["@stop"], "initialize": ["$@stop.set_trainer(@train#trainer)"]}
+    parts |= {"feature_extractor": {"_target_": "tests.custom_parts.PreActivation"}}
+    keys = tiny | {"preset": write_overlay(tmp_path, parts), "epochs": 5, "steps_per_epoch": 1, "val_interval": 1}
+    for name in "ab":
+        run("train", keys, ckpt_dir=str(tmp_path / name))
+    assert identical(weights_of(tmp_path / "a/model.pt"), weights_of(tmp_path / "b/model.pt"))
+    assert len(events(tmp_path / "eval", "crop")) == 5  # of the second build, not archived with the first
+    run("train", keys, folds=2)
+    assert torch.load(tmp_path / "models/fold-2/checkpoint.pt")["iteration"] == 2
+
+
+def test_the_zoos_own_handlers_keep_their_model_pt_and_an_earlier_one_is_copied(tiny, tmp_path):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/model.pt").write_bytes(b"earlier work")
+    saver = {"_target_": "CheckpointSaver", "save_dir": "@ckpt_dir", "save_dict": {"model": "@network"}}
+    saver |= {"save_key_metric": True, "key_metric_filename": "model.pt"}
+    validation = {"_target_": "ValidationHandler", "validator": "@validate#evaluator", "interval": 1}
+    run("train", tiny | {"train#handlers": [validation], "validate#handlers": [saver]}, weights=str(SHIPPED))
+    assert sorted(path.name for path in tmp_path.glob("models/*.pt")) == ["model.1.pt", "model.pt"]
+    assert (tmp_path / "models/model.1.pt").read_bytes() == b"earlier work"
+    assert lungdet.load_model(tmp_path / "models/model.pt").classes == ("nodule",)
+
+
+def test_a_validation_that_cannot_run_does_not_condemn_the_weights(tiny, tmp_path):
+    keys = tiny | {"weights": str(SHIPPED), "epochs": 1}
+    with pytest.raises(SystemExit, match="but validation failed"):
+        run("train", keys, inferer={"_target_": "SlidingWindowInferer", "roi_size": [60] * 3})
+    assert not load_network(tmp_path / "models/model.pt").recipe.nothing_learnt
+    run("train", keys, resume=True)
+    assert lungdet.load_model(tmp_path / "models/model.pt").threshold is not None

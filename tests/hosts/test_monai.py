@@ -47,7 +47,7 @@ def test_the_metadata_describes_the_networks_input_and_output(bundle, weights):
 def test_the_metadata_follows_monais_schema(bundle, real_data, tmp_path):
     schema = shutil.copy(real_data / "meta_schema_20240725.json", tmp_path)
     monai.bundle.verify_metadata(files(bundle)["meta_file"], schema)
-    with pytest.raises(ValueError, match="version"):
+    with pytest.raises(ValueError, match="2 is not of type 'string'"):
         (tmp_path / "bad.json").write_text(json.dumps(read_json(bundle / "configs/metadata.json") | {"version": 2}))
         monai.bundle.verify_metadata(str(tmp_path / "bad.json"), schema)
 

@@ -50,6 +50,11 @@ class Patch:
         boxes = corners(self.excluded + np.repeat([0, _IGNORED_MARGIN], 3))
         return torch.from_numpy(boxes[((boxes[:, 3:] > 0) & (boxes[:, :3] < self.hu.shape)).all(1)]).float()
 
+    @property
+    def _stock_boxes(self) -> Tensor:
+        """As MONAI's box transforms need them: counted from the image's edge, and inside it."""
+        return (self.boxes + _EDGE).clamp(min=0).minimum(torch.tensor(self.hu.shape).repeat(2))
+
     def with_hu(self, hu: Tensor) -> Self:
         return replace(self, hu=hu, rescaled=None)
 
@@ -68,7 +73,7 @@ class Patch:
     def to_dict(self) -> dict[str, Any]:
         """The image's affine starts as the identity, so it records what stock transforms do to the geometry."""
         image = MetaTensor(self.image[None].clone())
-        return {"image": image, "box": self.boxes + _EDGE, "label": self.labels.clone(), "patch": self}
+        return {"image": image, "box": self._stock_boxes, "label": self.labels.clone(), "patch": self}
 
     @classmethod
     def from_dict(cls, data: Any) -> "Patch":
@@ -93,7 +98,7 @@ class Patch:
             patch = replace(patch, hu=image[0].float() * (high - low) + low, rescaled=image[0].float())
 
         to_before = data["image"].affine.numpy() if isinstance(data["image"], MetaTensor) else np.eye(4)
-        same_boxes = torch.equal(boxes, patch.boxes + _EDGE) and torch.equal(labels, patch.labels)
+        same_boxes = torch.equal(boxes, patch._stock_boxes) and torch.equal(labels, patch.labels)
         if not np.allclose(to_before, np.eye(4)):
             if same_boxes:
                 _require_boxes_unmoved(patch.boxes, to_before)

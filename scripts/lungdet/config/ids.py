@@ -6,11 +6,41 @@ from typing import Any
 
 from monai.bundle import ConfigParser, ReferenceResolver
 
-from lungdet.settings import BUNDLE
+from lungdet.settings import BUNDLE, KEYS
+from lungdet.tasks import TASKS
 
+_KEYS_OF_PROPERTY: dict[str, tuple[str, ...]] = {
+    "network_precision": ("precision", "amp"),
+    "windowing": ("window_mode",),
+}
+_LABEL_KEYS = ("data_list_file_path", "annotations", "excluded")
+# The parts that read which scans to use from `settings`.
+KEYS_OF_TARGET = {
+    "lungdet.training_study": _LABEL_KEYS,
+    "lungdet.evaluation_cases": _LABEL_KEYS,
+    "lungdet.detection_cases": ("input", "data_list_file_path"),
+    "lungdet.Split": ("val_share", "test_share"),
+}
 _SECTIONS = ("train", "validate")
 # The targets of the first release's configs, which still run.
 _RELEASED = ("lungdet.engine.", "lungdet.wiring.", "lungdet.tasks.", "lungdet.monai_label.")
+
+
+class ConfigIds:
+    """The ids of a task's config, and those of the bundle's own files for that task."""
+
+    def __init__(self, config: dict[str, Any], task: str) -> None:
+        self.task, self.engine = task, TASKS[task].engine or "settings"
+        self.ids, self.defaults = split_ids(config), default_ids(TASKS[task].configs)
+
+    def uses(self, name: str, by: str | None = None) -> bool:
+        return name in used_by(self.ids, [by or self.engine])
+
+    def overrides(self, name: str) -> bool:
+        content = self.ids.get(name)
+        if name.endswith("handlers") and "save_execute_config" in self.ids and isinstance(content, list):
+            content = content[:-1]  # --tracking has appended a handler to each list
+        return name in self.ids and not is_default(name, content, self.defaults)
 
 
 def split_ids(config: dict[str, Any]) -> dict[str, Any]:
@@ -49,6 +79,17 @@ def subtrees(content: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 def components(content: Any, path: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
     return ((name, part) for name, part in subtrees(content, path) if isinstance(part, dict) and "_target_" in part)
+
+
+def keys_read_by(content: Any) -> set[str]:
+    """The keys that one id reads itself: as `@key`, as an attribute of `settings` or `plan`, or through its target."""
+    keys = set(ReferenceResolver.find_refs_in_config(content, id="part"))
+    attributes: dict[str, tuple[str, ...]] = {name: (name,) for name in KEYS} | _KEYS_OF_PROPERTY
+    for text in (leaf for _, leaf in subtrees(content) if isinstance(leaf, str)):
+        keys.update(KEYS_OF_TARGET.get(text, ()))
+        for attribute, names in attributes.items():
+            keys.update(names if f"@settings.{attribute}" in text or f"@plan.{attribute}" in text else ())
+    return keys & KEYS.keys()
 
 
 @cache

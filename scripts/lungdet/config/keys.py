@@ -12,7 +12,7 @@ from monai.bundle import ConfigExpression, ConfigParser
 
 from lungdet.config.ids import split_ids, used_by
 from lungdet.devices import choose_device
-from lungdet.errors import LungdetError
+from lungdet.errors import LungdetError, root_cause
 from lungdet.settings import KEYS, Settings, check_value, is_text, restore_hashes
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def resolve_keys(parser: ConfigParser) -> Settings:
     typed = _command_line()
     for name in given_keys(parser):
         value = _as_typed(name, config[name], typed.get(name))
-        if _is_computed(name, value):
+        if _is_computed(parser, name, value):
             computed.append(name)
         else:
             values[name] = check_value(name, value)
@@ -54,7 +54,13 @@ def resolve_keys(parser: ConfigParser) -> Settings:
     for name in computed:  # after the plain ones, which they may refer to
         if "settings" in used_by(ids, [name], skip=[key for key, value in values.items() if value is not None]):
             raise LungdetError(f"{name} refers to a default that is computed from the keys. Give that value as a key.")
-        value = parser.get_parsed_content(name)
+        try:
+            value = parser.get_parsed_content(name)
+        except (RuntimeError, ValueError) as error:
+            raise LungdetError(
+                f"{name} is {config[name]}, which MONAI could not evaluate ({root_cause(error)}). "
+                "If it is a path, put ./ before it."
+            ) from None
         value = restore_hashes(value) if isinstance(value, str) and "::" in str(config[name]) else value
         values[name] = check_value(name, value)
         _publish(parser, name, values[name])
@@ -88,11 +94,13 @@ def _defer(parser: ConfigParser, name: str) -> None:
     parser.ref_resolver.items[name] = ConfigExpression(DERIVED[name], id=name, globals=parser.globals)
 
 
-def _is_computed(name: str, value: Any) -> bool:
+def _is_computed(parser: ConfigParser, name: str, value: Any) -> bool:
     if isinstance(value, list):
-        return any(_is_computed(name, item) for item in value)
-    is_reference = isinstance(value, str) and value.startswith(("$", "@"))
-    return isinstance(value, dict) or (is_reference and not (is_text(name) and os.path.lexists(value)))
+        return any(_is_computed(parser, name, item) for item in value)
+    if not isinstance(value, str) or not value.startswith(("$", "@")):
+        return isinstance(value, dict)
+    names_nothing = value.startswith("@") and value[1:] not in parser and value[1:] not in KEYS
+    return not (is_text(name) and (os.path.lexists(value) or names_nothing))
 
 
 def _command_line() -> dict[str, str]:

@@ -15,7 +15,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from lungdet import distributed
 from lungdet.errors import LungdetError, root_cause, traceback_without_message
-from lungdet.inference.pipeline import Pipeline, Transform, preprocess, searched_part
+from lungdet.inference.pipeline import Pipeline, preprocess, searched_part
+from lungdet.inference.transforms import Transform
 from lungdet.labels.checks import box_problems
 from lungdet.labels.common import LabelOptions
 from lungdet.labels.study import cases_from_entries
@@ -135,7 +136,7 @@ class Cohort:
         self.done: dict[str, Result] = {}
         self.results: list[Result] = []
         self.evaluation: Evaluation | None = None
-        self.after_scan: Callable[[dict[str, Any]], None] = lambda output: None
+        self.after_scan: Callable[[dict[str, Any]], None] | None = None
         self.score: Callable[[list[Result]], Evaluation] = lambda results: evaluate(results, self.cases, resamples=0)
 
     @property
@@ -165,7 +166,8 @@ class Cohort:
 
     def _record(self, output: dict[str, Any]) -> None:
         self.done[output["pred"].source.scan_id] = output["pred"]
-        self.after_scan(output)
+        if self.after_scan:
+            self.after_scan(output)
 
     def _finish(self) -> None:
         mine = [self.done[case.source.scan_id] for case in distributed.shard(self.cases)]

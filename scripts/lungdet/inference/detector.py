@@ -110,7 +110,7 @@ class Detector:
         predict = partial(self._predict, precision)
         if isinstance(self.inferer, WindowInferer):
             return self.inferer(image, predict, self.recipe, shrink)
-        return run_monai_inferer(self.inferer, image, predict, self.recipe)
+        return run_monai_inferer(self.inferer, image, predict, self.recipe, getattr(self.inferer, "roi_size", 0))
 
     def _predict(self, precision: str, images: Tensor) -> list[tuple[Tensor, Tensor]]:
         with autocast(self.device, precision):

@@ -16,7 +16,8 @@ from lungdet.devices import choose_device, choose_precision
 from lungdet.errors import LungdetError
 from lungdet.inference.cohort import Cohort, Item, ScanLoader
 from lungdet.inference.inferer import WindowInferer
-from lungdet.inference.pipeline import Pipeline, Transform
+from lungdet.inference.pipeline import Pipeline
+from lungdet.inference.transforms import Transform
 from lungdet.model.network import DetectionNetwork
 
 # For the engines. Stock handlers log here, while Ignite's own lines would repeat our progress and errors.
@@ -78,7 +79,7 @@ class DetectionEvaluator(Cohort, SupervisedEvaluator):
         device = choose_device(device)
         if window and isinstance(inferer, WindowInferer):
             inferer = replace(inferer, window=window)
-        elif window and isinstance(inferer, Inferer):
+        elif window and isinstance(inferer, Inferer) and list(window) != getattr(inferer, "roi_size", None):
             engine_log.warning("The window size %s is not used: %s has its own.", window, type(inferer).__name__)
         pipeline = Pipeline(
             network=network.to(device),
@@ -107,6 +108,8 @@ class DetectionEvaluator(Cohort, SupervisedEvaluator):
             self.state.epoch = self.state.max_epochs = global_epoch
             for event in (Events.STARTED, Events.EPOCH_STARTED, Events.EPOCH_COMPLETED, Events.COMPLETED):
                 self.fire_event(event)
+        if not self.labelled and not self.handlers and self.after_scan is None:
+            engine_log.warning("evaluator.run() writes no files. For those, keep lungdet.run in the config's run.")
         if len(self.results) != len(self.cases):
             raise LungdetError("A handler stopped the evaluator before its last scan. Remove that handler.")
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -78,18 +79,25 @@ class WindowInferer:
         return run_monai_inferer(inferer, image, predict, recipe)
 
 
-def run_monai_inferer(inferer: Any, image: Tensor, predict: Predict, recipe: Recipe) -> Iterator[LevelOutput]:
-    """For any `inferer(inputs, network)`. To it the network returns a tuple: logits and offsets, level by level."""
-    batch = _padded(image, recipe)
+def run_monai_inferer(
+    inferer: Any, image: Tensor, predict: Predict, recipe: Recipe, at_least: Any = 0
+) -> Iterator[LevelOutput]:
+    """For any `inferer(inputs, network)`. To it the network returns a tuple: logits and offsets, level by level.
+
+    MONAI centres a volume in a larger window, which moves it off the anchors' grid. Padding to `at_least` avoids that.
+    """
+    batch = _padded(image, recipe, np.maximum(image.shape, at_least).tolist())
     maps = tuple(inferer(batch, partial(_flat_maps, predict, recipe)))
-    for level, grid in enumerate(recipe.grids(batch.shape[2:])):
+    grids = zip(recipe.grids(recipe.padded(image.shape)), recipe.grids(batch.shape[2:]), strict=True)
+    for level, (grid, whole) in enumerate(grids):
         logits, deltas = (head[0] for head in maps[2 * level : 2 * level + 2])
-        if logits.shape[1:] != grid.shape:
+        if logits.shape[1:] != whole.shape:
             raise LungdetError(
-                f"inferer returned a map of shape {tuple(logits.shape[1:])} where {grid.shape} is needed. "
-                f"Make its window's sides multiples of {recipe.multiple}."
+                f"inferer returned a map of shape {tuple(logits.shape[1:])} where {whole.shape} is needed. "
+                f"Make its window's sides and steps multiples of {recipe.multiple}."
             )
-        yield LevelOutput(level, grid, logits, deltas)
+        x, y, z = grid.shape
+        yield LevelOutput(level, grid, logits[:, :x, :y, :z], deltas[:, :x, :y, :z])
 
 
 def _flat_maps(predict: Predict, recipe: Recipe, images: Tensor) -> tuple[Tensor, ...]:
@@ -110,6 +118,6 @@ def _tiled(image: Tensor, predict: Predict, recipe: Recipe, tiles: list[tuple[Sp
             yield LevelOutput(level, grid, logits[0, :, x, y, z], deltas[0, :, x, y, z])
 
 
-def _padded(image: Tensor, recipe: Recipe) -> Tensor:
-    x, y, z = (full - side for full, side in zip(recipe.padded(image.shape), image.shape, strict=True))
+def _padded(image: Tensor, recipe: Recipe, shape: Sequence[int] | None = None) -> Tensor:
+    x, y, z = (full - side for full, side in zip(recipe.padded(shape or image.shape), image.shape, strict=True))
     return pad(image, (0, z, 0, y, 0, x))[None, None]

@@ -1,7 +1,7 @@
 """The one path from a scan to its result. The command, the configs, the API, MONAI Label and training all take it."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,15 +10,14 @@ import numpy as np
 import torch
 
 from lungdet.errors import LungdetError
-from lungdet.geometry import from_corners, to_indices, to_voxels, voxel_spacing
+from lungdet.geometry import to_voxels, voxel_spacing
 from lungdet.inference.detector import Detections, Detector
 from lungdet.inference.inferer import WindowInferer
-from lungdet.inference.transforms import BoxesToWorldd, image_affine
+from lungdet.inference.postprocessing import postprocess
+from lungdet.inference.transforms import Transform, image_affine
 from lungdet.model.network import DetectionNetwork
 from lungdet.preprocess.volume import Volume
-from lungdet.records import Event, Findings, Result, Scan, Source
-
-Transform = Callable[[Any], Any]
+from lungdet.records import Event, Result, Scan, Source
 
 _SPACING_TOLERANCE = 0.02
 _LARGEST_INPUT = 10.0  # the network was trained on 0 to 1
@@ -58,7 +57,7 @@ class Pipeline:
         volume = self._volume(data)
         found = self.find_boxes(source, volume)
         columns = {"box": found.boxes, "label": found.labels, "label_scores": found.scores}
-        findings = _postprocess(self.postprocessing, {**data, **{k: v.clone() for k, v in columns.items()}}, volume)
+        findings = postprocess(self.postprocessing, {**data, **{k: v.clone() for k, v in columns.items()}}, volume)
         return Result(source, findings, (*volume.events, *found.events))
 
     def find_boxes(self, source: Source, volume: Volume) -> Detections:
@@ -105,45 +104,6 @@ def preprocess(transform: Transform, source: Source, scan: Scan) -> dict[str, An
 
 def searched_part(data: Mapping[str, Any]) -> str:
     return data["volume"].note if "volume" in data else "custom preprocessing"
-
-
-def steps_of(transform: Any) -> Iterator[Any]:
-    """The transforms inside any nest of Compose."""
-    if not hasattr(transform, "transforms"):
-        yield transform
-        return
-    for inner in transform.transforms:
-        yield from steps_of(inner)
-
-
-def _postprocess(transform: Transform | None, data: dict[str, Any], volume: Volume) -> Findings:
-    """Boxes that `transform` leaves in voxels are converted here."""
-    if transform is not None:
-        output = transform(dict(data))
-        if not isinstance(output, Mapping) or not {"box", "label", "label_scores"} <= output.keys():
-            raise LungdetError("postprocessing must return a dictionary with box, label and label_scores.")
-        data |= output
-    stock = {type(step).__name__: step for step in steps_of(transform)}
-    if "AffineBoxToWorldCoordinated" in stock:  # the model zoo's way to convert
-        boxes = np.asarray(data["box"], np.float64).reshape(-1, 6)
-        boxes = boxes if "ConvertBoxModed" in stock else from_corners(boxes)
-    else:
-        boxes = np.asarray(BoxesToWorldd()(data)["box"], np.float64).reshape(-1, 6)
-    labels, scores = (np.asarray(data[name]).reshape(-1) for name in ("label", "label_scores"))
-
-    if not len(boxes) == len(labels) == len(scores):
-        raise LungdetError(
-            f"postprocessing left {len(boxes)} boxes, {len(labels)} labels and {len(scores)} scores. "
-            "Filter box, label and label_scores together."
-        )
-    centres = to_indices(boxes[:, :3], volume.affine)
-    inside = ((centres > -2) & (centres < np.array(volume.image.shape) + 2)).all()
-    if not (inside and (boxes[:, 3:] > 0).all() and np.isfinite(boxes).all() and np.isfinite(scores).all()):
-        raise LungdetError(
-            "postprocessing gave boxes that lie outside the scan, have no size or are not finite. "
-            "End it with lungdet.BoxesToWorldd, which gives centre and size in LPS millimetres."
-        )
-    return Findings.of(boxes, labels, scores)[np.argsort(-scores, kind="stable")]
 
 
 def _returns_result(inferer: Any) -> bool:

@@ -1,7 +1,7 @@
-"""The default entries of `preprocessing` and `postprocessing`."""
+"""Our transforms for `preprocessing` and `postprocessing`."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,8 @@ from lungdet.preprocess.volume import to_volume
 from lungdet.records import Result, Scan
 
 log = logging.getLogger(__name__)
+
+Transform = Callable[[Any], Any]
 
 
 class PrepareScand:
@@ -43,13 +45,25 @@ class PrepareScand:
 
 @dataclass(frozen=True)
 class BoxesToWorldd:
-    """Converts `box` from corners in the voxels of `image` to centre and size in LPS millimetres."""
+    """Converts `box` from corners in the voxels of `image` to centre and size in LPS millimetres.
+
+    That happens at the end of `postprocessing` anyway. Add it where the transforms after it need millimetres.
+    """
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         if data.get("box_space") == "world":
             return dict(data)
         boxes = to_world(np.asarray(data["box"]).reshape(-1, 6), image_affine(data))
         return {**data, "box": torch.from_numpy(boxes), "box_space": "world"}
+
+
+def steps_of(transform: Any) -> Iterator[Any]:
+    """The transforms inside any nest of Compose."""
+    if not hasattr(transform, "transforms"):
+        yield transform
+        return
+    for inner in transform.transforms:
+        yield from steps_of(inner)
 
 
 def image_affine(data: Mapping[str, Any]) -> np.ndarray:

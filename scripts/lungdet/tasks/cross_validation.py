@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from lungdet import distributed
-from lungdet.errors import LungdetError, StoppedBySignalError, WriteError, root_cause
+from lungdet.errors import LungdetError, StoppedBySignalError, WriteError, root_cause, traceback_without_message
 from lungdet.inference.cohort import Cohort, ScanDataset, ScanLoader
 from lungdet.inference.pipeline import Pipeline
+from lungdet.labels.split import fold
 from lungdet.model.weights import file_sha256, load_weights, read_weights
 from lungdet.records import Case, Event, Result
 from lungdet.scoring.evaluation import evaluate
@@ -27,9 +28,9 @@ log = logging.getLogger(__name__)
 class _Fold:
     cases: list[Case]  # its test set
     results: list[Result]
-    pipeline: Pipeline
-    weights_sha256: str | None
-    error: str  # why its training stopped, if it did
+    pipeline: Pipeline | None = None  # None if the fold stopped
+    weights_sha256: str | None = None
+    error: str = ""
 
 
 def cross_validate(settings: Settings, config: "BundleConfig") -> None:
@@ -43,11 +44,19 @@ def cross_validate(settings: Settings, config: "BundleConfig") -> None:
     folds: list[_Fold] = []
     for index in range(settings.folds or 0):
         log.info("Fold %d of %d.", index + 1, settings.folds)
-        folds.append(_run_fold(settings, config, index))
-    results = [result for fold in folds for result in fold.results]
+        try:
+            folds.append(_run_fold(settings, config, index))
+        except Exception as error:
+            if _ends_all_folds(root_cause(error)):
+                raise
+            cases = fold(study.training, index, settings.folds or 0, settings.seed)[1]
+            folds.append(_stopped_fold(index, cases, root_cause(error)))
+    if all(one.error for one in folds):
+        raise LungdetError(f"Every fold stopped. Fold 1: {folds[0].error}")
+    results = [result for one in folds for result in one.results]
     if distributed.is_main_process():
         _write_pooled(settings, folds, results)
-    if stopped := [f"Fold {number}: {fold.error}" for number, fold in enumerate(folds, 1) if fold.error]:
+    if stopped := [f"Fold {number}: {one.error}" for number, one in enumerate(folds, 1) if one.error]:
         raise LungdetError(
             f"{len(stopped)} of {len(folds)} folds stopped. The results of the others are in {settings.outputs}. "
             f"{stopped[0]}"
@@ -63,17 +72,7 @@ def _run_fold(settings: Settings, config: "BundleConfig", index: int) -> _Fold:
         archive_training_results(settings)
     trainer = build_trainer(settings, config)
     cases, pipeline = config.build("split").test, config.build("validate#evaluator").pipeline
-    try:
-        train(settings, config, trainer)
-    except Exception as stop:
-        cause = root_cause(stop)
-        if not isinstance(cause, LungdetError) or isinstance(cause, StoppedBySignalError | WriteError):
-            raise
-        error = str(cause)
-        log.error("%s stopped, and the other folds go on. %s", name, error)
-        # Its scans stay in the pooled figures, as failed. Any model.pt in its folder may be from an earlier run.
-        failure = Event("fold_stopped", f"The training of {name} stopped. {error}", "failed")
-        return _Fold(cases, [Result(case.source, events=(failure,)) for case in cases], pipeline, None, error)
+    train(settings, config, trainer)
 
     path, network = settings.models / WEIGHTS_FILE, trainer.network
     # The other ranks may not be able to see the file.
@@ -83,22 +82,40 @@ def _run_fold(settings: Settings, config: "BundleConfig", index: int) -> _Fold:
     pipeline = pipeline.refreshed(precision=trainer.optimization.first_precision)
     cohort = Cohort(pipeline, ScanLoader(ScanDataset(cases, pipeline.preprocessing)), labelled=False)
     cohort.run()
-    return _Fold(cases, cohort.results, cohort.pipeline.refreshed(), sha256, "")
+    return _Fold(cases, cohort.results, cohort.pipeline.refreshed(), sha256)
+
+
+def _ends_all_folds(cause: BaseException) -> bool:
+    if isinstance(cause, LungdetError):
+        return isinstance(cause, StoppedBySignalError | WriteError)
+    return distributed.world_size() > 1  # the other ranks have not seen it
+
+
+def _stopped_fold(index: int, cases: list[Case], cause: BaseException) -> _Fold:
+    """Its scans stay in the pooled figures, as failed. A model.pt in its folder may be from an earlier run."""
+    error = str(cause)
+    if not isinstance(cause, LungdetError):
+        log.error("%s", traceback_without_message(cause))
+        error = f"{type(cause).__name__}: {cause}"
+    log.error("Fold %d stopped. %s", index + 1, error)
+    failure = Event("fold_stopped", f"Fold {index + 1} stopped. {error}", "failed")
+    return _Fold(cases, [Result(case.source, events=(failure,)) for case in cases], error=error)
 
 
 def _write_pooled(settings: Settings, folds: list[_Fold], results: list[Result]) -> None:
-    cases, network = [case for fold in folds for case in fold.cases], folds[-1].pipeline.network
+    cases = [case for one in folds for case in one.cases]
     leaked: set[str] = set()
-    for fold in folds:
-        trained_on = set(fold.pipeline.network.recipe.patients)
-        leaked |= {identity for case in fold.cases for identity in case.source.identities & trained_on}
+    for one in folds:
+        if one.pipeline:
+            network, precision = one.pipeline.network, one.pipeline.precision
+            leaked |= {known for case in one.cases for known in case.source.identities & set(network.recipe.patients)}
     about = provenance(
         network,
-        folds[-1].pipeline.precision,
+        precision,
         folds=settings.folds,
         seed=settings.seed,
         started_from=network.origin.get("weights"),
-        fold_weights_sha256=[fold.weights_sha256 for fold in folds],
+        fold_weights_sha256=[one.weights_sha256 for one in folds],
     )
     about = {name: value for name, value in about.items() if name not in network.origin}
     evaluation = evaluate(results, cases, seed=settings.seed, threshold=settings.threshold, trained_on=leaked)

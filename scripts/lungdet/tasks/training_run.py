@@ -16,6 +16,7 @@ from lungdet.output.report.pages import write_training_report
 from lungdet.settings import WEIGHTS_FILE, Settings
 from lungdet.tasks.networks import provenance
 from lungdet.training.handlers.checkpoints import CheckpointHandler
+from lungdet.training.handlers.mining import HardNegativeHandler
 from lungdet.training.handlers.progress import ProgressHandler
 from lungdet.training.handlers.skip_step import SkipStepHandler
 from lungdet.training.handlers.validation import BestWeightsHandler
@@ -31,8 +32,11 @@ T = TypeVar("T")
 _WITHOUT = {
     SkipStepHandler: "one NaN will ruin the weights",
     CheckpointHandler: "an interrupted run cannot be resumed",
-    BestWeightsHandler: "the last weights are kept, with no threshold",
+    BestWeightsHandler: "model.pt gets no threshold, and the last weights unless a CheckpointSaver writes it",
 }
+_FOR_WHOLE_SCANS = [
+    f"{at}{name}" for at in ("", "validate#") for name in ("preprocessing", "inferer", "postprocessing")
+]
 
 
 def archive_training_results(settings: Settings) -> None:
@@ -42,8 +46,7 @@ def archive_training_results(settings: Settings) -> None:
 
 
 def build_trainer(settings: Settings, config: "BundleConfig") -> DetectionTrainer:
-    config.build_network()
-    trainer = config.build("train#trainer")
+    trainer = config.build_engine()
     if not isinstance(trainer, DetectionTrainer):
         raise LungdetError(f"train#trainer is a {type(trainer).__name__}. Give lungdet.DetectionTrainer or a subclass.")
     if settings.resume and _handler(trainer, CheckpointHandler) is None:
@@ -54,9 +57,12 @@ def build_trainer(settings: Settings, config: "BundleConfig") -> DetectionTraine
                 'train#handlers has no lungdet.%s, so %s. "+train#handlers" adds to the defaults.',
                 *(kind.__name__, consequence),
             )
-    best = _handler(trainer, BestWeightsHandler)
-    if best and best.validator is None and config.overrides("validate#handlers"):
-        raise LungdetError("validate#handlers would never run, as there are no validation scans. Raise --val_share.")
+    mining = _handler(trainer, HardNegativeHandler)
+    searches_scans = settings.folds or (mining and 0 < mining.interval < trainer.state.max_epochs)
+    if not any(validator.cases for validator in trainer.validators):
+        for name in ("validate#handlers", *(() if searches_scans else _FOR_WHOLE_SCANS)):
+            if config.overrides(name):
+                raise LungdetError(f"{name} would never run, as there are no validation scans. Raise --val_share.")
     return trainer
 
 
@@ -64,16 +70,22 @@ def train(settings: Settings, config: "BundleConfig", trainer: DetectionTrainer 
     """Run to the end. The report is also written when the run fails, as that is when it is needed most."""
     trainer = trainer or build_trainer(settings, config)
     log.info("Precision %s on %s.", trainer.optimization.precision, trainer.state.device)
-    checkpoints = _handler(trainer, CheckpointHandler)
-    best = _handler(trainer, BestWeightsHandler) or BestWeightsHandler(None, settings.models)
-    if distributed.is_main_process():
-        _protect_weights_from_stock_savers(trainer, best, settings.models / WEIGHTS_FILE)
+    checkpoints, best = _handler(trainer, CheckpointHandler), _handler(trainer, BestWeightsHandler)
+    path = settings.models / WEIGHTS_FILE
+    # The zoo's config has a CheckpointSaver write model.pt, which overwrites an earlier one without a copy.
+    has_saver = any(isinstance(handler, CheckpointSaver) for handler in trainer.all_handlers)
+    if has_saver and distributed.is_main_process() and not (best and best.written):
+        keep_copy(path)
+    modified_before = _modified(path)
     try:
         with checkpoints.catching_signals() if checkpoints else nullcontext():
             trainer.run()
         if trainer.optimization.steps == 0:
             raise LungdetError(f"Every step was skipped, so nothing was trained. See {trainer.health.path}.")
-        best.conclude(trainer)
+        if best is None and has_saver and distributed.from_main_process(lambda: _modified(path) != modified_before):
+            log.info("%s is as the CheckpointSaver wrote it.", path)
+        else:
+            (best or BestWeightsHandler(None, settings.models)).conclude(trainer)
     except Exception as error:
         if isinstance(root_cause(error), LungdetError):
             _report(settings, config, trainer)
@@ -91,12 +103,8 @@ def _handler(trainer: DetectionTrainer, kind: type[T]) -> T | None:
     return next((handler for handler in trainer.handlers if isinstance(handler, kind)), None)
 
 
-def _protect_weights_from_stock_savers(trainer: DetectionTrainer, best: BestWeightsHandler, path: Path) -> None:
-    """The zoo's config has a CheckpointSaver write model.pt, which overwrites an earlier one without a copy."""
-    validators = [handler.validator for handler in trainer.handlers if getattr(handler, "validator", None)]
-    handlers = [*trainer.handlers, *(handler for v in validators for handler in getattr(v, "handlers", ()))]
-    if any(isinstance(handler, CheckpointSaver) for handler in handlers) and best.written is None:
-        keep_copy(path)
+def _modified(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if path.exists() else None
 
 
 def _report(settings: Settings, config: "BundleConfig", trainer: DetectionTrainer) -> None:

@@ -23,7 +23,7 @@ from lungdet.devices import choose_device
 from lungdet.errors import LungdetError, WriteError
 from lungdet.geometry import to_indices, voxel_spacing
 from lungdet.inference.cohort import as_cases, identity_collate
-from lungdet.inference.pipeline import steps_of
+from lungdet.inference.transforms import steps_of
 from lungdet.labels.common import LabelOptions
 from lungdet.model.loss import Targets
 from lungdet.model.network import DetectionNetwork
@@ -39,6 +39,12 @@ _MAX_FAILED_DRAWS = 50  # in one batch
 _NODULE_SHARE = 0.5  # of all patches
 _MINED_SHARE, _LUNG_SHARE = 0.45, 0.88  # of the patches that are not on a nodule, and of those that then remain
 _GPU_WORKERS = 4
+_DEFORMATIONS = {
+    "Rand3DElasticd",
+    "RandGridDistortiond",
+    "GridDistortiond",
+    "RandSmoothDeformd",
+}  # they keep the affine
 
 
 @dataclass(frozen=True)
@@ -176,6 +182,12 @@ def _split_off_pose(transforms: Any) -> tuple[RandPosed | None, list[Any]]:
     entries = transforms.transforms if type(transforms) is Compose else transforms
     if not isinstance(entries, list | tuple) or not all(map(callable, entries)):
         raise LungdetError("train#random_transforms must be a list of dictionary transforms.")
+    for step in (step for entry in entries for step in steps_of(entry)):
+        if type(step).__name__ in _DEFORMATIONS and len(step.keys) == 1:
+            raise LungdetError(
+                f"{type(step).__name__} would move the image but not its boxes. Put it between BoxToMaskd and "
+                "MaskToBoxd, and give it the mask too."
+            )
     has_pose = bool(entries) and isinstance(entries[0], RandPosed)
     return (entries[0], list(entries[1:])) if has_pose else (None, list(entries))
 

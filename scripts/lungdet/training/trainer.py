@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from ignite.engine import Engine, Events
 from monai.engines import IterationEvents, SupervisedTrainer, Workflow
+from monai.handlers import EarlyStopHandler
 from monai.inferers import Inferer
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -17,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lungdet import distributed
 from lungdet.devices import autocast, choose_device, choose_precision
 from lungdet.errors import LungdetError
-from lungdet.inference.evaluator import engine_log, flat_handlers
+from lungdet.inference.evaluator import DetectionEvaluator, engine_log, flat_handlers
 from lungdet.model.heads import Predictions
 from lungdet.model.network import DetectionNetwork, backbone
 from lungdet.output.health import HealthLog
@@ -34,7 +35,7 @@ _RANK_SEED_STEP = 1_000_003
 
 
 class StepOutput(list[dict[str, float]]):
-    """A finished step's output. Stock loggers read its numbers from `output[0]`; `output["loss"]` works too."""
+    """A finished step's output. Stock loggers read its numbers from `output[0]`; It also reads as a dict."""
 
     def __init__(self, numbers: dict[str, float], everything: dict[str, Any]) -> None:
         super().__init__([numbers])
@@ -42,6 +43,14 @@ class StepOutput(list[dict[str, float]]):
 
     def __getitem__(self, key: Any) -> Any:
         return self._everything[key] if isinstance(key, str) else super().__getitem__(key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._everything
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("get", "keys", "values", "items"):
+            raise AttributeError(name)
+        return getattr(self._everything, name)
 
 
 class DetectionTrainer(SupervisedTrainer):
@@ -134,8 +143,23 @@ class DetectionTrainer(SupervisedTrainer):
         handlers = flat_handlers(train_handlers, "train#handlers")
         handlers += scheduling_handlers(lr_scheduler, scheduler_interval, handlers)
         self.handlers = sorted(handlers, key=lambda handler: getattr(handler, "attach_last", False))
+        for handler in self.all_handlers:
+            if (
+                isinstance(handler, EarlyStopHandler) and handler._handler is None
+            ):  # a config cannot give it the trainer
+                handler.set_trainer(self)
         for handler in self.handlers:
             handler.attach(self)
+
+    @property
+    def validators(self) -> list[DetectionEvaluator]:
+        """The evaluators that the handlers run for validation."""
+        found = (getattr(handler, "validator", None) for handler in self.handlers)
+        return [validator for validator in found if isinstance(validator, DetectionEvaluator)]
+
+    @property
+    def all_handlers(self) -> list[Any]:
+        return [*self.handlers, *(handler for validator in self.validators for handler in validator.handlers)]
 
     @property
     def dataset(self) -> PatchDataset:

@@ -29,8 +29,8 @@ from lungdet.training.trainer import DetectionTrainer
 log = logging.getLogger(__name__)
 
 _SLAB_STEP = 8  # every eighth slab of a scan is enough to notice that it is another one
-# Parts that may change on resume, because they do not shape the weights.
-_REPLACEABLE = ("train#handlers", "train#dataloader", "validate#handlers", "validate#dataloader", "source files")
+# Parts that may change on resume, because the steps that were taken do not depend on them.
+_REPLACEABLE = {"train#handlers", "train#dataloader", "preprocessing", "inferer", "postprocessing", "source files"}
 
 
 class CheckpointHandler:
@@ -133,7 +133,7 @@ class CheckpointHandler:
             with suppress(LungdetError):  # the batch that draws this scan reports it
                 slabs = np.ascontiguousarray(dataset.prepared(index).scan.hu[::_SLAB_STEP])
                 voxels[case.source.scan_id] = zlib.crc32(slabs.data)
-        validators = [handler.validator for handler in trainer.handlers if getattr(handler, "validator", None)]
+        validators = trainer.validators
         data = {
             "voxels of training scans": voxels,
             "excluded findings": {case.source.scan_id: case.excluded.boxes.round(2).tolist() for case in dataset.cases},
@@ -146,7 +146,7 @@ class CheckpointHandler:
     def _resume(self, trainer: DetectionTrainer, content: dict[str, Any]) -> None:
         state, optimization, network = trainer.state, trainer.optimization, trainer.network
         parts = checkpoint_file.changed_parts(content["run"]["parts"], self.parts)
-        essential = [name for name in parts if name not in _REPLACEABLE]
+        essential = [name for name in parts if name not in _REPLACEABLE and not name.startswith("validate#")]
         checkpoint_file.require_same_run(self.path, content, _identity(trainer), essential)
         state.seconds, state.iteration = content["seconds"], content["iteration"]
         changes = checkpoint_file.changed_keys_and_data(content["run"], self._describe_run(trainer))

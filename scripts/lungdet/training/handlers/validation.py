@@ -13,6 +13,7 @@ from lungdet.errors import LungdetError
 from lungdet.files import keep_copy, write_bytes
 from lungdet.inference.detector import SCORE_THRESHOLD
 from lungdet.inference.evaluator import DetectionEvaluator
+from lungdet.labels.checks import overlap_problems
 from lungdet.model.network import nonfinite_entries
 from lungdet.model.weights import file_sha256, serialized, with_recipe
 from lungdet.scoring.froc import RATES
@@ -25,9 +26,9 @@ log = logging.getLogger(__name__)
 _OPERATING_RATE = 1.0  # false positives a scan
 _FEW_SCANS, _CAUTIOUS_THRESHOLD = 10, 0.5
 _MIN_STEPS, _MIN_NODULES = 100, 3  # with fewer of either, finding nothing is only a warning
-_PART_FAILURES = {"preprocessing_failed", "detection_failed"}
+_PART_FAILURES = {"preprocessing_failed", "detection_failed", "out_of_memory"}
 # What the weights or the parts around them can cause. A fault of the scan itself is the same in every epoch.
-_MODEL_FAULTS = {*_PART_FAILURES, "out_of_memory", "nonfinite_weights", "nonfinite_output", "preprocessing_mismatch"}
+_MODEL_FAULTS = {*_PART_FAILURES, "nonfinite_weights", "nonfinite_output", "preprocessing_mismatch"}
 _MODEL_FAULTS |= {"constant_scores", "saturated_scores", "collapsed_boxes", "absurd_boxes"}
 
 
@@ -53,6 +54,8 @@ class BestWeightsHandler:
         self._finished_at: int | None = None
 
     def attach(self, trainer: DetectionTrainer) -> None:
+        for event in overlap_problems(trainer.dataset.cases, self.validator.cases if self.validator else []):
+            trainer.health.add(event)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
         trainer.add_event_handler(Events.TERMINATE, self.finish)  # early stopping
 
@@ -68,10 +71,10 @@ class BestWeightsHandler:
         if self._finished_at == trainer.state.iteration:
             return
         self._finished_at = trainer.state.iteration
-        if self.validator and trainer.state.iteration not in [entry["step"] for entry in self.history]:
+        if self.validator and trainer.state.iteration not in self._validated_steps:
             self._validate(trainer, self.validator)
-        network = trainer.network
-        network.recipe = replace(network.recipe, nothing_learnt=self._nodules > 0 and not self.best.get("cpm"))
+        network, judged = trainer.network, self._nodules > 0 and bool(self._validated_steps)
+        network.recipe = replace(network.recipe, nothing_learnt=judged and not self.best.get("cpm"))
         if self.best:
             self._write(self.best["weights"])
             log.info("%s holds epoch %d, validation CPM %.3f.", self.path, self.best["epoch"], self.best["cpm"])
@@ -82,7 +85,9 @@ class BestWeightsHandler:
     def conclude(self, trainer: DetectionTrainer) -> None:
         """Call this after a run, also one that was resumed at its end. Raises if the run has no useful result."""
         self.finish(trainer)
-        if not self.best and (names := nonfinite_entries(trainer.optimization.ema.state_dict())):
+        if self.best:
+            self._write(self.best["weights"])  # a stock saver may have replaced the file
+        elif names := nonfinite_entries(trainer.optimization.ema.state_dict()):
             raise LungdetError(
                 f"Training ended with NaN or infinity in {names[0]}, so there are no weights. "
                 "Keep lungdet.SkipStepHandler and lungdet.RollbackHandler in train#handlers."
@@ -99,6 +104,11 @@ class BestWeightsHandler:
             log_event(trainer, "nothing_learnt", message)
             if steps >= _MIN_STEPS and self._nodules >= _MIN_NODULES:
                 raise LungdetError(message)
+
+    @property
+    def _validated_steps(self) -> list[int]:
+        """A validation that could not be run says nothing about the weights."""
+        return [entry["step"] for entry in self.history if not entry.get("failed")]
 
     @property
     def _nodules(self) -> int:
@@ -129,8 +139,9 @@ class BestWeightsHandler:
             message = f"Epoch {epoch} cannot be the best: {len(unusable)} validation scans are degenerate or failed."
             log_event(trainer, "validation_unusable", message)
         cpm = trainer.state.validation_cpm = None if unusable else metrics["cpm"]
+        failed = any(event.kind in _PART_FAILURES for result in validator.results for event in result.events)
         is_best = cpm is not None and cpm >= self.best.get("cpm", 0)
-        self.history.append({"epoch": epoch, "step": step, "cpm": cpm, "best": is_best})
+        self.history.append({"epoch": epoch, "step": step, "cpm": cpm, "best": is_best, "failed": failed})
         log.info("Validation CPM: %s%s", "undefined" if cpm is None else f"{cpm:.3f}", " (best)" if is_best else "")
         if is_best:
             recipe = trainer.network.recipe
@@ -147,9 +158,11 @@ class BestWeightsHandler:
             return
         content = serialized(weights)
         sha256 = hashlib.sha256(content).hexdigest()
-        if self.path.exists() and file_sha256(self.path) not in (self.written, sha256):
+        existing = file_sha256(self.path) if self.path.exists() else None
+        if existing not in (self.written, sha256):
             keep_copy(self.path)
-        write_bytes(self.path, content)
+        if existing != sha256:
+            write_bytes(self.path, content)
         self.written = sha256
 
 
