@@ -131,11 +131,18 @@ def test_two_sets_are_compared_only_on_the_scans_that_both_have(run, tmp_path, n
     assert (comparison["scans"], comparison["difference"], comparison["difference_ci"]) == (3, 0, [0, 0])
 
 
-def test_with_a_list_of_scans_a_csv_without_a_row_has_missed_that_scan(run):
+@pytest.mark.parametrize(("last_row", "expected"), [("", (1, 0)), ("s1,,,,\n", (2, 0.5))])
+def test_a_listed_scan_is_compared_only_if_both_files_name_it(run, last_row, expected):
     both = DETECTIONS + "s0,0,0,0,0.9\ns1,0,0,0,0.9\n"
-    m = run(predictions=both, compare=DETECTIONS + "s0,0,0,0,0.9\n", annotations=SEVEN, scans="s0\ns1")
-    assert (m["comparison"]["scans"], m["comparison"]["difference"]) == (2, 0.5)
-    assert "--compare has no row for 1 scan" in " ".join(m["warnings"])
+    m = run(predictions=both, compare=DETECTIONS + "s0,0,0,0,0.9\n" + last_row, annotations=SEVEN, scans="s0\ns1")
+    assert (m["comparison"]["scans"], m["comparison"]["difference"]) == expected
+
+
+def test_a_part_of_a_run_saved_in_its_folder_is_compared_on_its_own_scans(run, tmp_path):
+    write_results(tmp_path, [result(f"s{k}", (0, 0.9)) for k in range(7)])
+    three = DETECTIONS + "".join(f"s{k},0,0,0,0.9\n" for k in range(3))
+    comparison = run(predictions=three, compare=tmp_path / "detections.csv", annotations=SEVEN)["comparison"]
+    assert (comparison["scans"], comparison["difference"]) == (3, 0)
 
 
 @pytest.mark.parametrize(("predicted", "annotated"), [("1", "LNDb-0001"), ("LNDb-0001", "1"), ("Zoe\u0308", "Zoë")])

@@ -29,6 +29,7 @@ _FIRST_CELL = re.compile(r'^[ \t]*+(?:"(.*?)"|(?!# |sep=|```)([^,;\t\n]*))', re.
 class Predictions:
     results: list[Result]
     complete: bool  # whether scans without a detection are named too, which LUNA16's CSV alone cannot do
+    assumed: frozenset[str] = frozenset()  # the scans that only the scans.csv of another file names
 
 
 def read_predictions(path: Path) -> Predictions:
@@ -45,12 +46,14 @@ def read_predictions(path: Path) -> Predictions:
     if is_json:  # it names its scans itself, and the table may be that of a later run with another output_filename
         listed = {scan_id: row for scan_id, row in listed.items() if scan_id in results}
     foreign = results.keys() - listed.keys()
+    is_borrowed = path.name not in ("detections.csv", "findings.csv") and path.with_name("detections.csv").exists()
+    assumed = frozenset(listed.keys() - results.keys() if is_borrowed else ())
     for scan_id, row in listed.items():
         own = results.setdefault(scan_id, row)
         if own.status != row.status or not own.events:  # the worse status holds
             new = [event for event in row.events if event.status != "ok" or not own.warnings]
             results[scan_id] = replace(own, events=(*own.events, *new))
-    return Predictions(list(results.values()), complete=is_json or not foreign)
+    return Predictions(list(results.values()), complete=is_json or not foreign, assumed=assumed)
 
 
 def read_scan_ids(path: Path) -> list[str]:
@@ -77,15 +80,15 @@ def read_scan_ids(path: Path) -> list[str]:
 def _read_csv(path: Path) -> dict[str, Result]:
     aliases = {**ALIASES, "probability": SCORE_HEADINGS}
     table = read_table(path, MARK_COLUMNS, optional=["status"], aliases=aliases, text_columns=["seriesuid"])
-    # findings.csv gives a scan without findings a row with nothing but its name.
     rows: dict[str, list[int]] = {from_text(name): [] for name in table.text("seriesuid")}
     broken = {}
     if "status" in table:
         for name, status in zip(table.text("seriesuid"), map(str.lower, table.cells["status"]), strict=True):
             if status in ("degenerate", "failed"):
                 broken[from_text(name)] = _events(status, "", [], str(path))
-        filled = zip(*(table.cells[column] for column in MARK_COLUMNS[1:]), strict=True)
-        table = table.take([row for row, cells in enumerate(filled) if any(cells)])
+    # A row with nothing but a name is a scan without detections, as in findings.csv.
+    filled = zip(*(table.cells[column] for column in MARK_COLUMNS[1:]), strict=True)
+    table = table.take([row for row, cells in enumerate(filled) if any(cells)])
     *centre, scores = (table.numbers(column) for column in MARK_COLUMNS[1:])
     detections = Findings.of(np.column_stack([*centre, np.zeros((len(table), 3))]), scores=scores)
     for row, scan_id in enumerate(map(from_text, table.text("seriesuid"))):

@@ -13,7 +13,7 @@ from lungdet.output.folder import SCORES, archive, check_overwrites
 from lungdet.output.predictions import Predictions, read_predictions, read_scan_ids
 from lungdet.output.report.pages import write_evaluation_report
 from lungdet.output.results import write_evaluation
-from lungdet.records import Case, Result, Source
+from lungdet.records import Case, Source
 from lungdet.scans.reading import read_scan
 from lungdet.scoring.evaluation import evaluate, summary
 from lungdet.scoring.wording import counted, named
@@ -91,11 +91,10 @@ def score(
     for path, one in zip((predictions, compare), sets, strict=False):
         _require_overlap(path, one, ids)
 
-    results = [one.results for one in sets]
-    if compare and listed:  # the user says that both tools ran on these scans
-        results = [_padded(one, ids) for one in sets]
+    # A scan without a row may be one that a tool never ran on, so only what both sets state is compared.
+    results = [[r for r in one.results if not (compare and r.source.scan_id in one.assumed)] for one in sets]
     evaluation = evaluate(results[0], chosen, seed=seed, threshold=threshold, compare=results[1] if compare else None)
-    evaluation.metrics["warnings"] += [*warnings, *_padding_warnings(sets, results)]
+    evaluation.metrics["warnings"] += warnings
     provenance = {"version": __version__, "settings": {key: str(path) for key, path in files.items() if path}}
     logger.info("%s", summary(evaluation))
     archive(output_dir, SCORES, inputs=files)
@@ -119,24 +118,9 @@ def _renamed(names: Sequence[str], scan_ids: Collection[str]) -> list[str]:
 
 
 def _with_ids(predictions: Predictions, scan_ids: Collection[str]) -> Predictions:
-    pairs = zip(predictions.results, _renamed(_ids(predictions), set(scan_ids)), strict=True)
-    return replace(predictions, results=[replace(r, source=replace(r.source, scan_id=name)) for r, name in pairs])
-
-
-def _padded(predictions: Predictions, scan_ids: Sequence[str]) -> list[Result]:
-    """A LUNA16 CSV has no row for a scan without detections. Leaving that scan out would favour the tool."""
-    present = set(_ids(predictions))
-    absent = [] if predictions.complete else [name for name in scan_ids if name not in present]
-    return [*predictions.results, *(Result(Source(name, Path(name))) for name in absent)]
-
-
-def _padding_warnings(sets: Sequence[Predictions], results: Sequence[Sequence[Result]]) -> list[str]:
-    return [
-        f"{key} has no row for {counted(len(added), 'scan')} of --scans, so it is taken to have detected nothing "
-        f"there: {named(added)}. If it did not run on them, remove them from --scans."
-        for key, one, padded in zip(("--predictions", "--compare"), sets, results, strict=False)
-        if (added := [result.source.scan_id for result in padded[len(one.results) :]])
-    ]
+    new = dict(zip(_ids(predictions), _renamed(_ids(predictions), set(scan_ids)), strict=True))
+    results = [replace(r, source=replace(r.source, scan_id=new[r.source.scan_id])) for r in predictions.results]
+    return Predictions(results, predictions.complete, frozenset(map(new.__getitem__, predictions.assumed)))
 
 
 def _require_overlap(path: Path | None, predictions: Predictions, scan_ids: Sequence[str]) -> None:
