@@ -5,6 +5,7 @@ import zipfile
 
 import highdicom
 import numpy as np
+import pydicom
 import pytest
 from pydicom import FileMetaDataset, uid
 from pydicom.sr.coding import Code
@@ -228,3 +229,14 @@ def test_the_real_rtstruct_agrees_with_its_mask(real_data):
     reference = read_reference(path, None, ["113_HM10395"], LabelOptions(structures=("Tumor*",)))
     expected = read_mask(real_data / "more_scans" / "113_HM10395_mask.nii.gz").boxes
     np.testing.assert_allclose(reference.cases["113_HM10395"].nodules.boxes, expected, atol=1)
+
+
+def test_a_seg_of_slices_that_are_thinner_than_their_distance_is_one_nodule(tree):
+    values = mask()
+    values[:, :, 5] = values[:, :, 4]
+    file = write_seg(tree / "seg.dcm", values, ["Nodule"])
+    dataset = pydicom.dcmread(file)
+    measures = dataset.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0]
+    measures.SliceThickness, measures.SpacingBetweenSlices = 1, None
+    dataset.save_as(file)
+    assert boxes(load(tree, tree).training) == {"1.2.3": [[34, 45.4, -92, 2.4, 1.8, 6]]}

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from lungdet.labels.common import Labels, Unlabelled, listed
 from lungdet.labels.labelling import Labeller
 from lungdet.labels.layouts import further_channels, is_in_dataset, is_test_scan
 from lungdet.labels.search import Match
-from lungdet.records import Case, Event, patient_hash
+from lungdet.records import Case, Event, Source, patient_hash
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +47,8 @@ def require_some_match(matches: Sequence[Match], path: Path, root: Path | str) -
         )
     elif first.series:
         remedy = f"It is for the series {first.series[0]}. Add that scan, or name the label file after its scan."
+        if first.names_slice:
+            remedy = f"It is for the slice {first.series[0]}. Add the DICOM series that holds it."
     else:
         remedy = "Name each scan by its SeriesInstanceUID, its file, its folder or its PatientID."
     raise LungdetError(
@@ -59,7 +61,7 @@ def _place(labels: Labels) -> str:
 
 
 def leftovers(matches: Sequence[Match], all_labelled: bool = False) -> list[Event]:
-    """Events for the labels without a scan. `all_labelled` says that every scan has labels of its own."""
+    """Events for the labels without a scan. `all_labelled` says that no scan is healthy for want of labels."""
     unmatched = [match.labels for match in matches if not match.candidates and match.labels.rank != "companion"]
     events = [Event("unreadable_labels", labels.error, "failed") for labels in unmatched if labels.error]
     # LIDC-IDRI's XML comes as one download for the whole collection.
@@ -90,7 +92,8 @@ def assign(cases: Sequence[Case], matches: Sequence[Match], labeller: Labeller, 
     channels = further_channels([case.source for case in cases])
     has_masks = any(match.labels.path.parent.name in ("labelsTr", "labelsTs") for match in matches)
     scans: list[tuple[Case, Sequence[Labels]]] = []
-    without, not_for_training = 0, 0
+    without: list[Source] = []
+    not_for_training = 0
     for case in cases:
         source, files = case.source, found.get(case.source.scan_id, [])
         if files:
@@ -100,7 +103,7 @@ def assign(cases: Sequence[Case], matches: Sequence[Match], labeller: Labeller, 
         elif source.scan_id in channels or (has_masks and is_test_scan(source)):
             not_for_training += 1
         elif unlisted == "unlabelled":
-            without += 1
+            without.append(source)
         elif lost:
             reason = f"it has no labels, but they may be in a file that cannot be read. {lost[0]}"
             scans.append((Unlabelled(source, reason=reason), ()))
@@ -110,13 +113,43 @@ def assign(cases: Sequence[Case], matches: Sequence[Match], labeller: Labeller, 
             )
             scans.append((Unlabelled(source, reason=reason), ()))
         else:
-            without += 1
+            without.append(source)
             scans.append((Case(source, excluded=case.excluded), ()))
-    fate = "taken as healthy" if unlisted == "healthy" else "left out as unlabelled"
-    # In MONAI Label a scan without a label is usually one that no one has opened yet.
-    is_doubtful = without and unlisted == "healthy" and any(m.labels.path.parent.name == "final" for m in matches)
-    message = "%d of %d scans have no annotation and are %s (see --unlisted)."
-    logger.log(logging.WARNING if is_doubtful else logging.INFO, message, without, len(cases), fate)
+    labelled = {case.source.scan_id: case for case in labeller.label(scans)}
+    if unlisted == "healthy":
+        for scan_id in _other_series(without, labelled, found):
+            del labelled[scan_id]
+        without = [source for source in without if source.scan_id in labelled]
+    if without:
+        fate = "taken as healthy" if unlisted == "healthy" else "left out as unlabelled"
+        # In MONAI Label such a scan is usually one that no one has opened yet. In LIDC-IDRI every scan has its XML.
+        is_doubtful = any(m.labels.path.parent.name == "final" or m.labels.rank == "original" for m in matches)
+        level = logging.WARNING if is_doubtful and unlisted == "healthy" else logging.INFO
+        logger.log(
+            level, "%d of %d scans have no annotation and are %s (see --unlisted).", len(without), len(cases), fate
+        )
     if not_for_training:
         logger.info("Left out %d file(s) without a mask: scans in imagesTs, or further channels.", not_for_training)
-    return {case.source.scan_id: case for case in labeller.label(scans)}
+    return labelled
+
+
+def _other_series(without: Sequence[Source], cases: Mapping[str, Case], found: Mapping[str, list[Labels]]) -> list[str]:
+    """The scans to leave out: collections outline one series of a patient, and its nodules are in the others too."""
+    ill = [case.source for case in cases.values() if len(case.nodules) or isinstance(case, Unlabelled)]
+    outlined = {s.group for s in ill if s.patient and any(labels.series for labels in found.get(s.scan_id, ()))}
+    others = {source.group for source in ill if source.patient} - outlined
+    if doubtful := [source.scan_id for source in without if source.group in others]:
+        logger.warning(
+            "%d scan(s) without labels are taken as healthy, although another scan of the patient has nodules: %s. "
+            "If they show those nodules too, give --unlisted unlabelled.",
+            len(doubtful),
+            listed(doubtful, 5),
+        )
+    if left_out := [source.scan_id for source in without if source.group in outlined]:
+        logger.warning(
+            "%d scan(s) without labels are left out, because another series of the patient has nodules: %s. "
+            "To use one as healthy, name it in a table among the labels, in a row without a position.",
+            len(left_out),
+            listed(left_out, 5),
+        )
+    return left_out

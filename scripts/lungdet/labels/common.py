@@ -47,6 +47,7 @@ class Annotation:
     votes: int = 1  # how many readers it stands for
     nodule: str = ""  # where the file says which annotations are one nodule
     layer: str = ""  # annotations of one layer of a mask are different nodules, however close they are
+    outline: np.ndarray | None = None  # its points in LPS mm, if it was drawn on one slice
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +73,7 @@ class Labels:
     name: str = ""  # the scan's name in a table
     quotable: bool = False  # whether a message may repeat that name, if it matches no scan
     series: tuple[str, ...] = ()  # the SeriesInstanceUIDs that it refers to
+    names_slice: bool = False  # if so, `series` holds the SOPInstanceUID of one slice instead
     patient: str = ""
     # A "copy" gives way to the LIDC XML that it was made from, and a "companion" to any other labels of its scan.
     rank: Literal["original", "ordinary", "copy", "companion"] = "ordinary"

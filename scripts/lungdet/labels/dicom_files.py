@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 LARGEST_MB = 2000  # a SEG of a whole chest with many segments
 UNDEFINED_LENGTH = 0xFFFFFFFF
+UID = r"\d+(\.\d+){3,}"
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import numpy as np
 
 from lungdet.errors import LungdetError
 from lungdet.labels.common import Annotation, Content, LabelOptions, Labels, cube, diameter_of
+from lungdet.labels.contours import THICKEST_SLICE_MM
 from lungdet.labels.dicom_files import items, plane_affine, reading, references
 from lungdet.labels.lidc import READERS
 from lungdet.labels.masks import component_boxes
@@ -73,7 +74,9 @@ def _geometry(dataset: Any, path: Path) -> tuple[Grid, np.ndarray]:
     steps = np.diff(np.sort(depths))
     stated = abs(float(measures.get("SpacingBetweenSlices") or measures.get("SliceThickness") or 0))
     step = steps[steps > 0.05].min(initial=np.inf)
-    if stated and step > 1.5 * stated:
+    # Slices may be thinner than their distance. Otherwise such a gap is one of empty frames that were left out.
+    is_regular = step <= THICKEST_SLICE_MM and np.count_nonzero(np.abs(steps - step) < 0.05) > 1
+    if stated and step > 1.5 * stated and not is_regular:
         step = stated
     if not np.isfinite(step):
         raise LungdetError(f"{path} is {WHAT} of one slice that does not say how thick it is. Export it again.")

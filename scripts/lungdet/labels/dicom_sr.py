@@ -1,6 +1,7 @@
 """Labels from a DICOM structured report (TID 1500) whose findings have coordinates, such as lungdet's own."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,9 @@ import numpy as np
 
 from lungdet.errors import LungdetError
 from lungdet.labels.common import Annotation, Content, LabelOptions, Labels, cube, require_scan
+from lungdet.labels.contours import outlined
 from lungdet.labels.dicom_files import frames_by_uid, items, place_pixels, reading, references
-from lungdet.labels.markups import flat_outline, line
+from lungdet.labels.markups import line
 from lungdet.records import Source
 
 WHAT = "a structured report"
@@ -74,19 +76,20 @@ def _content(path: Path, source: Source | None) -> Content:
     with reading(path, WHAT) as dataset:
         for group in _groups(dataset):
             if regions := _regions(group):
-                points, diameter = np.vstack([points_of(region) for region in regions]), _diameter(group)
-                box = _box(points, regions[0].GraphicType)
-                box = cube(box[:3], diameter) if diameter else box
-                annotations.append(Annotation(box, bool(diameter) or len(points) > 1, names=_names(group)))
+                points = np.vstack([points_of(region) for region in regions])
+                found = _annotation(points, regions[0].GraphicType)
+                if diameter := _diameter(group):
+                    found = Annotation(cube(found.box[:3], diameter))
+                annotations.append(replace(found, names=_names(group)))
     return Content(annotations)
 
 
-def _box(points: np.ndarray, shape: str) -> np.ndarray:
+def _annotation(points: np.ndarray, shape: str) -> Annotation:
     if len(points) == 1:
-        return cube(points[0])
+        return Annotation(cube(points[0]), measured=False)
     if shape == "CIRCLE":  # its centre, and a point on it
-        return line(2 * points[0] - points[1], points[1])
-    return line(*points) if len(points) == 2 else flat_outline(points)
+        return Annotation(line(2 * points[0] - points[1], points[1]))
+    return Annotation(line(*points)) if len(points) == 2 else outlined(points)
 
 
 def _diameter(group: Any) -> float | None:

@@ -20,6 +20,7 @@ from lungdet.labels.masks import open_mask
 from lungdet.labels.point_lists import open_point_list
 from lungdet.labels.rtstruct import open_rtstruct
 from lungdet.labels.scenes import open_scene
+from lungdet.labels.slice_boxes import is_sybil, open_sybil, open_voc
 from lungdet.scans.formats import format_suffix
 
 _STORAGE = "1.2.840.10008.5.1.4.1.1."
@@ -76,6 +77,8 @@ FORMATS = (
     Format("a Slicer point list", lambda f: f.suffix in (".fcsv", ".acsv"), open_point_list),
     Format("a Slicer scene bundle", lambda f: f.suffix == ".mrb", open_scene),
     Format("LIDC-IDRI's XML", lambda f: f.xml_root == "LidcReadMessage", open_lidc),
+    Format("Lung-PET-CT-Dx's XML (Pascal VOC)", lambda f: f.xml_root == "annotation", open_voc),
+    Format("Sybil's JSON for NLST", lambda f: is_sybil(f.json), open_sybil),
     Format("DICOM SEG", lambda f: f.modality == "SEG", open_seg),
     Format("RTSTRUCT", lambda f: f.modality == "RTSTRUCT", open_rtstruct),
     Format("DICOM SR with coordinates", lambda f: f.modality == "SR", open_report),
@@ -105,8 +108,8 @@ def _describe(file: File) -> str:
     if file.modality:
         return f"a DICOM file of the modality {file.modality}, from which no labels can be read"
     if file.xml_root:
-        known = {"annotation": "Pascal VOC's boxes on one picture", "MRML": "a Slicer scene without its data"}
-        return f"XML with {known.get(file.xml_root, f'the root <{file.xml_root}>')}, not LIDC-IDRI's"
+        what = "a Slicer scene without its data" if file.xml_root == "MRML" else f"the root <{file.xml_root}>"
+        return f"XML with {what}"
     if file.has("images", "categories"):
         return "JSON with COCO's boxes on single pictures"
     return "JSON, but neither Slicer markups nor a data list" if file.kind == text.JSON else file.kind

@@ -18,6 +18,7 @@ from lungdet.labels.common import (
     listed,
 )
 from lungdet.labels.consensus import LUNA16_MIN_READERS, Consensus, default_min_readers, merge
+from lungdet.labels.contours import join_slices
 from lungdet.labels.structures import all_names, chosen, matches
 from lungdet.records import Case, Event, Findings, Source
 
@@ -103,7 +104,7 @@ class Labeller:
             self._counts["measured"] += sum(one.measured and one.role == "nodule" for one in own)
         # One of LIDC-IDRI's SEG files holds a single outline. Given alone, it is not meant to be outvoted.
         readers = [content.readers for _, content in contents if not (only_one_file and content.naming == "segments")]
-        return merge(kept, max(readers, default=0), {content.reader for _, content in contents})
+        return merge(join_slices(kept), max(readers, default=0), {content.reader for _, content in contents})
 
     def require_keys_used(self) -> None:
         """Raise for a key that had no effect. Labels that could not be read may have needed it."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,10 @@ from typing import Any
 from lungdet.labels.common import LabelOptions
 from lungdet.labels.text import read_json
 from lungdet.records import Source
+from lungdet.scans.formats import format_suffix, stem
 from lungdet.scans.storage import exists, is_folder
 
-DATASET_FILE = "dataset.json"
+DATASET_FILE, DATASTORE_FILE = "dataset.json", "datastore_v2.json"
 DATASET_KEYS = ("numTraining", "tensorImageSize", "channel_names", "modalities", "file_ending")
 
 
@@ -30,16 +32,27 @@ def value_names(content: Any) -> dict[int, str]:
     labels = content.get("labels") if isinstance(content, dict) else None
     if not isinstance(labels, Mapping):
         return {}
+    regions = sorted(((name, own) for name, own in labels.items() if isinstance(own, list)), key=lambda r: -len(r[1]))
+    # A value without a name of its own takes that of its smallest region.
+    pairs = [(name, value) for name, values in regions for value in values] + list(labels.items())
     names = {int(key): name for key, name in labels.items() if key.isdecimal() and isinstance(name, str)}
-    return names | {int(value): key for key, value in labels.items() if str(value).isdecimal()}
+    return names | {int(value): name for name, value in pairs if str(value).isdecimal()}
 
 
-def described(folder: Path, options: LabelOptions) -> LabelOptions:
-    """`options` with the names of the mask values, if `folder` is the labelsTr or labelsTs of a dataset."""
-    if folder.name in ("labelsTr", "labelsTs") and not options.value_names:
-        for file in (parent / DATASET_FILE for parent in folder.absolute().parents[:2]):
+def described(mask: Path, options: LabelOptions) -> LabelOptions:
+    """`options` with the names of a mask's values, if its dataset or MONAI Label's datastore gives them."""
+    folders = mask.absolute().parents
+    if options.value_names or not format_suffix(mask.name):
+        return options
+    if folders[0].name in ("labelsTr", "labelsTs"):
+        for file in (folder / DATASET_FILE for folder in folders[1:3]):
             if exists(file):
                 return replace(options, value_names=value_names(read_json(file)))
+    if folders[0].name == "final" and len(folders) > 2 and exists(file := folders[2] / DATASTORE_FILE):
+        with suppress(AttributeError, LookupError, TypeError, ValueError):  # only the Slicer plugin stores the names
+            info = read_json(file)["objects"][stem(mask.name)]["labels"]["final"]["info"]
+            segments = info.get("params", info)["label_info"]
+            return replace(options, value_names={int(segment["idx"]): str(segment["name"]) for segment in segments})
     return options
 
 

@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -18,14 +17,13 @@ from lungdet.errors import LungdetError
 from lungdet.geometry import grid_corners
 from lungdet.labels.common import Annotation, Content, LabelOptions, Labels, cube, diameter_of, require_scan
 from lungdet.labels.dicom_files import frames_by_uid, plane_affine
-from lungdet.labels.text import decode, first_bytes, read_text, require_small
+from lungdet.labels.text import decode, first_bytes, read_xml
 from lungdet.records import Source
 from lungdet.scans.grid import Grid
 from lungdet.scans.reading import open_scan
 
 READERS = 4  # of every scan
 SLICE_SHAPE = (512, 512)  # of every scan
-LARGEST_MB, DEEPEST = 50, 50
 
 
 def open_lidc(path: Path, options: LabelOptions) -> list[Labels]:
@@ -34,27 +32,8 @@ def open_lidc(path: Path, options: LabelOptions) -> list[Labels]:
     return [Labels(path, lambda source: _content(path, source), series=tuple(series[:1]), rank="original")]
 
 
-def _parse(path: Path) -> Element:
-    require_small(path, LARGEST_MB)
-    text, depth = read_text(path).lstrip(), 0
-    if "<!ENTITY" in text:
-        raise LungdetError(f"{path} defines XML entities, which LIDC-IDRI's files never do. Give the original file.")
-    parser: ElementTree.XMLPullParser = ElementTree.XMLPullParser(["start", "end"])
-    try:
-        for start in range(0, len(text), 2**16):
-            parser.feed(text[start : start + 2**16])
-            for event, element in parser.read_events():  # type: ignore[misc]
-                depth, last = depth + (1 if event == "start" else -1), element
-                if depth > DEEPEST:
-                    raise LungdetError(f"{path} is XML that is nested too deeply. Check that it is the right file.")
-        parser.close()
-    except ElementTree.ParseError as error:
-        raise LungdetError(f"{path} is damaged XML ({error}). Copy it again.") from error
-    return last  # type: ignore[return-value]  # the root ends last
-
-
 def _content(path: Path, source: Source | None) -> Content:
-    sessions = _parse(path).findall("{*}readingSession")
+    sessions = read_xml(path).findall("{*}readingSession")
     if not sessions:
         raise LungdetError(f"{path} is LIDC XML without a reading session. Give the file with the readers' outlines.")
     scan = require_scan(source, path)

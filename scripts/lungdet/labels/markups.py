@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 
 from lungdet.errors import LungdetError
+from lungdet.geometry import RAS_TO_LPS, transform_points
 from lungdet.labels.common import (
     Annotation,
     Content,
     LabelOptions,
     Labels,
-    box_around,
     cube,
     findings_of,
     from_ras,
     turned_sizes,
 )
+from lungdet.labels.contours import outlined
 from lungdet.labels.text import read_json
 from lungdet.records import Findings
 
@@ -26,7 +27,6 @@ NO_FINDINGS = "No finding at or over the threshold"  # names the one markup in t
 INCOMPLETE = "INCOMPLETE"  # starts the name of a markup in the export of a degenerate or failed scan
 KINDS = {kind.lower(): kind for kind in ("ROI", "Fiducial", "Line", "Curve", "ClosedCurve")}
 UNPLACED = ("undefined", "preview", "missing")
-FLAT = 0.25  # a curve that is thinner than this share of its width was drawn on one slice
 
 
 def read_markups(path: Path) -> Findings:
@@ -42,15 +42,6 @@ def line(start: np.ndarray, end: np.ndarray) -> np.ndarray:
     return cube((start + end) / 2, float(np.linalg.norm(end - start)))
 
 
-def flat_outline(points: np.ndarray) -> np.ndarray:
-    """The box of an outline. If it was drawn on one slice, the nodule is taken to be as deep as it is wide."""
-    box = box_around(points)
-    thinnest, width = 3 + box[3:].argmin(), np.sort(box[3:])[1:].mean()
-    if box[thinnest] < FLAT * width:
-        box[thinnest] = width
-    return box
-
-
 def _content(path: Path, coordinates: str | None) -> Content:
     document, annotations, used = read_json(path), [], False
     try:
@@ -61,7 +52,10 @@ def _content(path: Path, coordinates: str | None) -> Content:
                 if not np.isfinite(annotation.box).all():
                     raise ValueError("a number is not finite")
                 box = {"lps": annotation.box, "ras": from_ras(annotation.box[None])[0]}[system]
-                annotations.append(replace(annotation, box=box))
+                outline = annotation.outline
+                if system == "ras" and outline is not None:
+                    outline = transform_points(outline, RAS_TO_LPS)
+                annotations.append(replace(annotation, box=box, outline=outline))
     except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
         raise LungdetError(
             f"{path} holds a markup that lacks its center, size or points ({error!r}). Save it again from 3D Slicer."
@@ -100,7 +94,8 @@ def _annotations(path: Path, markup: dict[str, Any]) -> Iterator[Annotation]:
     elif kind in ("Line", "Curve") and len(points) == 2:
         yield annotation(line(*points), controls[0])
     elif kind in ("Curve", "ClosedCurve") and len(points) > 2:
-        yield annotation(flat_outline(points), controls[0])
+        drawn = outlined(points)
+        yield replace(annotation(drawn.box, controls[0]), outline=drawn.outline)
     elif len(points) or kind not in ("Line", "Curve", "ClosedCurve"):
         raise LungdetError(
             f"{path} holds a {kind} markup with {len(points)} point(s), which marks no nodule. "

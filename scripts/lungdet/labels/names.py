@@ -5,13 +5,16 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from lungdet.errors import LungdetError
 from lungdet.labels.words import IMAGE_WORDS, MASK_WORDS, READER, meaning, words
 from lungdet.records import Source, patient_hash, text_hash
 from lungdet.scans.discovery import plain_id, series_uid, without_unreadable_files
 from lungdet.scans.formats import stem
+from lungdet.scans.series import read_frames
 
 LABEL_SUFFIX = re.compile(
     r"(\.mrk)?\.(json|xml|dcm|[af]?csv|tsv|txt|xlsx|mrb)$|(?<=[^.])\.[a-z]\w{0,4}$", re.IGNORECASE
@@ -62,6 +65,19 @@ class ScanNames:
         for source in self.sources:
             for identity in () if source.files else source.identities:
                 found[identity].append(source)
+        return found
+
+    def find_slice(self, uid: str) -> list[tuple[Source, Path]]:
+        """The scans that hold a SOPInstanceUID, each with that slice's file."""
+        return self._slices.get(uid, [])
+
+    @cached_property
+    def _slices(self) -> dict[str, list[tuple[Source, Path]]]:
+        found = defaultdict(list)
+        for source in self.sources:
+            with suppress(LungdetError):  # reading the scan will raise it again
+                for uid, file in {frame.uid: frame.path for frame in source.files and read_frames(source)}.items():
+                    found[uid].append((source, file))
         return found
 
     def find_row(self, name: str) -> list[Source]:

@@ -13,13 +13,14 @@ import numpy as np
 from lungdet.errors import LungdetError
 from lungdet.labels.common import Content, LabelOptions, Labels, listed
 from lungdet.labels.formats import ACCEPTED, File, open_labels
-from lungdet.labels.layouts import DATASET_FILE, described, is_proposal
+from lungdet.labels.layouts import DATASET_FILE, DATASTORE_FILE, described, is_proposal
+from lungdet.labels.masks import instance_file
 from lungdet.labels.names import ScanNames, label_stem
 from lungdet.labels.words import MASK_WORDS, meaning, reader_in, words
 from lungdet.records import Source
 from lungdet.scans.discovery import walk
 from lungdet.scans.formats import data_files, format_suffix, open_layers
-from lungdet.scans.storage import archive_of, is_folder
+from lungdet.scans.storage import archive_of, exists, is_folder
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 NO_LABELS = re.compile(
     r"(readme|licen[cs]e|citation|notes?|changelog|manifest|metadata|file_?hashes|seriesuids)([._ -].*)?"
     r"|thumbs\.db|desktop\.ini|dicomdir|~\$.*|datastore(_v2)?\.json|splits(_final)?\.(json|pkl)|dataset\.json"
-    r"|.*(\.(md|rst|log|lock|py|sh|ipynb|html|tcia|ctbl|jsonl)|colortable\.(txt|csv))",
+    r"|.*(\.(md|rst|log|lock|py|sh|ipynb|html|tcia|ctbl|jsonl)|(colortable|\.schema)\.(txt|csv|tsv))",
     re.IGNORECASE,
 )
 # These may be labels in a form that is not read. They are a problem only if their scan has no other labels.
@@ -64,7 +65,8 @@ def _is_mask(file: Path, root: Path) -> bool:
         return False
     name, folders = label_stem(file), file.parent.relative_to(root).parts
     is_called_so = any(map(MASK_WORDS.fullmatch, (*words(name), *map(str.lower, folders))))
-    if not (is_called_so or reader_in(name) or meaning(name) == "nodule"):
+    in_mask_folder = any(MASK_WORDS.fullmatch(word) for folder in folders for word in words(folder))
+    if not (is_called_so or in_mask_folder or reader_in(name) or meaning(name) == "nodule"):
         return False
     with suppress(LungdetError):
         if (sample := open_layers(file).sample) and (values := sample()).size:
@@ -76,7 +78,7 @@ def find_labels(path: Path, names: ScanNames, options: LabelOptions, skip: Colle
     """`path` is a label file, or a folder or zip archive of them. `skip` are paths that serve another purpose."""
     files = files_at(path)
     if files == [path]:
-        options = described(path.parent, options) if format_suffix(path.name) else options
+        options = described(path, options)
         # The only file is all that the user wants read, whatever else its collection holds.
         found = [replace(labels, rank="ordinary") for labels in open_labels(File(path), options)]
         return [_matched(labels, path.parent, names, options) for labels in found]
@@ -86,6 +88,7 @@ def find_labels(path: Path, names: ScanNames, options: LabelOptions, skip: Colle
     )
     taken |= {_real(data) for file in files if format_suffix(file.name) for data in data_files(file)}
     others = [_real(other) for other in skip if not _real(path).is_relative_to(_real(other))]
+    sidecars = {instance_file(file) for file in files if format_suffix(file.name)}
     found, skipped, images = [], [], 0
     for file in files:
         if (real := _real(file)) in taken or any(map(real.is_relative_to, others)):
@@ -93,13 +96,16 @@ def find_labels(path: Path, names: ScanNames, options: LabelOptions, skip: Colle
         try:
             is_note = NO_LABELS.fullmatch(file.name) and not (format_suffix(file.name) or names.find(label_stem(file)))
             if is_note or _holds_no_labels(known := File(file)):
-                skipped += [] if file.name == DATASET_FILE else [file.name]
+                skipped += [] if file in sidecars or file.name in (DATASET_FILE, DATASTORE_FILE) else [file.name]
             elif known.is_other_dicom:
                 images += 1
             else:
-                found += open_labels(known, described(file.parent, options))
+                found += open_labels(known, described(file, options))
         except LungdetError as error:
-            is_companion = file.suffix.lower() in COMPANION_SUFFIXES
+            # 3D Slicer saves a schema beside each of its tables, such as that of segment statistics.
+            is_companion = file.suffix.lower() in COMPANION_SUFFIXES or exists(
+                file.with_suffix(f".schema{file.suffix}")
+            )
             found.append(Labels.unreadable(file, str(error), rank="companion" if is_companion else "ordinary"))
     matches = [_matched(_unless_proposal(labels), path, names, options) for labels in found]
     unused = [m for m in matches if m.labels.rank == "companion" and not m.labels.series and len(m.candidates) != 1]
@@ -132,6 +138,10 @@ def _unless_proposal(labels: Labels) -> Labels:
 def _matched(labels: Labels, folder: Path, names: ScanNames, options: LabelOptions) -> Match:
     if labels.name:
         return Match(labels, names.find_row(labels.name))
+    if labels.names_slice and (slices := names.find_slice(labels.series[0])):
+        (scan, file), read = slices[0], labels.read
+        only_slice = Source(scan.scan_id, scan.path, (file,))  # so that the whole series is not read for each slice
+        return Match(replace(labels, read=lambda _: read(only_slice)), [source for source, _ in slices])
     candidates = [source for uid in labels.series for source in names.find_series(uid)]
     if not candidates:
         extras = (*(options.classes or ()), *(options.structures or ()))
@@ -166,6 +176,10 @@ def with_file_name(labels: Labels, name: str, path: Path) -> Labels:
             )
             for annotation in content.annotations
         ]
-        return replace(content, annotations=annotations, reader=reader)
+        # One mask for each structure is a segmentation in several files.
+        is_segment = content.naming == "values" and not content.names and meaning(name) != "generic"
+        return replace(
+            content, annotations=annotations, reader=reader, naming="segments" if is_segment else content.naming
+        )
 
     return replace(labels, read=read)

@@ -87,23 +87,28 @@ def _names_classes(options: LabelOptions) -> bool:
 def _require_choice(contents: Sequence[tuple[str, Content]], options: LabelOptions) -> None:
     """A scan must not become healthy because its nodule has an unexpected name, nor an organ become a nodule."""
     any_wanted = any(_is_wanted(names, content, options) for _, content in contents for names in all_names(content))
+    structures = [names for _, content in contents if content.naming != "notes" for names in all_names(content)]
+    in_scan = {meaning(*names) for names in structures if _class_named(names, options) is None}
     for where, content in contents:
         names = all_names(content)
-        shown = listed([repr(name) for name in dict.fromkeys(own[0] for own in names)], 40) or "none with a contour"
+        shown = [own[0] for own in (names if content.naming == "notes" else structures)]
+        has = listed([*map(repr, dict.fromkeys(shown))], 40) or "none with a contour"
         meanings = {meaning(*own) for own in names if _class_named(own, options) is None}
         if options.structures:
             may_hold_one = content.naming == "structures" or (content.naming != "values" and meanings - {"anatomy"})
             if may_hold_one and not any_wanted:
                 raise LungdetError(
-                    f"{where} has no structure named {' or '.join(options.structures)}. It has: {shown}. "
+                    f"{where} has no structure named {' or '.join(options.structures)}. It has: {has}. "
                     "Add the right name to --structures, where * is a wildcard."
                 )
         elif (
             (content.naming == "structures" and not any(_is_wanted(own, content, options) for own in names))
-            or (content.naming == "segments" and {"nodule", "unknown"} <= meanings)
+            # Beside a nodule or an organ, a name that is not known may well be another organ.
+            or (content.naming != "notes" and "unknown" in meanings and in_scan & {"nodule", "anatomy"})
             or (names and not any_wanted)
         ):
-            raise LungdetError(f"{where} has these structures: {shown}. Say which are nodules with --structures a,b.")
+            where = where if len(contents) == 1 else f"{where}, with the scan's other label files,"
+            raise LungdetError(f"{where} has these structures: {has}. Say which are nodules with --structures a,b.")
 
 
 def _class_of(annotation: Annotation, where: str, options: LabelOptions) -> int:

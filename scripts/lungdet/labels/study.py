@@ -82,8 +82,8 @@ def load_study(
         require_some_match(matches, annotations, root)
         if not matches:
             problems.append(Event("no_annotations", f"{annotations} has no rows, so no scan has a nodule."))
-        problems += leftovers(matches, all_labelled=len(by_scan(matches)) == len(names.sources))
         labelled = assign(list(chain(*sections.values())), matches, labeller, unlisted)
+        problems += leftovers(matches, all_labelled=labelled.keys() <= by_scan(matches).keys())
         for name, own in sections.items():
             sections[name] = [labelled[case.source.scan_id] for case in own if case.source.scan_id in labelled]
     if excluded is not None:

@@ -11,11 +11,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
+from xml.etree import ElementTree
 
 from lungdet.errors import LungdetError
 from lungdet.scans.storage import archive_of, file_size, open_file
 
 LARGEST_FILE_MB = 500
+LARGEST_XML_MB, DEEPEST_XML = 50, 50
 LONGEST_LINE = 2**20  # bytes, in a table
 
 TEXT, JSON, XML, DICOM, WORKBOOK, ZIP = "text", "JSON", "XML", "a DICOM file", "an Excel workbook", "a zip archive"
@@ -146,3 +148,22 @@ def read_json(path: Path) -> Any:
         raise LungdetError(f"{path} is JSON that is nested too deeply. Check that it is the right file.") from None
     except ValueError as error:
         raise LungdetError(f"{path} holds a number with too many digits. Check that it is the right file.") from error
+
+
+def read_xml(path: Path) -> ElementTree.Element:
+    require_small(path, LARGEST_XML_MB)
+    text, depth = read_text(path).lstrip(), 0
+    if "<!ENTITY" in text:
+        raise LungdetError(f"{path} defines XML entities, which label files never do. Give the original file.")
+    parser: ElementTree.XMLPullParser = ElementTree.XMLPullParser(["start", "end"])
+    try:
+        for start in range(0, len(text), 2**16):
+            parser.feed(text[start : start + 2**16])
+            for event, element in parser.read_events():  # type: ignore[misc]
+                depth, last = depth + (1 if event == "start" else -1), element
+                if depth > DEEPEST_XML:
+                    raise LungdetError(f"{path} is XML that is nested too deeply. Check that it is the right file.")
+        parser.close()
+    except ElementTree.ParseError as error:
+        raise LungdetError(f"{path} is damaged XML ({error}). Copy it again.") from error
+    return last  # type: ignore[return-value]  # the root ends last
