@@ -159,3 +159,16 @@ def test_a_workbook_is_read_from_the_sheet_that_holds_the_table(tmp_path):
 def test_a_workbook_with_two_such_tables_is_refused(tmp_path):
     with pytest.raises(LungdetError, match="several sheets: kept, dropped"):
         read_table(workbook(tmp_path / "rows.xlsx", kept=ROWS, dropped=ROWS), ["scan", "x"])
+
+
+@pytest.mark.parametrize(
+    ("headings", "cells", "sides"),
+    [
+        ("length,width,height", "4,5,6", [4, 5, 6]),
+        ("x_size,y_size,z_size", "4,5,6", [4, 5, 6]),
+        ("sct_long_dia,sct_perp_dia", "8,6", [7, 7, 7]),
+    ],
+)
+def test_other_usual_headings_give_the_size(scan, tmp_path, headings, cells, sides):
+    table = write(tmp_path / "t.csv", f"seriesuid,x,y,z,{headings}\na,1,2,3,{cells}\n")
+    assert boxes(load(scan, table).training) == {"a": [[1, 2, 3, *sides]]}

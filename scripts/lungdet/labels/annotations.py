@@ -42,7 +42,7 @@ VERDICTS: dict[str, Role] = {
     **dict.fromkeys(["unsure", "uncertain", "maybe", "exclude", "excluded", "ignore"], "excluded"),
 }
 YES, NO = ("1", "true", "yes", "y"), ("0", "false", "no", "n")
-_SIZE_HEADING = re.compile(r"diam|radius|volume|(?<!pixel)(?<!voxel)(?<!file)size")
+_SIZE_HEADING = re.compile(r"diam|dia$|radius|volume|(?<!pixel)(?<!voxel)(?<!file)size")
 
 
 def read_annotations(path: Path) -> dict[str, Findings]:

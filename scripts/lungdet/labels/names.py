@@ -76,7 +76,8 @@ class ScanNames:
         found = defaultdict(list)
         for source in self.sources:
             with suppress(LungdetError):  # reading the scan will raise it again
-                for uid, file in {frame.uid: frame.path for frame in source.files and read_frames(source)}.items():
+                frames = read_frames(source) if source.files else []
+                for uid, file in {frame.uid: frame.path for frame in frames}.items():
                     found[uid].append((source, file))
         return found
 
