@@ -60,3 +60,9 @@ def test_the_whole_volume_is_searched_if_one_lung_is_airless():
     volume = to_volume(checked_scan(hu, affine(), "a"), (3, 3, 2.5), (-1024, 400), (8, 8, 8), crop=True)
     assert volume.image.shape[1:] == (84, 120)
     assert volume.note == "whole volume, as the lungs may not all be visible"
+
+
+def test_a_scan_whose_spacing_is_too_large_is_still_cropped():
+    scan = checked_scan(adult_chest()[10:-10], affine((1.7, 1.7, 1.7)), "a")
+    assert scan.events[-1].kind == "odd_spacing"
+    assert to_volume(scan, (4, 4, 4), (-1024, 400), (8, 8, 8), crop=True).note.startswith("lungs")

@@ -35,7 +35,9 @@ def to_volume(
     grid, note = covering_grid(scan, spacing_mm), "whole volume"
     if crop:
         # The lungs' box is no guide where a lung is airless, or where the scan is not what it should be.
-        doubted = any(event.kind == "one_lung" or event.status == "degenerate" for event in scan.events)
+        # A wrong spacing leaves the lungs visible, and can make the whole volume many times larger.
+        unusable = {event.kind for event in scan.events if event.status == "degenerate"} - {"odd_spacing"}
+        doubted = bool(unusable) or any(event.kind in ("one_lung", "interrupted_lungs") for event in scan.events)
         lungs = None if doubted else crop_to_lungs(scan, grid, multiple)
         if doubted:
             note += ", as the lungs may not all be visible"
