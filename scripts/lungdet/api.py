@@ -57,7 +57,7 @@ def _from_configs(presets: list[str], keys: dict[str, Any]) -> tuple[Settings, P
     from lungdet.wiring import make_workflow
 
     try:
-        config = BundleConfig(make_workflow("detect", presets, keys).parser, "detect")
+        config = BundleConfig(make_workflow("detect", presets, keys, set_logging=False).parser, "detect")
         settings = config.check()
         if config.overrides("handlers"):
             raise LungdetError("handlers would have no effect: Model.detect runs no engine. Leave them out.")

@@ -53,7 +53,7 @@ def run(task: str, keys: dict[str, Any]) -> None:
             return
     from lungdet.wiring import make_workflow
 
-    workflow = make_workflow(task, presets, keys)
+    workflow = make_workflow(task, presets, keys, set_logging=True)
     workflow.run()
     workflow.finalize()
 

@@ -116,7 +116,7 @@ def run(task: str, multi_gpu: bool = False) -> None:
         run_task(task, settings, config.given_keys, config)
 
 
-def make_workflow(task: str, presets: Sequence[str], keys: dict[str, Any]) -> ConfigWorkflow:
+def make_workflow(task: str, presets: Sequence[str], keys: dict[str, Any], *, set_logging: bool) -> ConfigWorkflow:
     """The bundle's configs for `task`, with overlays and overrides, initialized."""
     files = [BUNDLE / "configs" / name for name in TASKS[task].configs] + [_preset_file(name) for name in presets]
     for folder in (Path.cwd(), *(file.parent for file in files[len(TASKS[task].configs) :])):
@@ -125,7 +125,10 @@ def make_workflow(task: str, presets: Sequence[str], keys: dict[str, Any]) -> Co
     values = {name: literal(value) if _is_literal(name, value) else value for name, value in keys.items()}
     try:
         workflow = ConfigWorkflow(
-            list(map(str, files)), workflow_type="infer" if task == "detect" else "train", logging_file=False, **values
+            list(map(str, files)),
+            workflow_type="infer" if task == "detect" else "train",
+            logging_file=None if set_logging else False,
+            **values,
         )
     except (KeyError, IndexError) as error:
         nested = [name for name in keys if "#" in name]
