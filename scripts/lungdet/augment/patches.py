@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -39,7 +40,7 @@ class Patch:
     rng: np.random.Generator  # seeded by the step, and shared by our transforms
     rescaled: Tensor | None = None  # the image, if a stock transform was the last to change it
 
-    @property
+    @cached_property
     def image(self) -> Tensor:
         """(X, Y, Z), scaled as the network takes it."""
         return scaled(self.hu.clone(), self.window_hu) if self.rescaled is None else self.rescaled

@@ -7,7 +7,7 @@ import hashlib
 import logging
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -105,7 +105,7 @@ def _from_file(path: Path) -> list[Source]:
         return [Source(stem(file.name), file) for file in owners] or [Source(path.name, path)]
     found: list[Series] = []
     if len(header.frames) == 1:
-        found, _ = sort_files([file for file in siblings(path) if not format_suffix(file.name)])
+        found, _ = sort_files([file for file in siblings(path) if not format_suffix(file.name)], Counter())
     series = next((one for one in found if path in one.files), Series(header, [path], list(header.frames)))
     return [source for source in _sources(series) if path in source.files]
 
@@ -124,19 +124,21 @@ def _search(root: Path, skip: set[Path]) -> list[Source]:
     claimed = {os.path.normpath(data) for volume in volumes for data in data_files(volume)}
     sources = [Source(folder.name, folder) for folder in locked]  # each may hold a scan, so each fails as one
     found: list[Series] = []
+    skipped: Counter[str] = Counter()
     for listed in folders:
         files = [file for file in listed if file not in skip]
         here = [file for file in files if format_suffix(file.name)]
         masks = set(filter(is_mask_file, here))
-        if masks:
-            logger.info("Skipped %d mask(s) in %s.", len(masks), files[0].parent)
+        skipped["mask(s)"] += len(masks)
         sources += [Source(stem(file.name), file) for file in here if file not in masks]
         others = [file for file in files if not format_suffix(file.name) and os.path.normpath(file) not in claimed]
         others = [file for file in others if not (_DATA_SUFFIX.search(file.name) and _headers_of(file, here))]
-        stacks, broken = sort_files(others, beside_volumes=bool(here))
+        stacks, broken = sort_files(others, skipped, beside_volumes=bool(here))
         found += stacks
         # With its suffix, so that it does not share the id of a scan beside it.
         sources += [Source(file.name, file) for file in broken]
+    if skipped.total():
+        logger.info("Not scans, in %s: %s.", root, "; ".join(f"{n} {what}" for what, n in skipped.items() if n))
     found = join_across_folders(found)
     studies_with_ct = {series.study for series in found if series.is_ct_volume}
     for series in found:

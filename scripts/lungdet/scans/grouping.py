@@ -58,8 +58,13 @@ class Series:
         return Path(os.path.commonpath(self.files))
 
 
-def sort_files(files: Sequence[Path], *, beside_volumes: bool = False) -> tuple[list[Series], list[Path]]:
-    """The series among the files of one folder, and the other files that may be scans but cannot be read."""
+def sort_files(
+    files: Sequence[Path], skipped: Counter[str], *, beside_volumes: bool = False
+) -> tuple[list[Series], list[Path]]:
+    """The series among the files of one folder, and the other files that may be scans but cannot be read.
+
+    The files that are not scans are counted in `skipped`, by kind.
+    """
     headers = [read_header(file) for file in files]
     found: dict[tuple[object, ...], Series] = {}
     for header in sorted(headers, key=lambda header: header.kind != "slices"):
@@ -74,7 +79,6 @@ def sort_files(files: Sequence[Path], *, beside_volumes: bool = False) -> tuple[
 
     lost: list[Header] = []
     broken: list[Path] = []
-    skipped: Counter[str] = Counter()
     kinds = {header.path: classify(header.path) for header in headers if header.kind == "stray"}
     has_scans = bool(stacks) or beside_volumes
     for header in headers:
@@ -87,8 +91,6 @@ def sort_files(files: Sequence[Path], *, beside_volumes: bool = False) -> tuple[
             skipped[_SKIPPED[header.kind]] += 1
     if not has_scans and not lost:
         broken += _picture_stack(files)
-    for what, count in skipped.items():
-        logger.info("Skipped %d %s in %s.", count, what, files[0].parent)
 
     for header in lost:
         for series in _owners(header, stacks, patterns) or [_remains(header, found)]:
