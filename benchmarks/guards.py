@@ -25,12 +25,11 @@ FAULTS = ("nan_input", "infinite_input", "nan_gradient")
 
 
 def demo(folder, **keys):
-    start = time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()):
         cli.run("demo", {"output_dir": str(folder), **keys})
     metrics = json.loads((folder / "evaluate" / "metrics.json").read_text())
     skipped = (folder / "train" / "health.jsonl").read_text().count('"skipped_step"')
-    return f"{skipped} | {metrics['sensitivity'][3]:.3f} | {metrics['cpm']:.3f} | {time.perf_counter() - start:.0f}"
+    return f"{skipped} | {metrics['sensitivity'][3]:.3f} | {metrics['cpm']:.3f}"
 
 
 def guards_share(folder):
@@ -78,9 +77,7 @@ def main():
             "A tenth of its steps poisoned": {"preset": f"quick,{poison}"},
             "`--matcher hungarian`": {"matcher": "hungarian"},
         }
-        print(
-            "| Demo | Steps skipped | Sensitivity at 1 false positive a scan | CPM | Seconds |\n|---|---|---|---|---|"
-        )
+        print("| Demo | Steps skipped | Sensitivity at 1 false positive a scan | CPM |\n|---|---|---|---|")
         for n, (title, keys) in enumerate(runs.items()):
             print(f"| {title} | {demo(folder / str(n), **keys)} |", flush=True)
         share, step = guards_share(folder / "0")

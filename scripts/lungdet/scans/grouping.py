@@ -1,6 +1,5 @@
 """Sorting the files that are not volumes into DICOM series, broken scans, and files that are clearly not scans."""
 
-import logging
 import os
 import re
 from collections import Counter, defaultdict
@@ -11,8 +10,6 @@ from pathlib import Path
 from lungdet.scans.dicom import Frame, Header, read_header
 from lungdet.scans.file_kinds import DICOM_SUFFIXES, PICTURE_SUFFIXES, FileKind, classify
 from lungdet.scans.formats import MASK_WORD
-
-logger = logging.getLogger(__name__)
 
 _SKIPPED = {"scout": "scout(s)", "report": "DICOM file(s) without slices, such as reports", "stray": "other file(s)"}
 _MIN_SLICES = 3

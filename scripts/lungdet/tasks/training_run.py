@@ -82,7 +82,7 @@ def train(settings: Settings, config: "BundleConfig", trainer: DetectionTrainer 
             trainer.run()
         if trainer.optimization.steps == 0:
             raise LungdetError(f"Every step was skipped, so nothing was trained. See {trainer.health.path}.")
-        if best is None and has_saver and distributed.from_main_process(lambda: _modified(path) != modified_before):
+        if best is None and distributed.from_main_process(lambda: has_saver and _modified(path) != modified_before):
             log.info("%s is as the CheckpointSaver wrote it.", path)
         else:
             (best or BestWeightsHandler(None, settings.models)).conclude(trainer)
