@@ -1,3 +1,4 @@
+import logging
 import tarfile
 from pathlib import Path
 
@@ -8,6 +9,23 @@ from lungdet.scans.phantoms import write_phantoms
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """A captured log may name a file that is not UTF-8, which xdist cannot send."""
+    report = yield
+    report.sections = [(title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections]
+    return report
+
+
+@pytest.fixture(autouse=True)
+def unconfigured_logging():
+    """A task configures logging for its whole process, which must not reach the next test."""
+    yield
+    for name in ("lungdet", "lungdet.scans", "lungdet.labels"):
+        logging.getLogger(name).setLevel(logging.NOTSET)
+    logging.root.handlers = [handler for handler in logging.root.handlers if handler.name != "console"]
 
 
 @pytest.fixture(scope="session")

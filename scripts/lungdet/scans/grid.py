@@ -14,7 +14,7 @@ SPACING_MM = (0.02, 30.0)
 LONGEST_SIDE_MM = 2500.0
 THICK_SLICE_MM = 3.0
 LARGEST_BODY_MM3 = 1.4e9  # 830 x 830 x 2000 mm, the widest field of view over a whole body
-ALWAYS_RESAMPLED_VOXELS = 400**3  # an adult's chest at 1 mm
+ALWAYS_RESAMPLED_VOXELS = 2**27  # a 512 mm cube at 1 mm
 MAX_UPSAMPLING = 40  # voxels of 1.4 x 1.4 x 10 mm grow 20 times at 1 mm, and 32 times at the zoo's spacing
 
 
