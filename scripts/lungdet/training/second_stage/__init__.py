@@ -1,1 +1,0 @@
-"""Training of what runs after the detector: the crop classifier and the mass network."""
