@@ -80,6 +80,11 @@ class Event:
     status: Status = "ok"  # the status that it gives its scan; "ok" and "recovered" are warnings
     details: dict[str, Any] = field(default_factory=dict)  # plain, finite JSON values
 
+    @property
+    def is_error(self) -> bool:
+        """Whether it makes its scan unusable. Any other event is a warning."""
+        return self.status in ("degenerate", "failed")
+
 
 @dataclass(frozen=True)
 class Source:
@@ -183,7 +188,7 @@ class Result:
 
     @property
     def warning_events(self) -> list[Event]:
-        return [event for event in self.events if event.status in ("ok", "recovered")]
+        return [event for event in self.events if not event.is_error]
 
     @property
     def warnings(self) -> list[str]:
@@ -193,4 +198,4 @@ class Result:
     @property
     def error(self) -> str:
         """Why the scan is degenerate or failed; empty otherwise."""
-        return " ".join(event.message for event in self.events if event.status in ("degenerate", "failed"))
+        return " ".join(event.message for event in self.events if event.is_error)

@@ -1,6 +1,7 @@
 """Building the parts of a task's config."""
 
 import copy
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,7 @@ class BundleConfig(ConfigIds):
         self.warnings += check_given_keys(self, settings, self.given_keys)
         return settings
 
-    @property
+    @cached_property
     def unused_keys(self) -> set[str]:
         return unused_keys(self)
 

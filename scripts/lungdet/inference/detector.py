@@ -61,7 +61,7 @@ class Detector:
         if not found.faults or precision == "fp32" or not weights_are_usable:
             return found
         fault, found = found.faults[0], self._within_memory(image, "fp32")
-        if any(event.status in ("degenerate", "failed") for event in found.events):
+        if any(event.is_error for event in found.events):
             return found
         message = f"{precision} gave {fault.kind.replace('_', ' ')}, fp32 did not. If it recurs, use --precision fp32."
         return found.with_event(Event("precision_rerun", message, "recovered", fault.details))

@@ -36,12 +36,16 @@ class Pipeline:
 
     @cached_property
     def detector(self) -> Detector:
-        return Detector(self.network, self.windows if _returns_result(self.inferer) else self.inferer)
+        return Detector(self.network, self._detector_inferer)
+
+    @property
+    def _detector_inferer(self) -> Any:
+        return self.windows if _returns_result(self.inferer) else self.inferer
 
     @property
     def windowing(self) -> dict[str, Any]:
         """How the volume is divided, for the results to record."""
-        inferer, recipe = self.windows if _returns_result(self.inferer) else self.inferer, self.network.recipe
+        inferer, recipe = self._detector_inferer, self.network.recipe
         if not isinstance(inferer, WindowInferer):
             return {"window": None}
         return {"window": inferer.window_size(recipe), "window_mode": "blended" if inferer.blends(recipe) else "tiled"}

@@ -76,7 +76,7 @@ def _boxes(mask: np.ndarray, grid: Grid, path: Path, whole: bool = False) -> Ite
 
 def _content(path: Path, value_names: Mapping[int, str]) -> Content:
     image = open_layers(path)
-    if broken := [event.message for event in image.events if event.status in ("degenerate", "failed")]:
+    if broken := [event.message for event in image.events if event.is_error]:
         raise LungdetError(broken[0])
     if any(re.match(r"Segment\d+_", key) for key in image.fields):
         return _segmentation(path, image)

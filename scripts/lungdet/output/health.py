@@ -51,7 +51,7 @@ class HealthLog:
         """Every rank calls this with the same event, and one writes it."""
         if not distributed.is_main_process():
             return
-        if self._held is not None and event.status in ("ok", "recovered"):
+        if self._held is not None and not event.is_error:
             self._held[event.kind].append(event.message)
         else:
             log.log(logging.INFO if event.kind == "loss_scale_search" else logging.WARNING, "%s", event.message)

@@ -78,4 +78,4 @@ def _log_warnings(warnings: list[Event]) -> None:
 
 
 def _is_problem(event: Event) -> bool:
-    return event.status in ("degenerate", "failed") or event.kind in FAILING_WARNINGS
+    return event.is_error or event.kind in FAILING_WARNINGS

@@ -66,7 +66,7 @@ def usable_cases(cases: Sequence[Case], cache: ScanCache, classes: Sequence[str]
         for scan_id, event, rank in found:
             health.add(event, scan_id=scan_id, rank=rank)
     require_labels_fit(sum(len(case.nodules) > 0 for case in cases), [event for _, event, _ in found])
-    bad = {scan_id: event for scan_id, event, _ in found if event.status in ("degenerate", "failed")}
+    bad = {scan_id: event for scan_id, event, _ in found if event.is_error}
     if len(bad) > len(cases) / 2:
         raise LungdetError(
             f"{len(bad)} of {len(cases)} training scans are unusable; `lungdet check` lists them. "

@@ -139,7 +139,7 @@ def write_label_report(
         case, events = by_id.get(scan_id), problems.get(scan_id, ())
         locations = [Location(case.source, nodule=box) for box in case.nodules.boxes] if case else []
         scans.append({"scan_id": scan_id, "case": case, "events": events, "locations": locations})
-        scans[-1]["problems"] = sum(e.status in ("degenerate", "failed") or e.kind in failing_kinds for e in events)
+        scans[-1]["problems"] = sum(e.is_error or e.kind in failing_kinds for e in events)
     scans.sort(key=lambda scan: (not scan["problems"], not scan["events"]))
     _write(
         output_dir,
