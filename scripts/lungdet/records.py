@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -69,6 +69,64 @@ class Findings:
     def diameters(self) -> np.ndarray:
         """The mean of each box's three sides."""
         return self.boxes[:, 3:].mean(axis=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Outline:
+    """The shape of one finding, on a small grid of its own. A voxel is inside if its fraction is over 0.5."""
+
+    fraction: np.ndarray  # (X, Y, Z) float32 from 0 to 1: the share of each voxel that is inside
+    affine: np.ndarray  # (4, 4): the index of a voxel's centre to LPS mm
+
+
+@dataclass(frozen=True)
+class Column:
+    """How one field of `Measurement` is shown to people."""
+
+    title: str
+    unit: str = ""
+    decimals: int | None = None  # for a float
+
+
+def _column(title: str, unit: str = "", decimals: int | None = None) -> Any:
+    return field(default=None, metadata={"column": Column(title, unit, decimals)})
+
+
+@dataclass(frozen=True, eq=False)
+class Measurement:
+    """What was measured of one finding. None means not measured, and `note` then says why.
+
+    A field that is declared with `_column` is a column of findings.csv and is kept in the journal.
+    """
+
+    side: str | None = _column("Side")  # the patient's "left" or "right"
+    slice: int | None = _column("Slice")  # as the user's viewer numbers it
+    volume_mm3: float | None = _column("Volume", "mm³", 1)
+    diameter_mm: float | None = _column("Diameter", "mm", 2)  # of a ball of the same volume
+    long_axis_mm: float | None = _column("Long axis", "mm", 2)  # on the axial slice where the finding is largest
+    short_axis_mm: float | None = _column("Short axis", "mm", 2)
+    mean_hu: float | None = _column("Mean", "HU", 1)
+    type: str | None = _column("Type")  # "solid", "part-solid" or "ground-glass"
+    solid_mm: float | None = _column("Solid part", "mm", 2)  # its long axis
+    calcified: bool | None = _column("Calcified")
+    note: str | None = None  # why the measurement is empty, or a doubt about it
+    outline: Outline | None = field(default=None, repr=False)
+    long_axis_points_mm: np.ndarray | None = field(default=None, repr=False)  # (2, 3): the end points
+    short_axis_points_mm: np.ndarray | None = field(default=None, repr=False)
+
+    @classmethod
+    def columns(cls) -> dict[str, Column]:
+        """The fields that are columns of findings.csv, in order."""
+        return {one.name: one.metadata["column"] for one in fields(cls) if "column" in one.metadata}
+
+    def values(self) -> dict[str, Any]:
+        """The value of each column as a plain Python value, rounded as in every file."""
+        values = {}
+        for name, column in self.columns().items():
+            value = getattr(self, name)
+            value = value.item() if isinstance(value, np.generic) else value
+            values[name] = value if value is None or column.decimals is None else round(value, column.decimals)
+        return values
 
 
 @dataclass(frozen=True)
@@ -174,6 +232,8 @@ class Result:
     source: Source
     findings: Findings = field(default_factory=Findings.of)
     events: tuple[Event, ...] = ()
+    # One for each detection at or over the threshold: entry i belongs to findings[i], whose number is i + 1.
+    measurements: tuple[Measurement, ...] = ()
 
     @property
     def status(self) -> Status:
