@@ -37,6 +37,13 @@ def coarser_affine(affine: np.ndarray, factors: np.ndarray) -> np.ndarray:
     return affine @ scaling
 
 
+def shifted_affine(affine: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """The affine of the part of a grid that begins at index `start`."""
+    shifted = affine.copy()
+    shifted[:3, 3] = transform_points(start, affine)
+    return shifted
+
+
 def grid_corners(shape: Sequence[int], affine: np.ndarray, margin: float = 0.0) -> np.ndarray:
     """(8, 3): the centres of a grid's corner voxels or, with a `margin` of 0.5, the corners of the grid itself."""
     indices = itertools.product(*((-margin, side - 1 + margin) for side in shape))

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import unicodedata
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
@@ -77,6 +78,25 @@ class Outline:
 
     fraction: np.ndarray  # (X, Y, Z) float32 from 0 to 1: the share of each voxel that is inside
     affine: np.ndarray  # (4, 4): the index of a voxel's centre to LPS mm
+
+
+class PackedOutline(Outline):
+    """An outline that is kept compressed, in steps of 1/255, so that those of a whole cohort fit in memory."""
+
+    shape: tuple[int, ...]
+    data: bytes
+
+    def __init__(self, fraction: np.ndarray, affine: np.ndarray) -> None:
+        steps = fraction.view(np.uint8) * 255 if fraction.dtype == bool else np.ceil(fraction.clip(0, 1) * 255 - 0.5)
+        vars(self).update(affine=affine, shape=fraction.shape, data=zlib.compress(steps.astype(np.uint8).tobytes()))
+
+    @property
+    def fraction(self) -> np.ndarray:  # type: ignore[override]
+        return self.unpack(self.data, self.shape)
+
+    @staticmethod
+    def unpack(data: bytes, shape: Sequence[int]) -> np.ndarray:
+        return np.frombuffer(zlib.decompress(data), np.uint8).reshape(shape) / np.float32(255)
 
 
 @dataclass(frozen=True)
@@ -223,6 +243,11 @@ class Case:
     source: Source
     nodules: Findings = field(default_factory=Findings.of)
     excluded: Findings = field(default_factory=Findings.of)  # neither nodule nor background
+    outlines: tuple[Outline | None, ...] = ()  # one for each nodule, or none at all; on the label file's own grid
+    unsized: tuple[int, ...] = ()  # the indices of the nodules that are only points, and have an assumed size
+
+    def outline(self, index: int) -> Outline | None:
+        return self.outlines[index] if self.outlines else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,11 +12,12 @@ from numpy.typing import ArrayLike
 from lungdet.errors import LungdetError
 from lungdet.geometry import RAS_TO_LPS, transform_boxes, transform_sizes
 from lungdet.labels.text import read_json as read_json
-from lungdet.records import Case, Event, Findings, Source, Status
+from lungdet.records import Case, Event, Findings, Outline, Source, Status
 from lungdet.scans.grid import Grid
 
 ASSUMED_DIAMETER_MM = 10.0  # of a nodule without a size; LUNA16 uses the same
 MOST_ANNOTATIONS = 5000  # in one scan
+INCOMPLETE = "INCOMPLETE"  # starts the name or description of an export that may lack nodules
 
 # "excluded" is neither nodule nor background, and so is "hidden" (in Slicer). "rejected" is background.
 Role = Literal["nodule", "excluded", "hidden", "rejected"]
@@ -48,6 +49,7 @@ class Annotation:
     nodule: str = ""  # where the file says which annotations are one nodule
     layer: str = ""  # annotations of one layer of a mask are different nodules, however close they are
     outline: np.ndarray | None = None  # its points in LPS mm, if it was drawn on one slice
+    draw: Callable[[], Outline | None] | None = None  # gives its voxels; called only for nodules, never for organs
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +113,15 @@ def require_scan(source: Source | None, path: Path) -> Source:
     if source is None:
         raise LungdetError(f"{path} gives positions in pixels, which need the scans. Give them with --dataset_dir.")
     return source
+
+
+def require_complete(description: str, path: Path) -> None:
+    """A mask or SEG that lungdet exported says in its `description` if it lacks a finding."""
+    if description.startswith(INCOMPLETE):
+        raise LungdetError(
+            f"{path} is an export that lacks the findings that could not be outlined, so they would be background. "
+            "Use the reviewed findings.csv, or add them to the mask in a viewer."
+        )
 
 
 def listed(names: Sequence[str], most: int = 20, between: str = ", ") -> str:

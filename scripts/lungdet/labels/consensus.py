@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
+from lungdet.labels import outlines
 from lungdet.labels.common import Annotation
 
 LUNA16_READERS, LUNA16_MIN_READERS = 4, 3
@@ -95,11 +97,13 @@ def _conflict(annotations: Sequence[Annotation], one: list[int], other: list[int
 
 
 def _mean(group: Sequence[Annotation]) -> Annotation:
-    """The mean centre and size, and the class that most gave."""
+    """The mean centre, size and outline, and the class that most gave."""
     if len(group) == 1:
         return group[0]
     measured = [annotation for annotation in group if annotation.measured] or group
     votes = {annotation.reader or index: annotation.votes for index, annotation in enumerate(group)}
     label = Counter(sorted(annotation.label or 0 for annotation in group)).most_common(1)[0][0]
     box = np.mean([annotation.box for annotation in measured], axis=0)
-    return replace(measured[0], box=box, label=label, votes=sum(votes.values()))
+    drawings = [annotation.draw for annotation in group if annotation.draw]
+    draw = partial(outlines.consensus, drawings) if drawings else None
+    return replace(measured[0], box=box, label=label, votes=sum(votes.values()), draw=draw)

@@ -3,17 +3,19 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lungdet.errors import LungdetError
-from lungdet.labels.common import Annotation, Content, LabelOptions, Labels, cube, diameter_of
+from lungdet.labels.common import Annotation, Content, LabelOptions, Labels, cube, diameter_of, require_complete
 from lungdet.labels.contours import THICKEST_SLICE_MM
 from lungdet.labels.dicom_files import items, plane_affine, reading, references
 from lungdet.labels.lidc import READERS
-from lungdet.labels.masks import component_boxes
+from lungdet.labels.masks import connected_regions
+from lungdet.labels.outlines import from_mask
 from lungdet.labels.words import reader_in
 from lungdet.scans.grid import Grid, require_size
 
@@ -33,6 +35,8 @@ def open_seg(path: Path, options: LabelOptions) -> list[Labels]:
 def _content(path: Path) -> Content:
     annotations, readers = [], 0
     with reading(path, WHAT, pixels=True) as dataset:
+        if dataset.get("Manufacturer") == "lungdet":
+            require_complete(str(dataset.get("SeriesDescription") or ""), path)
         grid, starts = _geometry(dataset, path)
         segments = {int(item.SegmentNumber): _names(item) for item in dataset.SegmentSequence}
         for number, patches in sorted(_patches(dataset, starts, path).items()):
@@ -40,11 +44,13 @@ def _content(path: Path) -> Content:
             if lidc := LIDC_LABEL.fullmatch(names[0]):
                 centre = grid.to_world(np.argwhere(inside).mean(axis=0) + start)
                 box, readers = cube(centre, diameter_of(inside.sum() * grid.spacing.prod())), READERS
-                annotations.append(Annotation(box, names=names, reader=names[0], nodule=lidc[1]))
+                whole = partial(from_mask, inside, grid.affine, start)
+                annotations.append(Annotation(box, names=names, reader=names[0], nodule=lidc[1], draw=whole))
                 continue
             reader = reader_in(names[0]) or str(dataset.get("ContentCreatorName") or "")
-            for box in component_boxes(inside, grid, start, path):
-                annotations.append(Annotation(box, names=names, value=number, reader=reader, layer=f"{path} {number}"))
+            layer = f"{path} {number}"
+            for box, draw in connected_regions(inside, grid, start, path):
+                annotations.append(Annotation(box, names=names, value=number, reader=reader, layer=layer, draw=draw))
     return Content(annotations, "segments", [names for number, names in segments.items() if number], readers)
 
 

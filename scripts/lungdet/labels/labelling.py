@@ -9,6 +9,7 @@ from lungdet.errors import LungdetError, suggest
 from lungdet.labels.common import (
     ASSUMED_DIAMETER_MM,
     MOST_ANNOTATIONS,
+    Annotation,
     Content,
     LabelOptions,
     Labels,
@@ -23,6 +24,12 @@ from lungdet.labels.structures import all_names, chosen, matches
 from lungdet.records import Case, Event, Findings, Source
 
 logger = logging.getLogger(__name__)
+
+
+def _drawn(nodule: Annotation) -> Annotation:
+    """With its outline packed, so that the masks of a whole study are not in memory at once."""
+    outline = nodule.draw() if nodule.draw else None
+    return replace(nodule, draw=lambda: outline)
 
 
 class Labeller:
@@ -54,7 +61,10 @@ class Labeller:
             nodules = [nodule for nodule in scan.nodules if nodule.votes >= least]
             doubtful = [nodule for nodule in scan.nodules if nodule.votes < least]
             excluded = joined(cases[index].excluded, Findings.of([one.box for one in (*doubtful, *scan.excluded)]))
-            cases[index] = Case(cases[index].source, findings_of(nodules), excluded)
+            outlines = tuple(nodule.draw() if nodule.draw else None for nodule in nodules)
+            unsized = tuple(number for number, nodule in enumerate(nodules) if not nodule.measured)
+            outlines = outlines if any(outlines) else ()
+            cases[index] = Case(cases[index].source, findings_of(nodules), excluded, outlines, unsized)
             self._most_readers = max(self._most_readers, scan.readers)
             self._counts.update(merged=scan.merged, doubtful=len(doubtful), nodules=len(nodules))
             self._counts.update(unmeasured=sum(not nodule.measured for nodule in nodules))
@@ -104,7 +114,10 @@ class Labeller:
             self._counts["measured"] += sum(one.measured and one.role == "nodule" for one in own)
         # One of LIDC-IDRI's SEG files holds a single outline. Given alone, it is not meant to be outvoted.
         readers = [content.readers for _, content in contents if not (only_one_file and content.naming == "segments")]
-        return merge(join_slices(kept), max(readers, default=0), {content.reader for _, content in contents})
+        scan = merge(join_slices(kept), max(readers, default=0), {content.reader for _, content in contents})
+        return replace(
+            scan, nodules=[*map(_drawn, scan.nodules)], excluded=[replace(a, draw=None) for a in scan.excluded]
+        )
 
     def require_keys_used(self) -> None:
         """Raise for a key that had no effect. Labels that could not be read may have needed it."""

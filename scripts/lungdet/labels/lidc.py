@@ -7,7 +7,7 @@ As in LUNA16, an outline gives its centre of mass and the diameter of a ball of 
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
@@ -17,6 +17,7 @@ from lungdet.errors import LungdetError
 from lungdet.geometry import grid_corners
 from lungdet.labels.common import Annotation, Content, LabelOptions, Labels, cube, diameter_of, require_scan
 from lungdet.labels.dicom_files import frames_by_uid, plane_affine
+from lungdet.labels.outlines import from_points
 from lungdet.labels.text import decode, first_bytes, read_xml
 from lungdet.records import Source
 from lungdet.scans.grid import Grid
@@ -128,4 +129,5 @@ def _nodule(rois: list[tuple[float, np.ndarray, bool]], grid: Grid, reader: str)
         slices[height] = slices[height] | _enclosed(pixels) if included else slices[height] - _enclosed(pixels)
     inside = [_placed(np.array(list(pixels)), height, grid) for height, pixels in slices.items() if pixels]
     points = np.vstack(inside) if inside else edges
-    return Annotation(cube(points.mean(axis=0), diameter_of(len(points) * grid.spacing.prod())), reader=reader)
+    box = cube(points.mean(axis=0), diameter_of(len(points) * grid.spacing.prod()))
+    return Annotation(box, reader=reader, draw=partial(from_points, points, grid.affine))

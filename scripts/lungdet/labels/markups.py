@@ -10,6 +10,7 @@ import numpy as np
 from lungdet.errors import LungdetError
 from lungdet.geometry import RAS_TO_LPS, transform_points
 from lungdet.labels.common import (
+    INCOMPLETE,
     Annotation,
     Content,
     LabelOptions,
@@ -24,7 +25,6 @@ from lungdet.labels.text import read_json
 from lungdet.records import Findings
 
 NO_FINDINGS = "No finding at or over the threshold"  # names the one markup in the export of a healthy scan
-INCOMPLETE = "INCOMPLETE"  # starts the name of a markup in the export of a degenerate or failed scan
 KINDS = {kind.lower(): kind for kind in ("ROI", "Fiducial", "Line", "Curve", "ClosedCurve")}
 UNPLACED = ("undefined", "preview", "missing")
 

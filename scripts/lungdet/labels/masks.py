@@ -1,8 +1,11 @@
 """Labels from a mask volume or a 3D Slicer segmentation. It is placed by its own affine, so it may be cropped."""
 
 import re
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,13 +19,23 @@ from lungdet.labels.common import (
     Labels,
     box_around,
     findings_of,
+    require_complete,
 )
-from lungdet.labels.text import read_json
+from lungdet.labels.outlines import from_mask
+from lungdet.labels.text import first_bytes, read_json
 from lungdet.labels.words import reader_in
-from lungdet.records import Findings
+from lungdet.records import Findings, Outline
 from lungdet.scans.formats import Image, open_layers, stem
 from lungdet.scans.grid import Grid
 from lungdet.scans.storage import exists
+
+EXPORTED_MASK = rb"\x1f\x8b\x08\x10.{6}lungdet\x00"  # a gzip comment, which is lost when a viewer saves the mask
+_NIFTI_DESCRIPTION = slice(148, 228)
+
+
+class Region(NamedTuple):
+    box: np.ndarray
+    draw: Callable[[], Outline]
 
 
 def read_mask(path: Path) -> Findings:
@@ -38,46 +51,53 @@ def instance_file(mask: Path) -> Path:
     return mask.with_name(f"{stem(mask.name)}.json")
 
 
-def component_boxes(inside: np.ndarray, grid: Grid, start: np.ndarray, path: Path) -> list[np.ndarray]:
-    """One box for each group of voxels that touch at a face, an edge or a corner. `inside` begins at index `start`."""
+def connected_regions(inside: np.ndarray, grid: Grid, start: np.ndarray, path: Path) -> list[Region]:
+    """One for each group of voxels that touch at a face, an edge or a corner. `inside` begins at index `start`."""
     from scipy import ndimage
 
     components, count = ndimage.label(inside, np.ones((3, 3, 3)))
     if count > MOST_ANNOTATIONS:
         raise LungdetError(f"{path} has {count} separate regions, so it is no mask of nodules. Give the right file.")
-    boxes = []
+    regions = []
     for number, part in enumerate(ndimage.find_objects(components), 1):
         own = components[part] == number
         # Only the two ends of each row can be a box's extreme, and a whole lung has millions of voxels.
         i, j = np.nonzero(own.any(axis=2))
         first, last = own.argmax(axis=2)[i, j], own.shape[2] - 1 - own[..., ::-1].argmax(axis=2)[i, j]
-        ends = np.vstack([np.column_stack([i, j, k]) for k in (first, last)]) + start + [p.start for p in part]
-        boxes.append(box_around(grid.to_world(ends), voxel_extent(grid.affine)))
-    return boxes
+        corner = start + np.array([side.start for side in part])
+        ends = np.vstack([np.column_stack([i, j, k]) for k in (first, last)]) + corner
+        box = box_around(grid.to_world(ends), voxel_extent(grid.affine))
+        regions.append(Region(box, partial(from_mask, own, grid.affine, corner)))
+    return regions
 
 
-def _boxes(mask: np.ndarray, grid: Grid, path: Path, whole: bool = False) -> Iterator[tuple[int, np.ndarray]]:
-    """Each box with its value. With `whole`, a value is one nodule even where it is in pieces."""
+def _regions(mask: np.ndarray, grid: Grid, path: Path, whole: bool = False) -> Iterator[tuple[int, Region]]:
+    """Each region with its value. With `whole`, a value is one nodule even where it is in pieces."""
     from scipy import ndimage
 
     if not (mask.min() >= 0 and mask.max() < 2**16) or (mask.dtype.kind == "f" and np.any(mask % 1)):
         raise LungdetError(f"{path} is not a mask. It must hold whole numbers: 0 outside the nodules, more inside.")
     mask = mask.astype(np.uint16)
     count = 0
-    for value, region in enumerate(ndimage.find_objects(mask), 1):
-        if region is not None:
-            boxes = np.array(component_boxes(mask[region] == value, grid, np.array([p.start for p in region]), path))
+    for value, part in enumerate(ndimage.find_objects(mask), 1):
+        if part is not None:
+            inside, start = mask[part] == value, np.array([side.start for side in part])
+            regions = connected_regions(inside, grid, start, path)
             if whole:
-                boxes = box_around(np.vstack([boxes[:, :3] + side * boxes[:, 3:] for side in (-0.5, 0.5)]))[None]
-            if (count := count + len(boxes)) > MOST_ANNOTATIONS:
+                box = box_around(np.array([one[:3] + side * one[3:] for one, _ in regions for side in (-0.5, 0.5)]))
+                regions = [Region(box, partial(from_mask, inside, grid.affine, start))]
+            if (count := count + len(regions)) > MOST_ANNOTATIONS:
                 raise LungdetError(f"{path} has over {MOST_ANNOTATIONS} regions, so it is not a mask of nodules.")
-            yield from ((value, box) for box in boxes)
+            yield from ((value, region) for region in regions)
 
 
 def _content(path: Path, value_names: Mapping[int, str]) -> Content:
     image = open_layers(path)
     if broken := [event.message for event in image.events if event.is_error]:
         raise LungdetError(broken[0])
+    if re.match(EXPORTED_MASK, start := first_bytes(path), re.DOTALL):
+        header = zlib.decompressobj(wbits=31).decompress(start, _NIFTI_DESCRIPTION.stop)
+        require_complete(header[_NIFTI_DESCRIPTION].decode("latin-1"), path)
     if any(re.match(r"Segment\d+_", key) for key in image.fields):
         return _segmentation(path, image)
     layers, instances = image.read(), _instances(path)
@@ -88,12 +108,12 @@ def _content(path: Path, value_names: Mapping[int, str]) -> Content:
     if instances is not None:  # nnDetection's dataset.json counts the classes from 0
         value_names = {number + 1: name for number, name in value_names.items()}
     annotations = []
-    for value, box in _boxes(layers[0], image.grid, path, whole=instances is not None):
+    for value, (box, draw) in _regions(layers[0], image.grid, path, whole=instances is not None):
         if instances is not None and value not in instances:
             raise LungdetError(f"{instance_file(path)} gives no class for the value {value} of its mask. Add it.")
         number = value if instances is None else instances[value] + 1
         names = (value_names[number], str(number)) if number in value_names else (str(number),)
-        annotations.append(Annotation(box, names=names, value=number, layer=str(path)))
+        annotations.append(Annotation(box, names=names, value=number, layer=str(path), draw=draw))
     return Content(annotations, "values", [(name, str(value)) for value, name in value_names.items() if value])
 
 
@@ -118,10 +138,10 @@ def _segmentation(path: Path, image: Image) -> Content:
         segments[layer.strip(), stated.strip()] = index, header[f"Segment{index}_Name"].strip()
     annotations = []
     for depth, mask in enumerate(layers):
-        for value, box in _boxes(mask, image.grid, path):
+        for value, (box, draw) in _regions(mask, image.grid, path):
             listed = segments.get((str(depth), str(value))) or segments.get((str(depth), ""))
             index, name = listed or (depth, f"Segment_{value}")
             number = value if len(layers) == 1 else index + 1
-            names, layer = (name, str(number)), f"{path} {depth}"
-            annotations.append(Annotation(box, names=names, value=number, reader=reader_in(name), layer=layer))
+            names, reader, layer = (name, str(number)), reader_in(name), f"{path} {depth}"
+            annotations.append(Annotation(box, names=names, value=number, reader=reader, layer=layer, draw=draw))
     return Content(annotations, "segments", [(name,) for _, name in segments.values()])

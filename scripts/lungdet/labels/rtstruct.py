@@ -1,5 +1,6 @@
 """Labels from the contours of a DICOM RT structure set."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from lungdet.errors import LungdetError
 from lungdet.labels.common import Annotation, Content, LabelOptions, Labels, cube
 from lungdet.labels.contours import slicing, stacks
 from lungdet.labels.dicom_files import items, reading, references
+from lungdet.labels.outlines import from_contours
 from lungdet.labels.words import reader_in
 
 WHAT = "an RT structure set"
@@ -33,8 +35,12 @@ def _content(path: Path) -> Content:
         for number, contours in drawn.items():
             own: dict[str, Any] = {"names": (names[number],), "reader": reader_in(names[number])}
             annotations += [Annotation(cube(points[0]), False, **own) for points in contours if len(points) == 1]
-            for _, box in stacks([points for points in contours if len(points) > 1], normal, step):
-                annotations.append(Annotation(box, layer=f"{path} {number}", **own))
+            lines = [points for points in contours if len(points) > 1]
+            for group, box in stacks(lines, normal, step):
+                stack = [lines[index] for index in group]
+                own_step = slicing(stack)[1] if len(stack) > 2 else step  # they may be on every second slice
+                draw = partial(from_contours, stack, normal, own_step)
+                annotations.append(Annotation(box, layer=f"{path} {number}", draw=draw, **own))
     # A structure without contours is left out of the names, so that choosing it does not make the scan healthy.
     return Content(annotations, "structures", [(names[number],) for number, contours in drawn.items() if contours])
 

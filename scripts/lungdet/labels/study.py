@@ -137,18 +137,24 @@ def _study(sections: Sections, listed: bool, problems: list[Event], labeller: La
 def _merge_repeats(cases: Sequence[Case]) -> list[Case]:
     """Some lists have an entry for each nodule. Left apart, each would teach that the others are background."""
 
-    def distinct(findings: Findings) -> Findings:
+    def distinct(findings: Findings) -> np.ndarray:
         _, firsts = np.unique(np.column_stack([findings.boxes, findings.labels]), axis=0, return_index=True)
-        return findings[np.sort(firsts)]
+        return np.sort(firsts)
 
     merged: dict[str, Case] = {}
     for case in cases:
         if (earlier := merged.get(case.source.scan_id)) is not None:
             logger.warning("%s is listed more than once; its entries were merged.", case.source.scan_id)
+            nodules, excluded = joined(earlier.nodules, case.nodules), joined(earlier.excluded, case.excluded)
+            origins = [(one, index) for one in (earlier, case) for index in range(len(one.nodules))]
+            kept = [origins[row] for row in distinct(nodules)]
+            outlines = tuple(one.outline(index) for one, index in kept)
             case = replace(
                 case if isinstance(case, Unlabelled) else earlier,
-                nodules=distinct(joined(earlier.nodules, case.nodules)),
-                excluded=distinct(joined(earlier.excluded, case.excluded)),
+                nodules=nodules[distinct(nodules)],
+                excluded=excluded[distinct(excluded)],
+                outlines=outlines if any(outlines) else (),
+                unsized=tuple(row for row, (one, index) in enumerate(kept) if index in one.unsized),
             )
         merged[case.source.scan_id] = case
     return list(merged.values())

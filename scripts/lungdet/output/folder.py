@@ -20,9 +20,11 @@ log = logging.getLogger(__name__)
 
 _LOG = "lungdet.log"
 SCORES = ("metrics.json", "outcomes.csv", "froc.pdf", "report.html")
+AGREEMENT = ("outlines.csv", "bland_altman.pdf")  # where the labels have outlines
+FINDINGS = "findings.csv"
 DETECTIONS = ("detections.csv", "scans.csv", "run.json", "health.jsonl", "report.html")  # and the output_filename
-EXPORTS = ("slicer", "sr")
-RESULTS = tuple(dict.fromkeys((*SCORES, "detections.json", *DETECTIONS, *EXPORTS)))
+EXPORTS = ("slicer", "sr", "masks", "seg")
+RESULTS = tuple(dict.fromkeys((*SCORES, *AGREEMENT, "detections.json", *DETECTIONS, FINDINGS, *EXPORTS)))
 
 Inputs = Mapping[str, Path | None]  # the paths that a run was given, by key
 _LABEL_KEYS = ("annotations", "excluded")

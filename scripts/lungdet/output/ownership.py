@@ -7,12 +7,16 @@ import json
 import re
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+
+from lungdet.labels.masks import EXPORTED_MASK
 
 _HEAD_BYTES = 4096
 _MAX_MARKUPS_BYTES = 50_000_000
 _MARKUP_KEYS = {"type", "name", "coordinateSystem", "controlPoints"}
 _ROI_KEYS = {*_MARKUP_KEYS, "coordinateUnits", "roiType", "center", "orientation", "size", "display"}
+_MEASURED_ROI_KEYS = {*_ROI_KEYS, "measurements"}
 
 
 def written_by_lungdet(folder: Path, path: Path) -> bool:
@@ -59,19 +63,19 @@ def _is_markups(path: Path) -> bool:
     try:
         text = path.read_text(encoding="utf-8")
         content = json.loads(text)
-        has_our_keys = [set(markup) in (_MARKUP_KEYS, _ROI_KEYS) for markup in content["markups"]]
+        has_our_keys = [set(markup) in (_MARKUP_KEYS, _ROI_KEYS, _MEASURED_ROI_KEYS) for markup in content["markups"]]
         return bool(has_our_keys) and all(has_our_keys) and text == json.dumps(content, indent=2) + "\n"
     except (ValueError, KeyError, TypeError, RecursionError):
         return False
 
 
-def _is_structured_report(path: Path) -> bool:
+def _is_dicom(modality: str, path: Path) -> bool:
     from pydicom import config, dcmread
 
     try:
         with warnings.catch_warnings(action="ignore"), config.disable_value_validation():
             header = dcmread(path, stop_before_pixels=True, specific_tags=["Modality", "Manufacturer"])
-            return path.suffix == ".dcm" and (header.Modality, header.Manufacturer) == ("SR", "lungdet")
+            return path.suffix == ".dcm" and (header.Modality, header.Manufacturer) == (modality, "lungdet")
     except Exception:  # pydicom raises many types for a file that is not valid DICOM
         return False
 
@@ -86,6 +90,13 @@ _RESULTS = {
     "metrics.json": _starts_with(rb'\{\n  "format_version": \d+,\n  "cpm": '),
     "outcomes.csv": _starts_with(rb"scan_id,status,kind,index,coordX,[\w,]+,outcome,hit_by\r\n"),
     "froc.pdf": _starts_with_and_is_beside(rb"%PDF-", "metrics.json", "outcomes.csv"),
+    "outlines.csv": _starts_with(rb"scan_id,nodule,finding,dice,reference_mm3,"),
+    "bland_altman.pdf": _starts_with_and_is_beside(rb"%PDF-", "outlines.csv"),
     "report.html": _starts_with(rb"<!doctype html>.*<title>[^<]* \xc2\xb7 lungdet</title>"),
 }
-_EXPORTS = {"slicer": _is_markups, "sr": _is_structured_report}
+_EXPORTS = {
+    "slicer": _is_markups,
+    "sr": partial(_is_dicom, "SR"),
+    "seg": partial(_is_dicom, "SEG"),
+    "masks": _starts_with(EXPORTED_MASK),
+}

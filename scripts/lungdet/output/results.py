@@ -31,8 +31,8 @@ def write_results(output_dir: Path, results: Sequence[Result], filename: str = "
     """Write `filename` (JSON), detections.csv and scans.csv. No earlier file is replaced until all are written."""
     with (
         atomic(output_dir / filename) as entries,
-        _table(output_dir / "detections.csv", MARK_COLUMNS) as add_detection,
-        _table(output_dir / "scans.csv", SCAN_COLUMNS) as add_scan,
+        csv_table(output_dir / "detections.csv", MARK_COLUMNS) as add_detection,
+        csv_table(output_dir / "scans.csv", SCAN_COLUMNS) as add_scan,
     ):
         entries.write(b"[")
         for number, result in enumerate(results):
@@ -50,7 +50,7 @@ def write_evaluation(output_dir: Path, evaluation: Evaluation, provenance: Mappi
     from lungdet.output.report import charts  # matplotlib is slow to import, and detection does not need it
 
     write_json(output_dir / "metrics.json", {**evaluation.metrics, "provenance": dict(provenance)})
-    with _table(output_dir / "outcomes.csv", OUTCOME_COLUMNS) as add:
+    with csv_table(output_dir / "outcomes.csv", OUTCOME_COLUMNS) as add:
         for match in evaluation.matches:
             scan = (match.case.source.scan_id, match.result.status)
             for row in _outcomes(match):
@@ -71,7 +71,7 @@ def from_text(cell: str) -> str:
 
 
 @contextmanager
-def _table(path: Path, columns: Sequence[str]) -> Iterator[Callable[[Iterable[Any]], Any]]:
+def csv_table(path: Path, columns: Sequence[str]) -> Iterator[Callable[[Iterable[Any]], Any]]:
     with atomic(path) as stream:
         writer = csv.writer(codecs.getwriter("utf-8")(stream, "backslashreplace"))
         writer.writerow(columns)
