@@ -12,7 +12,7 @@ from tests.running import ROOT, python, read_json
 
 # Each may import those before it.
 LAYERS = ["errors", "records", "files", "settings", "geometry", "distributed", "devices", "ops", "scans", "labels"]
-LAYERS += ["preprocess", "augment", "model", "scoring", "output", "inference", "training"]
+LAYERS += ["preprocess", "augment", "model", "measurement", "scoring", "output", "inference", "training"]
 LAYERS += ["parts", "tasks", "config", "monai_label", "wiring", "engine", "api", "cli", "__main__", "__init__"]
 
 

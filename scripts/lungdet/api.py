@@ -24,7 +24,7 @@ class Model:
         self._pipeline = pipeline or default_pipeline(settings)
         recipe = self._pipeline.network.recipe
         self.classes: tuple[str, ...] = recipe.classes
-        self.threshold: float | None = recipe.operating_threshold(settings.threshold)
+        self.threshold: float | None = self._pipeline.network.operating_threshold(settings.threshold)
 
     def detect(self, image: Any, affine: ArrayLike | None = None) -> Result:
         """Find the nodules in one scan.

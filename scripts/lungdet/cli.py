@@ -65,7 +65,7 @@ def _needs_config(name: str, value: Any) -> bool:
 
 def usage(task: str | None) -> str:
     lines = ["usage: lungdet TASK [--key value ...]", "", "For research, not for diagnosis.", "", "tasks:"]
-    lines += [f"  {name:<10}{entry.summary}" for name, entry in TASKS.items() if task in (None, name)]
+    lines += [f"  {name:<20}{entry.summary}" for name, entry in TASKS.items() if task in (None, name)]
     presets = ", ".join(sorted(path.stem for path in CONFIGS.glob("*.yaml")))
     lines += [
         "",

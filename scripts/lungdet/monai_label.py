@@ -53,7 +53,7 @@ class MonaiLabelDetector:
         found = Pipeline(network, precision, Compose(), self._inferer).find_boxes(UNNAMED, volume)
         if error := Result(UNNAMED, events=found.events).error:
             raise LungdetError(error)
-        shown = found.scores >= (network.recipe.operating_threshold(self.threshold) or 0)
+        shown = found.scores >= (network.operating_threshold(self.threshold) or 0)
         data = {"box": found.boxes[shown], "label": found.labels[shown], "label_scores": found.scores[shown]}
         if self._converts:
             data |= {"box": BoxesToWorldd()({**data, "volume": volume})["box"], "box_space": "world"}  # type: ignore[dict-item]

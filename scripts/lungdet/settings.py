@@ -6,16 +6,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, Self, Union, get_args, get_origin
+from typing import Any, Literal, NewType, Self, Union, get_args, get_origin
 
 from lungdet.errors import LungdetError, suggest
 
 TRAIN, DETECTING = ("train",), ("evaluate", "detect")
+SECOND_STAGE, MEASUREMENT = ("train_second_stage",), ("train_measurement",)
+TRAINING = (*TRAIN, *SECOND_STAGE, *MEASUREMENT)
 MODEL = (*TRAIN, *DETECTING)
-LABELS = ("check", "train", "evaluate", "score")
-ALL = ("check", *MODEL, "score")
+DETECTOR = (*MODEL, *SECOND_STAGE)
+MEASURING = (*DETECTING, "measure")
+NETWORKS = (*TRAINING, *MEASURING)
+LABELS = ("check", *TRAINING, "evaluate", "measure", "score")
+ALL = ("check", *NETWORKS, "score")
 POSITIVE, SHARE, NOT_NEGATIVE = (1e-30, math.inf), (0, 0.9), (0, math.inf)
 Size = tuple[int, int, int]
+Switch = NewType("Switch", str)  # for an optional network: ON, OFF, "shipped" or a weights file
+ON, OFF = Switch("on"), Switch("off")
 WEIGHTS_FILE, SPLIT_FILE, CHECKPOINT_FILE = "model.pt", "split.json", "checkpoint.pt"  # in ckpt_dir
 _PACKAGE = Path(__file__).resolve().parent
 BUNDLE = _PACKAGE / "bundle" if (_PACKAGE / "bundle").is_dir() else _PACKAGE.parents[1]  # in a wheel, or in a clone
@@ -35,6 +42,7 @@ class Settings:
     input: Path | None = key(None, ("detect",), "A scan, a DICOM folder or a folder of either; instead of a data list")
     dataset_dir: Path | None = key(None, ALL, "The folder of scans", shown="the data list's folder")
     data_list_file_path: Path | None = key(None, ALL, "A data list in the model zoo's form")
+    extra_data_lists: tuple[str, ...] = key((), (*TRAIN, *SECOND_STAGE), "More data lists, each in its own folder")
     annotations: Path | None = key(None, LABELS, "A spreadsheet, a label file or a folder of label files")
     excluded: Path | None = key(None, LABELS, "Findings that are neither nodule nor background, in the same forms")
     unlisted: Literal["healthy", "unlabelled"] = key("healthy", LABELS, "What a scan without an annotation is")
@@ -43,25 +51,31 @@ class Settings:
     structures: tuple[str, ...] | None = key(None, LABELS, "The names of the structures or segments that are nodules")
     coordinates: Literal["lps", "ras", "voxel"] | None = key(None, LABELS, "The convention of the labels' coordinates",
                                                              shown="as the file says, else lps")
-    section: Literal["validation", "testing"] | None = key(None, (*DETECTING, "score"), "The data list's section",
+    section: Literal["validation", "testing"] | None = key(None, (*MEASURING, "score"), "The data list's section",
                                                            shown="validation, else testing")
     predictions: Path | None = key(None, ("score",), "Detections to score: LUNA16's CSV or the model zoo's JSON")
     scans: Path | None = key(None, ("score",), "A file of the scan ids that count, one a line")
     compare: Path | None = key(None, ("score",), "A second set of detections, for a paired comparison")
 
-    ckpt_dir: Path | None = key(None, MODEL, "Where model.pt is written and read", shown="<bundle_root>/models")
+    ckpt_dir: Path | None = key(None, (*TRAINING, *DETECTING), "Where model.pt is written and read",
+                                shown="<bundle_root>/models")
     output_dir: Path | None = key(None, ALL, "Where results, logs and the report go", shown="<bundle_root>/eval")
-    output_filename: str = key("detections.json", DETECTING, "The name of the JSON file of detections")
-    export: tuple[Literal["slicer", "sr"], ...] = key((), DETECTING, "Also write 3D Slicer markups or DICOM reports")
-    pseudonyms: Path | None = key(None, DETECTING, "Replace ids and paths by pseudonyms, and keep the key in this file")
-    weights: str | None = key(None, MODEL, "A weights file, shipped or zoo", shown="none for training, else model.pt")
-    anchor_offset: bool | None = key(None, MODEL, "True for weights trained with MONAI 1.6's shifted anchors",
+    output_filename: str = key("detections.json", MEASURING, "The name of the JSON file of detections")
+    export: tuple[Literal["slicer", "sr", "masks", "seg"], ...] = key(
+        (), MEASURING, "Also write any of slicer (markups), sr (DICOM reports), masks (NIfTI) and seg (DICOM SEG)")
+    pseudonyms: Path | None = key(None, MEASURING, "Replace ids and paths by pseudonyms, and keep the key in this file")
+    weights: str | None = key(None, DETECTOR, "A weights file, shipped or zoo", shown="none for train, else model.pt")
+    second_stage: Switch = key(ON, (*DETECTING, *SECOND_STAGE), "False for none, or that of other weights: a file or "
+                               "shipped. Training starts from it", shown="the weights' own")
+    measurement: Switch = key(ON, (*MEASURING, *MEASUREMENT), "The weights that outline and measure findings: a file, "
+                              "or False for none. Training starts from them", shown="shipped")
+    anchor_offset: bool | None = key(None, DETECTOR, "True for weights trained with MONAI 1.6's shifted anchors",
                                      shown="as the weights say")
     threshold: float | None = key(None, (*DETECTING, "score"), "The operating threshold", shown="the weights'")
 
-    device: str = key("auto", MODEL, "cpu, cuda or cuda:N; auto takes a GPU if there is one")
-    amp: bool = key(True, MODEL, "False means fp32")
-    precision: Literal["auto", "fp16", "bf16", "fp32"] = key("auto", MODEL, "Of the network; auto is the fastest")
+    device: str = key("auto", NETWORKS, "cpu, cuda or cuda:N; auto takes a GPU if there is one")
+    amp: bool = key(True, DETECTOR, "False means fp32")
+    precision: Literal["auto", "fp16", "bf16", "fp32"] = key("auto", DETECTOR, "Of the detector; auto is the fastest")
     crop_to_lungs: bool = key(True, MODEL, "Search only the box around the lungs")
     window_mode: Literal["tiled", "blended"] | None = key(None, MODEL, "blended averages overlapping windows, as the "
                                                           "zoo does", shown="tiled; blended if crop_to_lungs is False")
@@ -69,39 +83,46 @@ class Settings:
                                         shown="by architecture")
     val_patch_size: Size | None = key(None, ("train", "evaluate"), "The largest window, in voxels", POSITIVE,
                                       shown="by architecture")
-    seed: int = key(0, (*MODEL, "score"), "Fixes splits, training and intervals", (0, 2**31))
-    resume: bool = key(False, MODEL, "Continue an interrupted run")
-    strict: bool = key(False, MODEL, "Fail at the end if any scan is not ok")
+    seed: int = key(0, (*NETWORKS, "score"), "Fixes splits, training and intervals", (0, 2**31))
+    resume: bool = key(False, NETWORKS, "Continue an interrupted run")
+    strict: bool = key(False, (*MODEL, "measure"), "Fail at the end if any scan is not ok")
     whether_raw_luna16: bool = key(False, DETECTING, "Has no effect: every scan is resampled where it needs to be")
-    rank_timeout_minutes: float = key(30.0, MODEL, "Under torchrun, how long a rank waits for the others", POSITIVE)
+    rank_timeout_minutes: float = key(30.0, (*MODEL, "measure"), "Under torchrun, how long a rank waits for the others",
+                                      POSITIVE)
 
-    architecture: str | None = key(None, MODEL, "The built-in network", shown="the weights', else compact")
+    architecture: str | None = key(None, DETECTOR, "The built-in network", shown="the weights', else compact")
     classes: tuple[str, ...] | None = key(None, LABELS, "A name for each label", shown="the weights', else nodule")
     epochs: int | None = key(None, TRAIN, "How long to train", POSITIVE, shown="100; resnet50: 300")
     max_minutes: float | None = key(None, TRAIN, "A time budget; the learning rate decays to fit it", POSITIVE)
     steps_per_epoch: int | None = key(None, TRAIN, "Steps in an epoch", POSITIVE,
                                       shown="one a scan; compact: at least 25")
+    steps: int | None = key(None, (*SECOND_STAGE, *MEASUREMENT), "How long to train each classifier, or the "
+                            "measurement network", NOT_NEGATIVE, shown="as the config says")
+    mass_steps: int | None = key(None, SECOND_STAGE, "How long to train the mass network; 0 keeps the one it starts "
+                                 "from, if any", NOT_NEGATIVE, shown="as the config says")
+    background: Path | None = key(None, SECOND_STAGE, "Scans without a mass, whose lungs were not read for nodules")
     val_interval: int = key(10, TRAIN, "Epochs between validations; the last epoch is always validated", POSITIVE)
-    val_share: float = key(0.15, TRAIN, "The share of training patients that choose the best weights", SHARE)
-    test_share: float = key(0.2, TRAIN, "Without a data list, the share of patients in the test set", SHARE)
+    val_share: float = key(0.15, TRAINING, "The share of training patients that are kept for validation", SHARE)
+    test_share: float = key(0.2, TRAINING, "Without a data list, the share of patients in the test set", SHARE)
     folds: int | None = key(None, TRAIN, "Cross-validate in this many folds", (2, math.inf))
     batch_size: int = key(4, TRAIN, "Patches in a step, on each rank", POSITIVE)
     patch_size: Size | None = key(None, TRAIN, "A patch's size in voxels", (16, math.inf),
                                   shown="64,64,64; resnet50: 192,192,80")
-    learning_rate: float | None = key(None, TRAIN, "The peak learning rate", POSITIVE,
-                                      shown="0.003; resnet50: 0.01; times 0.1 when fine-tuning")
+    learning_rate: float | None = key(None, TRAINING, "The peak learning rate", POSITIVE,
+                                      shown="for train 0.003; resnet50: 0.01; times 0.1 when fine-tuning")
     backbone_learning_rate: float | None = key(None, TRAIN, "For the backbone only", POSITIVE, shown="learning_rate")
     freeze_backbone: bool = key(False, TRAIN, "Train only the pyramid and the heads")
     max_gradient_norm: float = key(10.0, TRAIN, "Gradients are clipped to this norm", POSITIVE)
     matcher: Literal["atss", "hungarian"] = key("atss", TRAIN, "How anchors are assigned to nodules")
     box_loss: Literal["l1", "giou"] = key("l1", TRAIN, "The loss on boxes")
     insertion: bool | None = key(None, TRAIN, "Paste nodules into the patches", shown="True; resnet50: False")
-    library: Path | None = key(None, TRAIN, "A folder of real nodules to paste")
+    library: Path | None = key(None, TRAINING, "A folder of real, outlined nodules")
     mining_interval: int | None = key(None, TRAIN, "Epochs between searches for hard negatives; 0 for none",
                                       NOT_NEGATIVE, shown="10; resnet50: 0")
     average_decay: float | None = key(None, TRAIN, "The decay of the weight average; 0 for none", (0, 0.99999),
                                       shown="0.998; resnet50: 0")
-    cache_dir: Path | None = key(None, TRAIN, "Where resampled scans are kept", shown="~/.cache/lungdet")
+    cache_dir: Path | None = key(None, (*TRAIN, *SECOND_STAGE), "Where resampled scans are kept",
+                                 shown="~/.cache/lungdet")
     checkpoint_minutes: float = key(5.0, TRAIN, "The longest time between checkpoints", NOT_NEGATIVE)
     skip_patience: int = key(20, TRAIN, "Intervene when this many of the last twice as many steps failed", POSITIVE)
     max_rollbacks: int = key(2, TRAIN, "Rollbacks to the last good epoch before the run stops", NOT_NEGATIVE)
@@ -117,9 +138,11 @@ class Settings:
         settings = cls(**{name: check_value(name, value) for name, value in values.items()})
         if not settings.amp and settings.precision not in ("auto", "fp32"):
             raise LungdetError(f"amp is False, which means fp32, but precision is {settings.precision}. Give only one.")
-        for name in ("input", "dataset_dir", "data_list_file_path", "annotations", "excluded", "library"):
+        for name in ("input", "dataset_dir", "data_list_file_path", "annotations", "excluded", "library", "background"):
             if (path := getattr(settings, name)) is not None:
                 _require_path(name, path)
+        for path in settings.extra_data_lists:
+            _require_path("extra_data_lists", Path(path).expanduser())
         return settings
 
     @property
@@ -154,16 +177,17 @@ class Settings:
 KEYS = {entry.name: entry for entry in fields(Settings)}
 # These say where and how a run takes place, and not what it learns. Changed data is noticed by its content.
 _NEUTRAL = {"bundle_root", "dataset_dir", "data_list_file_path", "annotations", "excluded", "ckpt_dir", "output_dir"}
-_NEUTRAL |= {"cache_dir", "resume", "strict", "rank_timeout_minutes", "checkpoint_minutes"}
+_NEUTRAL |= {"extra_data_lists", "cache_dir", "resume", "strict", "rank_timeout_minutes", "checkpoint_minutes"}
 # The configs' other ids. docs/customising.md describes them.
 PART_IDS = (
     *("settings", "stored_weights", "recipe", "feature_extractor", "network_def", "network", "plan", "study", "split"),
     *("cache", "loss", "optimizer", "lr_scheduler", "preprocessing", "inferer", "postprocessing", "train", "validate"),
-    *("dataset", "dataloader", "handlers", "evaluator", "detector", "detector_ops"),
+    *("dataset", "dataloader", "handlers", "evaluator", "detector", "detector_ops", "classifier_def", "trainer"),
     *(f"train#{name}" for name in ("random_transforms", "dataset", "dataloader", "inferer", "handlers", "trainer")),
     *(f"validate#{name}" for name in ("preprocessing", "dataset", "dataloader", "inferer", "postprocessing")),
     *("validate#handlers", "validate#evaluator"),
 )
+_SWITCH_WORDS = dict.fromkeys(("true", "yes", "on", "1"), ON) | dict.fromkeys(("false", "no", "off", "0", "none"), OFF)
 TRACKING_IDS = ("run_name", "experiment_name", "tracking_uri", "save_execute_config", "is_not_rank0")  # MONAI's
 
 
@@ -176,7 +200,7 @@ def not_a_key(name: str) -> LungdetError:
 
 def is_text(name: str) -> bool:
     """Whether a key's value is to be taken letter for letter."""
-    return name in KEYS and _required(KEYS[name].type) in (str, Path, tuple[str, ...])
+    return name in KEYS and _required(KEYS[name].type) in (str, Path, Switch, tuple[str, ...])
 
 
 def restore_hashes(text: str) -> str:
@@ -226,6 +250,8 @@ def _converted(value: Any, kind: Any, within: tuple[float, float] | None) -> Any
         if str(value).lower() not in truth:
             raise ValueError("True or False.")
         return truth[str(value).lower()]
+    if kind is Switch and str(value).lower() in _SWITCH_WORDS:
+        return _SWITCH_WORDS[str(value).lower()]
     if kind in (int, float):
         return _number(value, kind, within or (-math.inf, math.inf))
     is_device = type(value).__module__ == "torch" and type(value).__name__ == "device"

@@ -49,7 +49,7 @@ def test_a_broken_part_in_any_id_fails_scoring(tmp_path, name):
 
 
 def test_every_id_of_the_configs_is_a_known_key_or_part():
-    assert {name for _, name in IDS} - {"run", *KEYS} == set(PART_IDS) - {"train", "validate"}
+    assert {name for _, name in IDS} - {"run", *KEYS} == set(PART_IDS) - {"train", "validate", "trainer"}
 
 
 ANCHORS = {"_target_": "monai.apps.detection.utils.anchor_utils.AnchorGeneratorWithAnchorShape"}

@@ -65,7 +65,8 @@ class BundleConfig(ConfigIds):
 
     def build_engine(self) -> Any:
         """The task's trainer or evaluator, after the user's own steps that prepare its parts."""
-        self.build_network()
+        if "network" in self.defaults:
+            self.build_network()
         for step in self._setup_steps():
             self.build(step)
         return self.build(self.engine)

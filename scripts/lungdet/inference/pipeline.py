@@ -14,6 +14,7 @@ from lungdet.geometry import to_voxels, voxel_spacing
 from lungdet.inference.detector import Detections, Detector
 from lungdet.inference.inferer import WindowInferer
 from lungdet.inference.postprocessing import postprocess
+from lungdet.inference.second_stage import apply_second_stage
 from lungdet.inference.transforms import Transform, image_affine
 from lungdet.model.network import DetectionNetwork
 from lungdet.preprocess.volume import Volume
@@ -65,6 +66,11 @@ class Pipeline:
         return Result(source, findings, (*volume.events, *found.events))
 
     def find_boxes(self, source: Source, volume: Volume) -> Detections:
+        """The detector's detections, rescored by the second stage if the weights have one."""
+        found, stage = self._run_detector(source, volume), self.network.second_stage
+        return found if stage is None else apply_second_stage(stage, volume, found, self.network.recipe.window_hu)
+
+    def _run_detector(self, source: Source, volume: Volume) -> Detections:
         if not _returns_result(self.inferer):
             return self.detector(volume.image, self.precision)
         result = self.inferer(self.detector, source, volume, self.precision)

@@ -15,6 +15,7 @@ from lungdet.model.backbones import ConvUnit, ResNet50Features
 from lungdet.model.dry_run import as_list, dry_run, fit_recipe, strides_of
 from lungdet.model.heads import BoxHead, ClassificationHead
 from lungdet.model.recipe import RECIPE_KEY, Recipe
+from lungdet.model.second_stage import SecondStage, pop_entries
 
 
 class DetectionNetwork(nn.Module):
@@ -28,8 +29,18 @@ class DetectionNetwork(nn.Module):
         self.recipe = recipe
         self.origin: dict[str, object] = {}  # which file the weights came from, for the results to record
         self.initialized = False  # whether the weights that the keys ask for have been loaded
+        # Not a submodule: it is not trained, scripted or exported with the detector.
+        self.second_stage: SecondStage | None = None
+        self.loads_second_stage = True  # whether a stock loader that is given a weights file also loads that
         self._register_state_dict_hook(_write_recipe)
         self.register_load_state_dict_pre_hook(_read_recipe)
+
+    def operating_threshold(self, given: float | None = None) -> float | None:
+        """The user's threshold, or else the stored one. A second stage that rescores detections has its own."""
+        if given is not None:
+            return given
+        stage = self.second_stage
+        return stage.threshold if stage is not None and stage.classifiers else self.recipe.threshold
 
 
 class RetinaNet(DetectionNetwork):
@@ -148,8 +159,10 @@ def _write_recipe(network: DetectionNetwork, _state: Any, _prefix: str, metadata
 
 def _read_recipe(network: DetectionNetwork, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     """Let stock loaders take a weights file strictly, and keep what it says about those weights."""
-    entry = state.pop(prefix + RECIPE_KEY, None)
+    entry, stage = state.pop(prefix + RECIPE_KEY, None), pop_entries(state, prefix)
     if entry is not None:
+        if network.loads_second_stage:
+            network.second_stage = SecondStage.from_entries(stage, "the loaded weights") if stage else None
         stored = Recipe.from_json(entry.cpu().numpy().tobytes(), "the loaded weights")
         patients = tuple(sorted({*network.recipe.patients, *stored.patients}))
         network.recipe = replace(

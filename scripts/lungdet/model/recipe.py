@@ -41,10 +41,6 @@ class Recipe:
         x, y, z = (math.lcm(*steps) for steps in zip(*self.strides, strict=True))
         return self.size_divisible or (x, y, z)
 
-    def operating_threshold(self, given: float | None) -> float | None:
-        """The user's threshold, or else the stored one."""
-        return self.threshold if given is None else given
-
     def padded(self, shape: Sequence[int]) -> list[int]:
         """The smallest input of the network that holds `shape`."""
         return [math.ceil(side / step) * step for side, step in zip(shape, self.multiple, strict=True)]

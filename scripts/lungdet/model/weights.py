@@ -1,4 +1,4 @@
-"""Weights files: a flat state dict with one more entry, the recipe as UTF-8 JSON in a byte tensor."""
+"""Weights files: a flat state dict, the recipe as UTF-8 JSON in a byte tensor, and any second stage's entries."""
 
 import hashlib
 import io
@@ -6,7 +6,7 @@ import logging
 import zipfile
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,12 @@ from lungdet.files import write_bytes
 from lungdet.model.architectures import ARCHITECTURES
 from lungdet.model.network import DetectionNetwork, RetinaNet
 from lungdet.model.recipe import RECIPE_KEY, Recipe
+from lungdet.model.second_stage import pop_entries
 
 log = logging.getLogger(__name__)
 
 ZOO_REPOSITORY, ZOO_FILE = "MONAI/lung_nodule_ct_detection", "models/model.pt"
+ZOO_MD5 = "b2e732a7c2786e2f8398fa45293b1e73"  # as the model zoo publishes it
 _LOGITS = "classification_head.cls_logits.bias"
 _SAME_OVERLAY = "Give the overlay that they were trained with: add it to --config_file, or name it with --preset."
 
@@ -35,6 +37,8 @@ class Weights:
     path: Path
     state: dict[str, Any]
     recipe: Recipe | None  # None for a bare state dict that fits no built-in architecture
+    second_stage: dict[str, Any] | None = field(default_factory=dict)  # its entries; None if it is not to be used
+    second_stage_path: Path | None = None  # if they come from another file
 
     def require_built_in(self) -> Recipe:
         if self.recipe is None:
@@ -113,7 +117,8 @@ def read_weights(path: Path) -> Weights:
     state.pop(RECIPE_KEY, None)
     if recipe is not None and recipe.architecture not in ARCHITECTURES:
         raise LungdetError(f"{path} holds a '{recipe.architecture}' network, which this lungdet lacks. Upgrade it.")
-    return Weights(path, state, recipe or _guess_recipe(state))
+    second_stage = pop_entries(state)
+    return Weights(path, state, recipe or _guess_recipe(state), second_stage)
 
 
 def load_weights(network: DetectionNetwork, weights: Weights) -> None:
@@ -143,7 +148,7 @@ def load_weights(network: DetectionNetwork, weights: Weights) -> None:
 
 
 def load_network(path: Path) -> RetinaNet:
-    """The built-in network in a weights file."""
+    """The built-in detector in a weights file, without its second stage."""
     weights = read_weights(path)
     network = RetinaNet(weights.require_built_in())
     load_weights(network, weights)
@@ -160,12 +165,19 @@ def download_zoo_weights() -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(ZOO_REPOSITORY, ZOO_FILE))
+        path = Path(hf_hub_download(ZOO_REPOSITORY, ZOO_FILE))
     except Exception as error:
         raise LungdetError(
             f"The model zoo's weights could not be downloaded ({type(error).__name__}). Fetch {ZOO_FILE} from "
             f"https://huggingface.co/{ZOO_REPOSITORY} on another machine, and give it with --weights FILE."
         ) from error
+    if (md5 := hashlib.md5(path.read_bytes(), usedforsecurity=False).hexdigest()) != ZOO_MD5:
+        log.warning(
+            "%s has the md5 %s, but the model zoo publishes %s. The download is damaged, or the zoo has new weights, "
+            "which may need --anchor_offset True. Delete the file to download it again.",
+            *(path, md5, ZOO_MD5),
+        )
+    return path
 
 
 def stored_recipe(path: Path, state: dict[str, Any]) -> Recipe | None:

@@ -14,9 +14,16 @@ TASKS = {
     "demo": Task("Make phantoms, train, evaluate and detect"),
     "check": Task("List every problem in scans and labels, and draw the labels"),
     "train": Task("Train, fine-tune or cross-validate", ("train.json",), "train#trainer"),
+    "train_second_stage": Task(
+        "Train the classifiers and the mass network that follow a detector", ("train_second_stage.json",), "trainer"
+    ),
+    "train_measurement": Task(
+        "Train or fine-tune the network that outlines findings", ("train_measurement.json",), "trainer"
+    ),
     "evaluate": Task(
         "Detect in labelled scans, and score the result", ("train.json", "evaluate.json"), "validate#evaluator"
     ),
     "detect": Task("Find nodules in scans", ("inference.json",), "evaluator"),
+    "measure": Task("Outline and measure your own annotations, without detecting", ("measure.json",)),
     "score": Task("Score any tool's predictions, without a model", ("score.json",)),
 }

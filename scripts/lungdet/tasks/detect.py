@@ -55,7 +55,8 @@ def run_cohort(settings: Settings, cohort: Cohort, parts: dict[str, Any]) -> Non
     about = provenance(
         pipeline.network, pipeline.precision, crop_to_lungs=settings.crop_to_lungs, **pipeline.windowing, **overridden
     )
-    settings = replace(settings, threshold=recipe.operating_threshold(settings.threshold), classes=recipe.classes)
+    threshold = pipeline.network.operating_threshold(settings.threshold)
+    settings = replace(settings, threshold=threshold, classes=recipe.classes)
 
     journal, health = Journal(settings.outputs / "journal"), HealthLog(settings.outputs)
     mine = distributed.shard(cohort.cases)

@@ -18,8 +18,9 @@ from lungdet.model.architectures import get_architecture
 from lungdet.model.custom import as_detection_network
 from lungdet.model.network import DetectionNetwork, RetinaNet
 from lungdet.model.recipe import Recipe
+from lungdet.model.second_stage import SecondStage
 from lungdet.model.weights import Weights, download_zoo_weights, file_sha256, load_weights, read_weights
-from lungdet.settings import BUNDLE, CHECKPOINT_FILE, WEIGHTS_FILE, Settings
+from lungdet.settings import BUNDLE, CHECKPOINT_FILE, OFF, ON, WEIGHTS_FILE, Settings
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,23 @@ def find_weights(settings: Settings, *, for_training: bool) -> Weights | None:
         if settings.freeze_backbone:
             raise LungdetError("freeze_backbone would keep a random backbone. Give --weights to start from.")
         return None
-    return read_weights(_weights_file(settings))
+    weights = read_weights(_weights_file(settings))
+    if for_training and weights.second_stage:
+        log.warning(
+            "The second stage in %s is calibrated for that detector, so the new weights will have none. "
+            "Afterwards, run `lungdet train_second_stage --second_stage %s` on the same data.",
+            *(weights.path, settings.weights),
+        )
+    if for_training or settings.second_stage == OFF:
+        return replace(weights, second_stage=None)
+    if settings.second_stage == ON:
+        return weights
+    other = read_weights(
+        _shipped_file() if settings.second_stage == "shipped" else Path(settings.second_stage).expanduser()
+    )
+    if not other.second_stage:
+        raise LungdetError(f"second_stage is {other.path}, which has none. Give weights that train_second_stage wrote.")
+    return replace(weights, second_stage=other.second_stage, second_stage_path=other.path)
 
 
 def _weights_file(settings: Settings) -> Path:
@@ -91,7 +108,11 @@ def default_feature_extractor(recipe: Recipe, seed: int = 0) -> nn.Module:
 
 
 def initialize_network(
-    network_def: nn.Module, recipe: Recipe, weights: Weights | None, device: str | torch.device = "auto"
+    network_def: nn.Module,
+    recipe: Recipe,
+    weights: Weights | None,
+    device: str | torch.device = "auto",
+    classifier_def: nn.Module | None = None,
 ) -> DetectionNetwork:
     """The network that is trained and run. It shares its parameters with `network_def`.
 
@@ -100,6 +121,7 @@ def initialize_network(
         recipe: What `make_recipe` returned. A dry run fits its strides and anchors to a custom network.
         weights: What `locate_weights` found. They are loaded whole, or refused.
         device: See `choose_device`.
+        classifier_def: The second stage's classifier, if it was trained with a custom one.
     """
     network = as_detection_network(network_def, recipe)
     if weights is not None:
@@ -107,8 +129,29 @@ def initialize_network(
         sha256 = file_sha256(weights.path)
         network.origin = {"weights": weights.path.name, "weights_sha256": sha256, "shipped": sha256 == SHIPPED_SHA256}
         _log_weights(network, weights)
+    _load_second_stage(network, weights, classifier_def, choose_device(device))
     network.initialized = True
     return network.to(choose_device(device))
+
+
+def _load_second_stage(
+    network: DetectionNetwork, weights: Weights | None, classifier_def: nn.Module | None, device: torch.device
+) -> None:
+    uses_own = weights is not None and weights.second_stage is not None and weights.second_stage_path is None
+    network.second_stage, network.loads_second_stage = None, uses_own and classifier_def is None
+    if weights is None or not weights.second_stage:
+        if classifier_def is not None:
+            raise LungdetError("classifier_def would have no effect, as no second stage is in use. Leave it out.")
+        return
+    path = weights.second_stage_path or weights.path
+    network.second_stage = stage = SecondStage.from_entries(weights.second_stage, path, classifier_def)
+    stage.networks.to(device)
+    network.recipe = replace(network.recipe, patients=tuple(sorted({*network.recipe.patients, *stage.patients})))
+    network.origin |= {"second_stage": path.name, "second_stage_sha256": file_sha256(path)}
+    masses = "no" if stage.mass_network is None else "a"
+    log.info("Second stage: %d classifiers and %s mass network, from %s.", len(stage.classifiers), masses, path)
+    if network.origin["second_stage_sha256"] != network.origin["weights_sha256"]:
+        log.warning("Its scores and threshold were calibrated for another detector. train_second_stage refits them.")
 
 
 def _log_weights(network: DetectionNetwork, weights: Weights) -> None:

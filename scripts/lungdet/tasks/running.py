@@ -1,6 +1,7 @@
 """What surrounds every task: the check of its keys, its ranks, its folders and its log."""
 
 import logging
+import os
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module
@@ -9,7 +10,7 @@ from typing import Any
 
 from lungdet.errors import LungdetError, root_cause, traceback_without_message
 from lungdet.output.folder import DETECTIONS, SCORES, claimed, logged, mark_pseudonymous
-from lungdet.settings import KEYS, Settings
+from lungdet.settings import KEYS, OFF, TRAINING, Settings
 from lungdet.tasks import TASKS
 
 log = logging.getLogger(__name__)
@@ -38,8 +39,16 @@ def check_keys(task: str, settings: Settings, given: Collection[str]) -> list[st
         )
     if task != "score" and not 0 <= (settings.threshold or 0) <= 1:  # another tool's scores may be logits
         raise LungdetError(f"threshold is {settings.threshold}, but scores lie between 0 and 1. Give one of those.")
-    if "sr" in settings.export and settings.pseudonyms:
-        raise LungdetError("A structured report names its patient, which pseudonyms forbids. Use separate runs.")
+    if {"sr", "seg"} & set(settings.export) and settings.pseudonyms:
+        raise LungdetError(
+            "A DICOM structured report or SEG names its patient, which pseudonyms forbids. Use separate runs."
+        )
+    if {"masks", "seg"} & set(settings.export) and settings.measurement == OFF:
+        raise LungdetError(
+            "masks and seg hold the findings' outlines, which need measurement. Turn it on, or export slicer or sr."
+        )
+    if task in TRAINING and task != "train" and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise LungdetError(f"{task} runs in one process. Start it without torchrun.")
     if Path(settings.output_filename).name != settings.output_filename:
         raise LungdetError(f"output_filename is {settings.output_filename}. Give a name alone, and --output_dir.")
     if settings.output_filename in (*SCORES, *DETECTIONS):
@@ -54,7 +63,7 @@ def check_keys(task: str, settings: Settings, given: Collection[str]) -> list[st
 @contextmanager
 def _workspace(task: str, settings: Settings) -> Iterator[None]:
     """Lock the folders that the task writes, and log into them."""
-    folders = {settings.outputs.resolve(), *([settings.models.resolve()] if task == "train" else [])}
+    folders = {settings.outputs.resolve(), *([settings.models.resolve()] if task in TRAINING else [])}
     with ExitStack() as stack:
         for folder in folders:
             stack.enter_context(claimed(folder))

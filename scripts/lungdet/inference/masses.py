@@ -1,0 +1,102 @@
+"""Masses as single detections, and a warning for a large opacity that no finding explains."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from scipy import ndimage
+from torch import nn
+
+from lungdet.geometry import (
+    corners,
+    ellipsoid,
+    from_corners,
+    to_indices,
+    transform_boxes,
+    transform_points,
+    voxel_spacing,
+)
+from lungdet.inference.detector import Detections
+from lungdet.model.mass_network import MASS, OPACITY, coarsen, probabilities
+from lungdet.preprocess.volume import Volume
+from lungdet.records import Event
+
+MIN_MASS_MM, MAX_MASS_MM = 28.0, 125.0  # diameters of a ball of equal volume
+MIN_OPACITY_ML = 30.0  # a ball of 39 mm
+_MIN_SCAN_MM = 120.0  # a volume whose sides are all shorter is a crop: too small to tell a mass from the heart
+_INSIDE = 0.5
+_CORE_PERCENTILE = 75  # a mass's score is this percentile of its voxels' probabilities
+_MIN_SCORE = 0.8
+_EXPLAINED_REACH = 1.4  # a finding explains what lies within this many of its radii
+_DEFAULT_THRESHOLD = 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Opacities:
+    """The mass network's probabilities, on its coarse grid."""
+
+    mass: np.ndarray
+    opacity: np.ndarray
+    to_volume: np.ndarray  # from its voxels to the volume's
+    affine: np.ndarray  # from its voxels to LPS mm
+
+    @property
+    def voxel_ml(self) -> float:
+        return float(voxel_spacing(self.affine).prod() / 1000)
+
+
+@torch.inference_mode()
+def find_opacities(network: nn.Module, volume: Volume) -> Opacities:
+    spacing = voxel_spacing(volume.affine)
+    coarse, to_volume = coarsen(volume.image, spacing)
+    if (spacing * volume.image.shape).max() < _MIN_SCAN_MM:
+        maps = np.zeros((2, *coarse.shape), np.float32)
+    else:
+        maps = probabilities(network, coarse.to(next(network.parameters()).device)).float().cpu().numpy()
+    if not np.isfinite(maps).all():
+        raise FloatingPointError("NaN or infinity")
+    return Opacities(maps[MASS], maps[OPACITY], to_volume, volume.affine @ to_volume)
+
+
+def merge_masses(found: Detections, opacities: Opacities) -> Detections:
+    """Each mass replaces the detections on it, and takes the class of the best of them. The result is not sorted."""
+    parts, count = ndimage.label(opacities.mass > _INSIDE)
+    sizes_mm = np.cbrt(6000 / np.pi * np.bincount(parts.ravel(), minlength=count + 1) * opacities.voxel_ml)
+    for number in np.flatnonzero((sizes_mm >= MIN_MASS_MM) & (sizes_mm <= MAX_MASS_MM)):
+        inside = parts == number
+        if not number or (score := np.percentile(opacities.mass[inside], _CORE_PERCENTILE)) < _MIN_SCORE:
+            continue
+        voxels = np.argwhere(inside)
+        # The box of the ellipsoid with the same spread, which a thin spur does not stretch.
+        box = transform_boxes(np.r_[voxels.mean(0), 2 * np.sqrt(5 * voxels.var(0))][None], opacities.to_volume)
+        centres = to_indices(from_corners(found.boxes.double().numpy())[:, :3], opacities.to_volume)
+        nearest = centres.round().astype(int).clip(0, np.array(inside.shape) - 1)
+        on_it = torch.from_numpy(ndimage.binary_dilation(inside)[tuple(nearest.T)])
+        label = found.labels[on_it][found.scores[on_it].argmax()] if on_it.any() else 0
+        best = max([float(score), *found.scores[on_it].tolist()])
+        found = replace(
+            found,
+            boxes=torch.cat([found.boxes[~on_it], found.boxes.new_tensor(corners(box))]),
+            scores=torch.cat([found.scores[~on_it], found.scores.new_tensor([best])]),
+            labels=torch.cat([found.labels[~on_it], found.labels.new_tensor([int(label)])]),
+        )
+    return found
+
+
+def unexplained_opacities(found: Detections, opacities: Opacities, threshold: float | None) -> list[Event]:
+    dense = np.maximum(opacities.opacity, opacities.mass) > _INSIDE
+    findings = found.boxes[found.scores >= (_DEFAULT_THRESHOLD if threshold is None else threshold)]
+    for box in transform_boxes(from_corners(findings.double().numpy()), np.linalg.inv(opacities.to_volume)):
+        dense &= ~ellipsoid(dense.shape, box[:3], _EXPLAINED_REACH * box[3:] / 2)
+    parts, count = ndimage.label(dense)
+    volumes_ml = np.bincount(parts.ravel(), minlength=count + 1)[1:] * opacities.voxel_ml
+    events = []
+    for index in np.flatnonzero(volumes_ml >= MIN_OPACITY_ML):
+        centre = transform_points(np.argwhere(parts == index + 1).mean(0), opacities.affine).round().tolist()
+        volume_ml = round(float(volumes_ml[index]))
+        message = (
+            "A large opacity of about {} ml, around LPS ({:.0f}, {:.0f}, {:.0f}) mm, is not explained by any finding. "
+            "It may be a mass, consolidation, collapsed lung or fluid, and it can hide nodules. Look at the scan there."
+        ).format(volume_ml, *centre)
+        events.append(Event("unexplained_opacity", message, details={"volume_ml": volume_ml, "centre_mm": centre}))
+    return events

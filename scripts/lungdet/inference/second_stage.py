@@ -1,0 +1,83 @@
+"""Rescores the detector's detections with the crop classifiers, and adds the masses."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lungdet.geometry import from_corners, voxel_spacing
+from lungdet.inference.detector import SCORE_THRESHOLD, Detections
+from lungdet.inference.masses import find_opacities, merge_masses, unexplained_opacities
+from lungdet.model.classifier import crop_reach_mm, sample_crop
+from lungdet.model.second_stage import SecondStage
+from lungdet.preprocess.volume import Volume
+from lungdet.records import Event
+
+MIN_DETECTOR_SCORE = 0.1  # about 100 of the shipped detector's detections in a chest reach this
+CLASSIFIER_SHARE = 0.5  # of the combined logit
+_BACKGROUND_LOGIT = -4.6  # what a classifier is trained to give to background
+_PROMISING_LOGIT = -1.8  # a detection under this after one view gets no more views
+_FLIPS = ((), (2, 3, 4))
+_BATCH = 16
+_CHECKED, _LEAST_SPREAD = 8, 1e-6  # so many different crops never get the same logit from a working classifier
+
+
+@torch.inference_mode()
+def apply_second_stage(stage: SecondStage, volume: Volume, found: Detections, window_hu: Sequence[float]) -> Detections:
+    """`window_hu` is what `volume` was scaled from."""
+    if any(event.status in ("degenerate", "failed") for event in found.events):
+        return found
+    try:
+        if len(stage.classifiers):
+            logits = combined_logits(stage.classifiers, volume, found.boxes, found.scores)
+            slope, offset = stage.calibration
+            found = replace(found, scores=(slope * logits + offset).sigmoid())
+        if stage.mass_network is not None:
+            opacities = find_opacities(stage.mass_network, volume)
+            found = merge_masses(found, opacities)
+            found = replace(found, events=(*found.events, *unexplained_opacities(found, opacities, stage.threshold)))
+    except FloatingPointError as error:
+        message = f"The second stage gave {error}, so its weights are broken. Use other weights, or turn it off."
+        return found.with_event(Event("second_stage_output", message, "degenerate"))
+    order = found.scores.argsort(descending=True, stable=True)
+    kept = order[found.scores[order] >= SCORE_THRESHOLD]
+    return replace(found, boxes=found.boxes[kept], scores=found.scores[kept], labels=found.labels[kept])
+
+
+@torch.inference_mode()
+def combined_logits(
+    classifiers: Sequence[nn.Module] | nn.ModuleList, volume: Volume, boxes: Tensor, scores: Tensor
+) -> Tensor:
+    """The mean of the detector's logit and the classifiers', for corner boxes in voxels. It is not calibrated."""
+    detector = torch.logit(scores.float(), eps=1e-4)
+    second = torch.full_like(detector, _BACKGROUND_LOGIT)
+    rows = (scores >= MIN_DETECTOR_SCORE).nonzero()[:, 0]
+    if len(rows):
+        crops = _crops(volume, boxes[rows])
+        first_view, *other_views = itertools.product(classifiers, _FLIPS)
+        second[rows] = first = _classify(*first_view, crops)
+        if len(rows) >= _CHECKED and first.std() < _LEAST_SPREAD < crops.std(0).max():
+            raise FloatingPointError("the same score for every detection")
+        promising = torch.lerp(detector[rows], first, CLASSIFIER_SHARE) > _PROMISING_LOGIT
+        if promising.any():
+            others = [_classify(*view, crops[promising]) for view in other_views]
+            second[rows[promising]] = torch.stack([first[promising], *others]).mean(0)
+    if not second.isfinite().all():
+        raise FloatingPointError("NaN or infinity")
+    return torch.lerp(detector, second, CLASSIFIER_SHARE)
+
+
+def _crops(volume: Volume, boxes: Tensor) -> Tensor:
+    spacing, crops = voxel_spacing(volume.affine), []
+    for box in from_corners(boxes.double().numpy()):
+        reach_mm = crop_reach_mm((box[3:] * spacing).mean())
+        crops.append(sample_crop(volume.image, box[:3], np.diag(reach_mm / spacing)))
+    return torch.stack(crops)
+
+
+def _classify(classifier: nn.Module, flips: tuple[int, ...], crops: Tensor) -> Tensor:
+    device = next(classifier.parameters()).device
+    return torch.cat([classifier(batch.flip(flips).to(device)) for batch in crops.split(_BATCH)]).float().cpu()

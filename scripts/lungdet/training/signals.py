@@ -1,0 +1,23 @@
+"""Turns SIGTERM and Ctrl-C into a request to stop after a checkpoint."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def catching_signals(stop_requested: threading.Event) -> Iterator[None]:
+    """Within this, the first signal only sets `stop_requested`. A second one ends the process at once."""
+    signals = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+
+    def request_stop(number: int, _frame: object) -> None:
+        stop_requested.set()
+        signal.signal(number, signal.SIG_DFL)
+
+    before = {number: signal.signal(number, request_stop) for number in signals}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
