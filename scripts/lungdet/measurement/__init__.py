@@ -1,0 +1,1 @@
+"""Outlines, sizes and nodule type."""

@@ -1,0 +1,111 @@
+"""What the voxels inside an outline say: the mean HU, the nodule's type, its solid part and calcification."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy import ndimage
+
+from lungdet.geometry import shifted_affine, voxel_spacing
+from lungdet.measurement.axes import axial_axes, length_mm
+from lungdet.measurement.outlines import outline_on_grid, volume_mm3
+from lungdet.records import Outline, Scan
+
+SOLID, PART_SOLID, GROUND_GLASS = "solid", "part-solid", "ground-glass"
+_MARGIN_MM = 2.0
+_AIR_HU, _GROUND_GLASS_HU, _SOLID_HU, _TISSUE_HU = -780.0, -350.0, -300.0, 100.0
+_EDGE_MM = 2.2  # nearer to the outline, a solid nodule's blur looks like ground glass
+_MIN_INTERIOR_MM3, _MIN_CORE_MM3, _SMOOTHING_MM = 20.0, 8.0, 0.4
+_CORE_EDGE_HU = (-450.0, -150.0)  # the range of the level at which a solid part ends
+_CALCIUM = ((200, 0.1), (400, 0.02))  # (HU, the share of the voxels that must be denser); either is enough
+_VOXELS_ACROSS = 40  # enough for the type of a mass
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """The scan's own voxels in and around an outline."""
+
+    hu: np.ndarray
+    inside: np.ndarray
+    affine: np.ndarray
+    diameter_mm: float
+
+    @classmethod
+    def of(cls, scan: Scan, outline: Outline) -> Self | None:
+        """None if the outline has no voxel of the scan."""
+        part, chosen = outline_on_grid(outline, scan.hu.shape, scan.affine)
+        if not chosen.any():
+            return None
+        (tight,) = ndimage.find_objects(chosen.view(np.uint8))
+        first = np.array([outer.start + inner.start for outer, inner in zip(part, tight, strict=True)])
+        margin = np.ceil(_MARGIN_MM / voxel_spacing(scan.affine)).astype(int)
+        start, stop = (first - margin).clip(0), np.minimum(first + chosen[tight].shape + margin, scan.hu.shape)
+        inside = np.zeros(stop - start, bool)
+        inside[tuple(map(slice, first - start, first - start + chosen[tight].shape))] = chosen[tight]
+        hu = scan.hu[tuple(map(slice, start, stop))].astype(np.float32)
+        return cls(hu, inside, shifted_affine(scan.affine, start), float(np.cbrt(6 / np.pi * volume_mm3(outline))))
+
+    @property
+    def mean_hu(self) -> float:
+        return float(self.hu[self.inside].mean(dtype=np.float64))
+
+    @property
+    def calcified(self) -> bool:
+        return any((self.hu[self.inside] > hu).mean() >= share for hu, share in _CALCIUM)
+
+    def thinned(self) -> Self:
+        """Every few voxels of a large region."""
+        x, y, z = np.maximum(1, self.diameter_mm / _VOXELS_ACROSS // voxel_spacing(self.affine)).astype(int)
+        inside, affine = self.inside[::x, ::y, ::z], self.affine @ np.diag([x, y, z, 1])
+        return type(self)(self.hu[::x, ::y, ::z], inside, affine, self.diameter_mm) if inside.any() else self
+
+
+class TypeRule(NamedTuple):
+    """A logistic regression on `type_features`. The defaults were fitted to 936 nodules of LIDC-IDRI."""
+
+    density: float = -3.8
+    smallness: float = -1.3
+    ground_glass: float = 3.3
+    offset: float = -1.2
+
+    def is_subsolid(self, region: Region) -> bool:
+        return bool(type_features(region) @ np.array(self) > 0)
+
+
+def type_features(region: Region) -> np.ndarray:
+    """The 90th percentile of HU, the inverse diameter, the interior's share of ground glass, and 1, scaled alike.
+
+    Blur lowers the HU of a small solid nodule, which is why the size is needed.
+    """
+    region = region.thinned()
+    hu, spacing = region.hu.clip(max=_TISSUE_HU), voxel_spacing(region.affine)
+    # A thick slice counts as a thin one, so that the first and the last slice are never interior.
+    interior = ndimage.distance_transform_edt(region.inside, sampling=spacing.clip(max=2)) >= _EDGE_MM
+    cavity_edge = (ndimage.minimum_filter(hu, 3) < _AIR_HU) & (ndimage.maximum_filter(hu, 3) > _SOLID_HU)
+    ground_glass = interior & ~cavity_edge & (hu > _AIR_HU) & (hu < _GROUND_GLASS_HU)
+    share = ground_glass.sum() / (interior.sum() + _MIN_INTERIOR_MM3 / spacing.prod())
+    return np.array([np.percentile(hu[region.inside], 90) / 300, 6 / max(region.diameter_mm, 3), 4 * share, 1])
+
+
+def solid_part_mm(region: Region) -> float:
+    """The long axis of the largest solid part of a subsolid nodule; 0 if it has none.
+
+    The part ends midway between its own density and that of the ground glass, where blur moves an edge least.
+    """
+    region = region.thinned()
+    spacing = voxel_spacing(region.affine)
+    hu = ndimage.gaussian_filter(region.hu.clip(max=_TISSUE_HU), _SMOOTHING_MM / spacing)
+    dense = _largest_part(region.inside & (hu > _SOLID_HU))
+    if dense.sum() * spacing.prod() < _MIN_CORE_MM3:
+        return 0.0
+    glass, solid = min(np.percentile(hu[region.inside], 35), _GROUND_GLASS_HU), np.percentile(hu[dense], 90)
+    level = np.clip((glass + solid) / 2, *_CORE_EDGE_HU)
+    core = _largest_part(region.inside & (hu > level))
+    near = ndimage.maximum_filter(core, 3)
+    fraction = ((hu - level) / (solid - glass) + 0.5).clip(0, 1) * (near & (core | (hu <= level)))
+    return length_mm(axial_axes(Outline(fraction, region.affine), 0.5).long)
+
+
+def _largest_part(mask: np.ndarray) -> np.ndarray:
+    parts, _ = ndimage.label(mask)
+    return parts == 1 + np.bincount(parts.ravel(), minlength=2)[1:].argmax()

@@ -1,0 +1,50 @@
+"""The measurement's weights file: the outline network, the type rule and the hashes of the training patients."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from lungdet.errors import LungdetError
+from lungdet.measurement.density import TypeRule
+from lungdet.measurement.network import OutlineNetwork
+from lungdet.model.weights import load_tensors, serialized
+
+FORMAT, FORMAT_VERSION = "lungdet measurement", 1
+
+
+@dataclass(frozen=True, eq=False)
+class MeasurementWeights:
+    network: OutlineNetwork
+    rule: TypeRule
+    patients: frozenset[str]  # see `Source.identities`
+
+    def to_bytes(self) -> bytes:
+        """Kernels are stored in half precision, which halves the file. They are used in fp32."""
+        state = {
+            name: value.to("cpu", torch.float16 if value.ndim > 1 else value.dtype).contiguous()
+            for name, value in self.network.state_dict().items()
+        }
+        content = {"network": state, "type_rule": self.rule._asdict(), "patients": sorted(self.patients)}
+        return serialized({"format": FORMAT, "format_version": FORMAT_VERSION, **content})
+
+
+def read_measurement_weights(path: Path) -> MeasurementWeights:
+    remedy = "Give a file that `lungdet train_measurement` wrote, or --measurement shipped or False."
+    if not path.is_file():
+        raise LungdetError(f"The measurement weights {path} do not exist. {remedy}")
+    content = load_tensors(path)
+    if content.get("format") != FORMAT:
+        raise LungdetError(f"{path} holds no measurement weights. {remedy}")
+    if content.get("format_version") != FORMAT_VERSION:
+        raise LungdetError(f"{path} has a format that is newer than this lungdet. Upgrade it.")
+    with torch.random.fork_rng(devices=[]):
+        network = OutlineNetwork()
+    try:
+        network.load_state_dict(content["network"])
+        rule = TypeRule(*(float(content["type_rule"][name]) for name in TypeRule._fields))
+        if not torch.tensor(rule).isfinite().all():
+            raise ValueError
+        return MeasurementWeights(network.eval(), rule, frozenset(content["patients"]))
+    except (KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise LungdetError(f"{path} is incomplete or does not fit the outline network. {remedy}") from error
