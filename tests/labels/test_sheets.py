@@ -124,12 +124,6 @@ def test_a_rejected_row_is_background_and_an_unsure_one_is_excluded(scan, column
     assert (case.nodules.centres.tolist(), case.excluded.centres.tolist()) == ([[0, 0, 0]], [[40, 0, 0]])
 
 
-@pytest.mark.parametrize(("row", "cause"), [("a,ok,0,0,0,4,0.9,", "no verdict"), ("a,failed,,,,,,", "failed")])
-def test_detections_that_no_one_has_judged_are_not_labels(scan, row, cause):
-    study = sheet(scan, f"scan_id,status,x,y,z,d,score,verdict\n{row}\n")
-    assert study.training == [] and cause in messages(study.problems)
-
-
 def test_a_scan_may_be_named_total(tmp_path):
     for name in ("a", "Total"):
         write_volume(tmp_path / "scans" / f"{name}.nii")

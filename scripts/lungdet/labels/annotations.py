@@ -28,6 +28,7 @@ from lungdet.labels.common import (
     require_scan,
 )
 from lungdet.labels.dicom_files import place_pixels
+from lungdet.labels.review import NO, VERDICTS, YES, is_review, require_whole_review, verdict, why_unreviewed
 from lungdet.labels.tables import Table, plain, read_table
 from lungdet.labels.words import meaning
 from lungdet.records import Findings, Source
@@ -36,12 +37,6 @@ from lungdet.scans.series import read_frames
 
 logger = logging.getLogger(__name__)
 
-VERDICTS: dict[str, Role] = {
-    **dict.fromkeys(["accept", "accepted", "confirmed", "approved", "keep", "tp"], "nodule"),
-    **dict.fromkeys(["reject", "rejected", "deleted", "fp", "falsepositive"], "rejected"),
-    **dict.fromkeys(["unsure", "uncertain", "maybe", "exclude", "excluded", "ignore"], "excluded"),
-}
-YES, NO = ("1", "true", "yes", "y"), ("0", "false", "no", "n")
 _SIZE_HEADING = re.compile(r"diam|dia$|radius|volume|(?<!pixel)(?<!voxel)(?<!file)size")
 
 
@@ -63,11 +58,20 @@ def open_table(path: Path, options: LabelOptions) -> list[Labels]:
             "coordZ (LPS millimetres), or slice, row and column (pixels). "
             f"Headings that are not known: {listed([repr(h[:40]) for h in table.other_headings if h]) or 'none'}."
         )
-    size = next((names for names in columns.SIZES if all(name in table for name in names)), ())
-    if not size and position != columns.CORNERS:
+    if (review := is_review(table)) and not len(table):
+        raise LungdetError(f"{path} is a review without rows, so it says nothing about any scan. Give the whole file.")
+    sizes = [names for names in columns.SIZES if all(name in table for name in names)]
+    if review:  # a reviewer who adds a row fills in only some of the columns
+        table = _with_default_label(table, options)
+    else:
+        sizes = sizes[:1]
+    for row in range(len(table)):
+        verdict(table, row)
+    if not sizes and position != columns.CORNERS:
         _require_nodules_without_size(table, options)
-    filled = [row for row in range(len(table)) if any(table.cells[name][row] for name in (*position, *size))]
-    annotations = dict(zip(filled, _annotations(table.take(filled), position, size, options), strict=True))
+    needed = position if review or not sizes else (*position, *sizes[0])
+    filled = [row for row in range(len(table)) if any(table.cells[name][row] for name in needed)]
+    annotations = dict(zip(filled, _annotations(table.take(filled), position, sizes, options), strict=True))
 
     name_column = next((name for name in columns.NAMES if name in table), None)
     by_name = defaultdict(list)
@@ -83,9 +87,17 @@ def open_table(path: Path, options: LabelOptions) -> list[Labels]:
             name,
             quotable=name_column in ("seriesuid", "file"),
             patient=table.cells["patient"][rows[0]] if "patient" in table and rows else "",
+            is_review=review,
+            unreviewed=why_unreviewed(table, rows, [row for row in rows if row in annotations]) if review else "",
         )
         for name, rows in by_name.items()
     ]
+
+
+def _with_default_label(table: Table, options: LabelOptions) -> Table:
+    if "label" not in table or len(options.classes or ()) > 1 or not set(table.cells["label"]) <= {"", "0", "0.0"}:
+        return table
+    return replace(table, cells=table.cells | {"label": ["0"] * len(table)})
 
 
 def _require_nodules_without_size(table: Table, options: LabelOptions) -> None:
@@ -108,14 +120,18 @@ def _require_nodules_without_size(table: Table, options: LabelOptions) -> None:
         )
 
 
-def _annotations(table: Table, position: Sequence[str], size: Sequence[str], options: LabelOptions) -> list[Annotation]:
+def _annotations(
+    table: Table, position: Sequence[str], sizes: Sequence[tuple[str, ...]], options: LabelOptions
+) -> list[Annotation]:
     """One for each row, still in the table's own coordinates."""
     values = np.column_stack([table.numbers(name) for name in position])
     measured: np.ndarray
     if position == columns.CORNERS:
         boxes, measured = from_corners(values), np.ones(len(table), bool)
     else:
-        sides = _sides(table, size)
+        sides = np.full((len(table), 3), np.nan)
+        for size in sizes:  # each row takes the first that it has
+            sides = np.where((sides >= 0).all(axis=1, keepdims=True), sides, _sides(table, size))
         measured = np.asarray((sides >= 0).all(axis=1))  # not NaN either
         boxes = np.hstack([values, np.where(measured[:, None], sides, ASSUMED_DIAMETER_MM)])
     names, labels = _classes(table, position, options)
@@ -126,10 +142,8 @@ def _annotations(table: Table, position: Sequence[str], size: Sequence[str], opt
     ]
 
 
-def _sides(table: Table, size: Sequence[str]) -> np.ndarray:
-    if not size:
-        return np.full((len(table), 3), np.nan)
-    values = np.column_stack([table.numbers_or_nan(name) for name in size]) * columns.SIZES[tuple(size)]
+def _sides(table: Table, size: tuple[str, ...]) -> np.ndarray:
+    values = np.column_stack([table.numbers_or_nan(name) for name in size]) * columns.SIZES[size]
     if size[0].startswith("volume"):
         values = np.where(values > 0, diameter_of(values), np.nan)
     return values if len(size) == 3 else np.repeat(values.mean(axis=1, keepdims=True), 3, axis=1)
@@ -177,12 +191,8 @@ def _role(table: Table, row: int) -> Role:
     def cell(column: str) -> str:
         return plain(table.cells[column][row].removesuffix(".0")) if column in table else ""
 
-    if cell("verdict"):
-        if cell("verdict") in (*YES, *NO):
-            return "nodule" if cell("verdict") in YES else "rejected"
-        if cell("verdict") not in VERDICTS:
-            raise table.error(row, f"the verdict is '{table.cells['verdict'][row]}'. Write accept, reject or unsure.")
-        return VERDICTS[cell("verdict")]
+    if role := verdict(table, row):
+        return role
     if cell("status") in VERDICTS:
         return VERDICTS[cell("status")]
     if cell("defined") in NO or cell("rejected") in (*YES, "x", "rejected"):
@@ -202,10 +212,12 @@ def _content(
     coordinates: str | None,
     source: Source | None,
 ) -> Content:
-    _require_reviewed(table, rows)
+    if is_review(table):
+        require_whole_review(table, rows, [row for row in rows if row in by_row])
     annotations = [by_row[row] for row in rows if row in by_row]
     boxes = np.array([annotation.box for annotation in annotations]).reshape(-1, 6)
-    convention = columns.POSITIONS[position] or coordinates or "lps"
+    is_ours = is_review(table) and "finding" in table and "status" in table
+    convention = columns.POSITIONS[position] or (None if is_ours else coordinates) or "lps"
     if convention == "ras":
         boxes = from_ras(boxes)
     elif convention != "lps" and annotations:
@@ -223,17 +235,6 @@ def _content(
         readers=len({table.cells["reader"][row].casefold() for row in rows} - {""}) if one_reader_a_row else 0,
         used_coordinates=convention == coordinates,
     )
-
-
-def _require_reviewed(table: Table, rows: Sequence[int]) -> None:
-    """A table of detections serves as labels only where someone has judged them."""
-    if "verdict" not in table or "probability" not in table:
-        return
-    for row in rows:
-        if "status" in table and (status := table.cells["status"][row].lower()) in ("degenerate", "failed"):
-            raise table.error(row, f"the scan's status is {status}, so nodules may be missing. Remove the scan.")
-        if table.cells["probability"][row] and not table.cells["verdict"][row]:
-            raise table.error(row, "the finding has no verdict. Write accept, reject or unsure.")
 
 
 def _place_by_instance_number(pixels: np.ndarray, source: Source) -> np.ndarray:

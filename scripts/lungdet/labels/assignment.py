@@ -85,6 +85,33 @@ def split_off_excluded(matches: Sequence[Match], path: Path) -> tuple[list[Match
     return [m for m in matches if m.labels.path not in tables], [m for m in matches if m.labels.path in tables]
 
 
+def has_review(matches: Sequence[Match]) -> bool:
+    """If so, a scan without labels is one that nobody has read, whatever `unlisted` says."""
+    return any(match.labels.is_review for match in matches)
+
+
+def split_off_unreviewed(matches: Sequence[Match], path: Path) -> tuple[list[Match], list[Event]]:
+    """Without the rows of a review that say nothing about their scan, and warnings about the scans that this leaves."""
+    # Under another name, a file may have more rows for the same scan. They do not make up for these.
+    begun = {(m.labels.path, source) for m in matches if not m.labels.unreviewed for source in m.candidates}
+    kept = [m for m in matches if not m.labels.unreviewed or any((m.labels.path, s) in begun for s in m.candidates)]
+    if matches and not kept:
+        raise LungdetError(
+            f"No scan in {path} is reviewed (the first: {matches[0].labels.unreviewed}). Write accept, reject or "
+            "unsure in the column verdict of each row."
+        )
+    labelled, by_reason = by_scan(kept), defaultdict(list)
+    for match in matches:
+        if match.labels.unreviewed:
+            by_reason[match.labels.unreviewed] += [s.scan_id for s in match.candidates if s.scan_id not in labelled]
+    messages = [
+        f"{len(ids)} scan(s) in {path} are left out, and not taken as healthy: {listed(ids, 5)} ({reason})."
+        for reason, ids in by_reason.items()
+        if ids
+    ]
+    return kept, [Event("unreviewed_scans", message) for message in messages]
+
+
 def assign(cases: Sequence[Case], matches: Sequence[Match], labeller: Labeller, unlisted: str) -> dict[str, Case]:
     """The cases with their labels, by scan id. Those that are left out are absent."""
     found = by_scan(matches)
@@ -125,9 +152,8 @@ def assign(cases: Sequence[Case], matches: Sequence[Match], labeller: Labeller, 
         # In MONAI Label such a scan is usually one that no one has opened yet. In LIDC-IDRI every scan has its XML.
         is_doubtful = any(m.labels.path.parent.name == "final" or m.labels.rank == "original" for m in matches)
         level = logging.WARNING if is_doubtful and unlisted == "healthy" else logging.INFO
-        logger.log(
-            level, "%d of %d scans have no annotation and are %s (see --unlisted).", len(without), len(cases), fate
-        )
+        hint = "a review never makes such a scan healthy" if has_review(matches) else "see --unlisted"
+        logger.log(level, "%d of %d scans have no annotation and are %s (%s).", len(without), len(cases), fate, hint)
     if not_for_training:
         logger.info("Left out %d file(s) without a mask: scans in imagesTs, or further channels.", not_for_training)
     return labelled

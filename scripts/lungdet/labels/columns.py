@@ -28,8 +28,9 @@ SIZES: dict[tuple[str, ...], float] = {
     ("volume_ml",): 1000,
     ("long_axis_mm",): 1,
     ("d",): 1,
+    ("box_mm",): 1,  # in findings.csv, for a finding that was not measured
 }
-TEXT = (*NAMES, "reader", "verdict", "status", "rejected", "type", "AnnotationID", "FindingID")
+TEXT = (*NAMES, "reader", "verdict", "status", "rejected", "type", "AnnotationID", "FindingID", "finding", "side")
 _OTHERS = ("label", "class", "agreement", "is_nodule", "Nodule", "probability", "visible", "defined")
 ALL = tuple(dict.fromkeys([*TEXT, *_OTHERS, *(name for names in (*POSITIONS, *SIZES) for name in names)]))
 

@@ -81,6 +81,8 @@ class Labels:
     rank: Literal["original", "ordinary", "copy", "companion"] = "ordinary"
     form: str = ""  # the name of its format
     error: str = ""  # why the file cannot be read, where that is known already
+    is_review: bool = False  # rows of a table of detections with verdicts, such as findings.csv
+    unreviewed: str = ""  # why those rows say nothing about their scan
 
     def __str__(self) -> str:
         return self.where or str(self.path)

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from lungdet.errors import LungdetError
+from lungdet.labels.retyped import RetypedIds
 from lungdet.labels.words import IMAGE_WORDS, MASK_WORDS, READER, meaning, words
 from lungdet.records import Source, patient_hash, text_hash
 from lungdet.scans.discovery import plain_id, series_uid, without_unreadable_files
@@ -87,6 +88,10 @@ class ScanNames:
         if found := self.find(name) or (bare != _key(name) and self._find_file(bare)):
             return found
         return self.find(f"{name}_0000") or self.find_number(name)
+
+    @cached_property
+    def retyped(self) -> RetypedIds:
+        return RetypedIds(self.sources)
 
     def find_number(self, name: str) -> list[Source]:
         number = re.fullmatch(r"'?0*(\d*)(\.0)?", name)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lungdet.errors import LungdetError
-from lungdet.labels.assignment import by_scan, split_off_excluded
+from lungdet.labels.assignment import by_scan, has_review, split_off_excluded, split_off_unreviewed
 from lungdet.labels.checks import class_problems
 from lungdet.labels.common import LabelOptions, Unlabelled
 from lungdet.labels.labelling import Labeller
@@ -20,6 +20,7 @@ class Reference:
     cases: dict[str, Case]  # every scan that the annotations or the excluded findings name, by id
     annotated: list[str]  # the ids that the annotations name
     warnings: list[Event]
+    is_review: bool = False  # if so, a scan that is not `annotated` is not healthy
 
 
 def read_reference(
@@ -28,6 +29,8 @@ def read_reference(
     """Labels take the id of the scan among `scan_ids` that they name. The others keep their own name."""
     labeller, ids = Labeller(options, has_scans=False), list(scan_ids)
     matches, ignored = split_off_excluded(_matches(annotations, ids, options, excluded), annotations)
+    is_review = has_review(matches)
+    matches, warnings = split_off_unreviewed(matches, annotations)
     files = by_scan(matches)
     if excluded:
         ignored += _matches(excluded, [*ids, *files], options, annotations)
@@ -37,7 +40,8 @@ def read_reference(
     if lost := [case for case in cases.values() if isinstance(case, Unlabelled)]:
         raise LungdetError(f"The labels of {len(lost)} scan(s) cannot be used. The first: {lost[0].problem.message}")
     labeller.require_keys_used()
-    return Reference(cases, list(files), labeller.conclude() + class_problems(list(cases.values()), options.classes))
+    warnings += labeller.conclude() + class_problems(list(cases.values()), options.classes)
+    return Reference(cases, list(files), warnings, is_review)
 
 
 def names_of(scan_ids: Iterable[str]) -> ScanNames:

@@ -81,7 +81,7 @@ def find_labels(path: Path, names: ScanNames, options: LabelOptions, skip: Colle
         options = described(path, options)
         # The only file is all that the user wants read, whatever else its collection holds.
         found = [replace(labels, rank="ordinary") for labels in open_labels(File(path), options)]
-        return [_matched(labels, path.parent, names, options) for labels in found]
+        return _with_lookalikes([_matched(labels, path.parent, names, options) for labels in found], names)
 
     taken = (
         {_real(file) for source in names.sources for file in (*source.files, source.path)} if names.has_files else set()
@@ -107,7 +107,7 @@ def find_labels(path: Path, names: ScanNames, options: LabelOptions, skip: Colle
                 file.with_suffix(f".schema{file.suffix}")
             )
             found.append(Labels.unreadable(file, str(error), rank="companion" if is_companion else "ordinary"))
-    matches = [_matched(_unless_proposal(labels), path, names, options) for labels in found]
+    matches = _with_lookalikes([_matched(_unless_proposal(labels), path, names, options) for labels in found], names)
     unused = [m for m in matches if m.labels.rank == "companion" and not m.labels.series and len(m.candidates) != 1]
     matches = [match for match in matches if match not in unused]
     skipped += [match.labels.path.name for match in unused] + [f"{images} other DICOM file(s)"] * bool(images)
@@ -136,6 +136,8 @@ def _unless_proposal(labels: Labels) -> Labels:
 
 
 def _matched(labels: Labels, folder: Path, names: ScanNames, options: LabelOptions) -> Match:
+    if labels.name and labels.is_review and (found := names.find(labels.name) or names.retyped.find(labels.name)):
+        return Match(labels, found)
     if labels.name:
         return Match(labels, names.find_row(labels.name))
     if labels.names_slice and (slices := names.find_slice(labels.series[0])):
@@ -154,6 +156,16 @@ def _matched(labels: Labels, folder: Path, names: ScanNames, options: LabelOptio
     if len(candidates) == 1 and not labels.series:
         labels = with_file_name(labels, names.describes(labels.path, candidates[0]), labels.path.relative_to(folder))
     return Match(labels, candidates)
+
+
+def _with_lookalikes(matches: list[Match], names: ScanNames) -> list[Match]:
+    """A review has rows for every scan. If 1.10 has none, a spreadsheet may have renamed them to 1.1."""
+    named = {source.scan_id for match in matches for source in match.candidates}
+
+    def lost(labels: Labels) -> list[Source]:
+        return [s for s in names.retyped.find(labels.name) if s.scan_id not in named] if labels.is_review else []
+
+    return [Match(match.labels, match.candidates + lost(match.labels)) for match in matches]
 
 
 def _not_another_series(candidates: Iterable[Source], named: Collection[Source]) -> list[Source]:

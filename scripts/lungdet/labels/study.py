@@ -10,7 +10,15 @@ from typing import Any, Literal
 import numpy as np
 
 from lungdet.errors import LungdetError
-from lungdet.labels.assignment import assign, by_scan, leftovers, require_some_match, split_off_excluded
+from lungdet.labels.assignment import (
+    assign,
+    by_scan,
+    has_review,
+    leftovers,
+    require_some_match,
+    split_off_excluded,
+    split_off_unreviewed,
+)
 from lungdet.labels.checks import class_problems
 from lungdet.labels.common import LabelOptions, Unlabelled, joined
 from lungdet.labels.datalist import NO_LABELS, SECTIONS, cases_from_entries, read_data_list, save_data_list
@@ -37,6 +45,7 @@ class Study:
     problems: list[Event] = field(default_factory=list)  # `details["scan_id"]` says which scan, if it is about one
     testing: list[Case] = field(default_factory=list)  # may be `Unlabelled`, which is no problem there
     warnings: list[Event] = field(default_factory=list)
+    set_aside: list[Unlabelled] = field(default_factory=list)  # would be in `training`, if their labels were usable
 
 
 def load_study(
@@ -75,11 +84,14 @@ def load_study(
 
     names = ScanNames(list({case.source.scan_id: case.source for case in chain(*sections.values())}.values()), root)
     problems: list[Event] = []
+    warnings: list[Event] = []
     ignored: list[Match] = []
     if annotations is not None:
         matches = find_labels(annotations, names, labeller.options, [path for path in (excluded, data_list) if path])
         matches, ignored = split_off_excluded(matches, annotations)
         require_some_match(matches, annotations, root)
+        unlisted = "unlabelled" if has_review(matches) else unlisted
+        matches, warnings = split_off_unreviewed(matches, annotations)
         if not matches:
             problems.append(Event("no_annotations", f"{annotations} has no rows, so no scan has a nodule."))
         labelled = assign(list(chain(*sections.values())), matches, labeller, unlisted)
@@ -97,7 +109,7 @@ def load_study(
     for name, own in sections.items():
         sections[name] = [labeller.exclude(case, files.get(case.source.scan_id, ())) for case in own]
     labeller.require_keys_used()
-    return _study(sections, listed, problems, labeller)
+    return _study(sections, listed, problems, warnings, labeller)
 
 
 def listed_scans(data_list: Path, dataset_dir: Path | None = None) -> Sections:
@@ -120,7 +132,7 @@ def _from_list(path: Path, content: object, root: Path, labeller: Labeller, *, w
     return {name: _merge_repeats([next(cases) for _ in by_section[name]]) for name in SECTIONS}
 
 
-def _study(sections: Sections, listed: bool, problems: list[Event], labeller: Labeller) -> Study:
+def _study(sections: Sections, listed: bool, problems: list[Event], warnings: list[Event], labeller: Labeller) -> Study:
     training, validation, testing = (sections[name] for name in SECTIONS)
     if not listed and any(not is_test_scan(case.source) for case in training):  # imagesTs has masks in labelsTs
         testing = testing + [case for case in training if is_test_scan(case.source)]
@@ -129,9 +141,10 @@ def _study(sections: Sections, listed: bool, problems: list[Event], labeller: La
         validation = testing
     lost = [case for case in testing if getattr(case, "reason", "") != NO_LABELS and validation is not testing]
     problems = problems + [case.problem for case in (*training, *validation, *lost) if isinstance(case, Unlabelled)]
+    set_aside = [case for case in training if isinstance(case, Unlabelled)]
     training = [case for case in training if not isinstance(case, Unlabelled)]
-    warnings = labeller.conclude() + class_problems(training or validation, labeller.options.classes)
-    return Study(training, validation, listed or bool(validation), problems, testing, warnings)
+    warnings = warnings + labeller.conclude() + class_problems(training or validation, labeller.options.classes)
+    return Study(training, validation, listed or bool(validation), problems, testing, warnings, set_aside)
 
 
 def _merge_repeats(cases: Sequence[Case]) -> list[Case]:

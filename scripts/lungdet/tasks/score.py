@@ -152,7 +152,9 @@ def _from_reference(
     if listed is None and not whole:  # a scan without detections has no row, and leaving it out would hide its nodules
         ids = [*ids, *reference.cases]
     ids = list(dict.fromkeys(ids))
-    if unlisted == "unlabelled" and (without := [name for name in ids if name not in annotated]):
+    if (unlisted == "unlabelled" or reference.is_review) and (
+        without := [name for name in ids if name not in annotated]
+    ):
         warnings.append(f"Not in the annotations, so left out as unlabelled: {named(without)}.")
         ids = [name for name in ids if name in annotated]
     if listed is None:

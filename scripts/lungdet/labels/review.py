@@ -1,0 +1,87 @@
+"""Verdicts in a table. In a table of detections, such as findings.csv, a scan has labels only once it is reviewed."""
+
+from collections.abc import Sequence
+
+from lungdet.errors import LungdetError, suggest
+from lungdet.labels.common import Role
+from lungdet.labels.tables import Table, plain
+
+VERDICTS: dict[str, Role] = {
+    **dict.fromkeys(["accept", "accepted", "confirmed", "approved", "keep", "tp"], "nodule"),
+    **dict.fromkeys(["reject", "rejected", "deleted", "fp", "falsepositive"], "rejected"),
+    **dict.fromkeys(["unsure", "uncertain", "maybe", "exclude", "excluded", "ignore"], "excluded"),
+}
+YES, NO = ("1", "true", "yes", "y"), ("0", "false", "no", "n")
+_ANSWERS: dict[str, Role] = {**VERDICTS, **dict.fromkeys(YES, "nodule"), **dict.fromkeys(NO, "rejected")}
+_OF_A_NODULE = ("finding", "probability", "side", "slice", "type", "diameter_mm", "long_axis_mm", "volume_mm3")
+
+
+def verdict(table: Table, row: int) -> Role | None:
+    """None if the cell is empty. Raises for a verdict that is not known."""
+    if not (cell := _cell(table, "verdict", row)):
+        return None
+    word = plain(cell.removesuffix(".0"))
+    if word not in _ANSWERS or "?" in cell or cell.startswith("-"):
+        nearest = suggest(word, ("accept", "reject", "unsure"))
+        raise table.error(row, f"the verdict is '{cell}'. Write accept, reject or unsure.{nearest}")
+    return _ANSWERS[word]
+
+
+def is_review(table: Table) -> bool:
+    """Whether the table lists detections for someone to judge. Raises for a findings.csv that has lost its verdicts."""
+    if "verdict" not in table and all(name in table for name in ("finding", "status", "probability")):
+        raise LungdetError(
+            f"{table.path} lists findings, but has no column verdict, so it holds detections, not labels. "
+            "Add that column, with accept, reject or unsure in each row."
+        )
+    return "verdict" in table and ("probability" in table or "finding" in table)
+
+
+def why_unreviewed(table: Table, rows: Sequence[int], placed: Sequence[int]) -> str:
+    """Why the `rows` of one scan say nothing about it; empty if they do. `placed` are those that have a position."""
+    for row in rows:
+        if (status := _cell(table, "status", row).lower()) in ("degenerate", "failed"):
+            return f"status {status}"
+    verdicts = {verdict(table, row) for row in rows}
+    is_added = any(not _is_detection(table, row) for row in placed)
+    if is_added or any(_describes_nodule(table, row) for row in rows if row not in placed):
+        return ""
+    if verdicts == {None}:
+        return "no verdict"
+    return "no findings, and the verdict unsure" if not placed and verdicts == {"excluded"} else ""
+
+
+def require_whole_review(table: Table, rows: Sequence[int], placed: Sequence[int]) -> None:
+    """Raise unless the `rows` of one scan settle every finding and every doubt."""
+    if reason := why_unreviewed(table, rows, placed):
+        raise table.error(rows[0], f"the scan is not reviewed ({reason}). Review it, or leave the scan out.")
+    bare = [row for row in rows if row not in placed]
+    has_detections = any(_is_detection(table, row) for row in placed)
+    for row in bare:
+        # Only a scan without findings has a row without a position, and only one.
+        if _describes_nodule(table, row) or (verdict(table, row) and (has_detections or row != bare[0])):
+            raise table.error(row, "the row has no position. Give coordX, coordY and coordZ in LPS mm, or delete it.")
+        if not placed and verdict(table, row) == "rejected":
+            raise table.error(
+                row,
+                "the scan has no finding to reject. Write accept to confirm that it has no nodule, or add a row for "
+                "each nodule that was missed.",
+            )
+    for row in placed:
+        if _is_detection(table, row) and verdict(table, row) is None:
+            raise table.error(
+                row, "the finding has no verdict, so its scan is only partly reviewed. Write accept, reject or unsure."
+            )
+
+
+def _is_detection(table: Table, row: int) -> bool:
+    """Any other row with a position was added by the reviewer, and needs no verdict."""
+    return bool(_cell(table, "probability" if "probability" in table else "finding", row))
+
+
+def _describes_nodule(table: Table, row: int) -> bool:
+    return any(_cell(table, column, row) for column in _OF_A_NODULE)
+
+
+def _cell(table: Table, column: str, row: int) -> str:
+    return table.cells[column][row] if column in table else ""
