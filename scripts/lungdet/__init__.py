@@ -5,7 +5,11 @@ from typing import Any
 
 __version__ = "0.2.0"
 
-_API = {"load_model": "api", "Model": "api", "Result": "records", "Findings": "records", "LungdetError": "errors"}
+_API = {
+    **dict.fromkeys(("load_model", "Model", "measure"), "api"),
+    **dict.fromkeys(("Result", "Findings", "Measurement", "Outline"), "records"),
+    "LungdetError": "errors",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -18,6 +18,7 @@ Status = Literal["ok", "recovered", "degenerate", "failed"]
 
 _UID = re.compile(r"[012]\.\d+\.[\d.]{16,}\d")
 _LIDC_PATIENT = re.compile(r"LIDC[-_ ]IDRI[-_ ](\d{4})(?!\d)", re.IGNORECASE)
+_COLUMNS_BEFORE_VERDICT = 10  # of `Measurement`. Newer ones come last, so that no column of findings.csv ever moves
 
 
 def text_hash(text: str) -> str:
@@ -116,7 +117,8 @@ def _column(title: str, unit: str = "", decimals: int | None = None) -> Any:
 class Measurement:
     """What was measured of one finding. None means not measured, and `note` then says why.
 
-    A field that is declared with `_column` is a column of findings.csv and is kept in the journal.
+    A field that is declared with `_column` is a column of findings.csv and is kept in the journal. Add new ones
+    after the others.
     """
 
     side: str | None = _column("Side")  # the patient's "left" or "right"
@@ -284,3 +286,24 @@ class Result:
     def error(self) -> str:
         """Why the scan is degenerate or failed; empty otherwise."""
         return " ".join(event.message for event in self.events if event.is_error)
+
+    def rows(self, scan_name: str | None = None) -> list[dict[str, Any]]:
+        """This scan's rows of findings.csv, with None for an empty cell. Without findings there is still one row."""
+        indices = range(len(self.measurements)) or [None]
+        return [self._row(index, scan_name or self.source.scan_id) for index in indices]
+
+    def _row(self, index: int | None, scan_name: str) -> dict[str, Any]:
+        row: dict[str, Any] = {"scan_id": self.source.scan_id, "status": self.status}
+        row["warnings"] = " ".join(self.warnings) or None
+        row |= dict.fromkeys(["finding", "coordX", "coordY", "coordZ", "score", "label"])
+        measurement, box_mm = Measurement(), None
+        if index is not None:
+            x, y, z = self.findings.centres[index].round(2).tolist()
+            score, label = round(float(self.findings.scores[index]), 4), int(self.findings.labels[index])
+            row |= {"finding": index + 1, "coordX": x, "coordY": y, "coordZ": z, "score": score, "label": label}
+            measurement, box_mm = self.measurements[index], round(float(self.findings.diameters[index]), 2) or None
+        note = measurement.note if self.usable else f"No usable result, so nodules may be missing. {self.error}"
+        values = list(measurement.values().items())
+        row |= dict(values[:_COLUMNS_BEFORE_VERDICT])
+        row |= {"verdict": None, "note": note or None, "box_mm": box_mm, "scan_name": scan_name}
+        return row | dict(values[_COLUMNS_BEFORE_VERDICT:])

@@ -24,6 +24,11 @@ def test_a_dicom_series_is_named_after_its_folder(folders, expected):
     assert list(scan_names(sources).values()) == expected
 
 
+def test_files_of_one_name_are_told_apart_by_their_folders():
+    sources = [Source("ct~1a2b3c4d", Path("/x/pat1/ct.nii")), Source("ct~5e6f7a8b", Path("/x/pat2/ct.nii"))]
+    assert list(scan_names(sources).values()) == ["pat1/ct", "pat2/ct"]
+
+
 def test_any_other_id_is_the_name():
     sources = [Source("a", Path("/x/a.nii")), Source("chosen", Path("/x/b"), (Path("/x/b/1"),))]
     assert scan_names(sources) == {"a": "a", "chosen": "chosen"}

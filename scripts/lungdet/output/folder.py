@@ -85,9 +85,9 @@ def check_overwrites(folder: Path, writes: Iterable[str], inputs: Inputs | None 
         if key := given.key_of(path):
             raise LungdetError(f"This run would overwrite its input {path} (--{key}). Choose another --output_dir.")
         if os.path.lexists(path) and not written_by_lungdet(folder, path):
+            what = "may hold a review" if path.name == FINDINGS else "lungdet did not write or which was changed since"
             raise LungdetError(
-                f"This run would overwrite {path}, which lungdet did not write or which was changed since. "
-                "Move it, or choose another --output_dir."
+                f"This run would overwrite {path}, which {what}. Move it, or choose another --output_dir."
             )
     for parent in {(folder / name).parent for name in writes}:
         if os.path.lexists(parent) and not parent.is_dir():

@@ -1,13 +1,18 @@
 """Saves each scan's result as soon as it is known, so that an interrupted run can resume."""
 
+import base64
 import json
-from dataclasses import asdict, dataclass
+import zlib
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from lungdet.files import write_json
-from lungdet.records import Event, Findings, Result, Source
+from lungdet.records import Event, Findings, Measurement, Outline, PackedOutline, Result, Source
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -19,11 +24,34 @@ class Journal:
     def save(self, name: str, result: Result) -> None:
         findings = {field: values.tolist() for field, values in vars(result.findings).items()}
         entry = {"scan_id": result.source.scan_id, "findings": findings, "events": list(map(asdict, result.events))}
+        entry["measurements"] = [
+            {field.name: _stored(getattr(one, field.name)) for field in fields(Measurement)}
+            for one in result.measurements
+        ]
         write_json(self.folder / f"{name}.json", {"format_version": FORMAT_VERSION, **entry})
 
     def load(self, name: str, source: Source) -> Result | None:
         try:
             entry = json.loads((self.folder / f"{name}.json").read_text())
-            return Result(source, Findings.of(**entry["findings"]), tuple(Event(**event) for event in entry["events"]))
-        except (OSError, ValueError, KeyError, TypeError):  # absent or damaged: the scan is run again
-            return None
+            events = tuple(Event(**event) for event in entry["events"])
+            measurements = tuple(
+                Measurement(**{name: _restored(value) for name, value in stored.items()})
+                for stored in entry.get("measurements", ())  # format 1 has none
+            )
+            return Result(source, Findings.of(**entry["findings"]), events, measurements)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, zlib.error):
+            return None  # absent or damaged: the scan is run again
+
+
+def _stored(value: Any) -> Any:
+    if isinstance(value, Outline):
+        packed = value if isinstance(value, PackedOutline) else PackedOutline(value.fraction, value.affine)
+        return {"shape": packed.shape, "affine": packed.affine.tolist(), "data": base64.b64encode(packed.data).decode()}
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def _restored(value: Any) -> Any:
+    if isinstance(value, dict):
+        fraction = PackedOutline.unpack(base64.b64decode(value["data"]), value["shape"])
+        return PackedOutline(fraction, np.array(value["affine"]))
+    return np.array(value) if isinstance(value, list) else value

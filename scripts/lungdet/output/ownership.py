@@ -3,6 +3,7 @@
 The content decides, not a list of files, because older output folders have no such list.
 """
 
+import csv
 import json
 import re
 import warnings
@@ -56,6 +57,20 @@ def _is_detections_json(path: Path) -> bool:
     return line == b"]\n" or re.fullmatch(rb'\{"scan_id": .*, "format_version": \d+[^{}]*\},?\n', line) is not None
 
 
+def _is_unreviewed_findings(path: Path) -> bool:
+    """With a verdict or an added row in it, or once a spreadsheet has saved it in its own way, it is the user's."""
+    if not _starts_with(rb"scan_id,status,warnings,finding,coordX,[\w,]+,verdict,[\w,]+\r\n")(path):
+        return False
+    try:
+        with path.open(encoding="utf-8", newline="") as stream:
+            rows = csv.DictReader(stream, strict=True)
+            return all(
+                row["verdict"] == "" and row["status"] and bool(row["score"]) == bool(row["coordX"]) for row in rows
+            )
+    except (ValueError, KeyError, csv.Error):
+        return False
+
+
 def _is_markups(path: Path) -> bool:
     """3D Slicer adds many keys when it saves a file, and the file then holds the user's corrections."""
     if not path.name.endswith(".mrk.json") or path.stat().st_size > _MAX_MARKUPS_BYTES:
@@ -85,6 +100,7 @@ _RESULTS = {
     "detections.csv": _starts_with_and_is_beside(
         rb"seriesuid,coordX,coordY,coordZ,probability\r\n", "scans.csv", "run.json", "detections.json"
     ),
+    "findings.csv": _is_unreviewed_findings,
     "run.json": _starts_with(rb'\{\n  "format_version": \d+,\n.*"(version|precision|settings)": '),
     "health.jsonl": _starts_with(rb'\Z|\{"format_version": \d+, "kind"'),
     "metrics.json": _starts_with(rb'\{\n  "format_version": \d+,\n  "cpm": '),

@@ -51,16 +51,19 @@ class Pseudonyms:
     def result(self, result: Result) -> Result:
         """A copy of `result` with the pseudonym in place of every id, path and file name."""
         source, pseudonymous = result.source, self.source(result.source)
-        files = stored_files(source) if result.events else []
+        has_text = result.events or any(measurement.note for measurement in result.measurements)
+        files = stored_files(source) if has_text else []
         pseudonym = pseudonymous.scan_id
 
-        def hide(event: Event) -> Event:
-            message = without_paths(event.message, source, pseudonym, files)
-            message = without_ids(message, source, pseudonym, files)
-            details = {name: value for name, value in event.details.items() if not _holds_text(value)}
-            return replace(event, message=message, details=details)
+        def redacted(text: str) -> str:
+            return without_ids(without_paths(text, source, pseudonym, files), source, pseudonym, files)
 
-        return Result(pseudonymous, result.findings, tuple(map(hide, result.events)))
+        def hide(event: Event) -> Event:
+            details = {name: value for name, value in event.details.items() if not _holds_text(value)}
+            return replace(event, message=redacted(event.message), details=details)
+
+        measurements = tuple(replace(one, note=one.note and redacted(one.note)) for one in result.measurements)
+        return Result(pseudonymous, result.findings, tuple(map(hide, result.events)), measurements)
 
 
 def _holds_text(value: Any) -> bool:

@@ -8,6 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from lungdet.records import Source, text_hash
+from lungdet.scans.discovery import plain_id
 
 _UID = re.compile(r"\d+(\.\d+){5,}")
 # Folders that programs name: after a UID, a date or a series number as TCIA does, or after what they hold.
@@ -26,10 +27,7 @@ def scan_names(sources: Sequence[Source]) -> dict[str, str]:
     folders = [_folder(source) for source in sources]
     levels = zip(*(folder.parts for folder in folders), strict=False)
     shared = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
-    names = {
-        source.scan_id: _name(source, folder, shared) if source.files and _UID.match(source.scan_id) else source.scan_id
-        for source, folder in zip(sources, folders, strict=True)
-    }
+    names = {source.scan_id: _name(source, folder, shared) for source, folder in zip(sources, folders, strict=True)}
     counts = Counter(names.values())
     names = {id_: f"{name} (…{id_[-_LAST_DIGITS:]})" if counts[name] > 1 else name for id_, name in names.items()}
     counts = Counter(names.values())
@@ -43,6 +41,10 @@ def _folder(source: Source) -> Path:
 
 def _name(source: Source, folder: Path, shared: int) -> str:
     """From the folder that is named after the patient, or else from where the scans' paths part."""
+    if not source.files and (own_id := plain_id(source.scan_id)) != source.scan_id:  # several files have its name
+        return "/".join([*folder.parts[shared:], own_id])
+    if not (source.files and _UID.match(source.scan_id)):
+        return source.scan_id
     parts = folder.parts[1:]
     of_patient = [index for index, part in enumerate(parts) if text_hash(part) in source.patient_hashes]
     first = of_patient[-1] if of_patient else shared - 1
