@@ -5,12 +5,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from lungdet.errors import LungdetError
-from lungdet.output.report.pictures import MAX_PICTURES, MAX_SCANS, PIXELS, Location, picture, render_pictures
-from lungdet.records import Scan, Source
+from lungdet.output.report.locations import Location
+from lungdet.output.report.pictures import SIDE, panels, picture
+from lungdet.output.report.store import MAX_READ_PICTURES, MAX_READS, draw
+from lungdet.records import Measurement, Scan, Source
+from tests.output.outlined import ball
 
 CENTRE = np.array([30.0, -50, 100])
 
@@ -19,12 +21,24 @@ def location(name="a", centre=CENTRE):
     return Location(Source(name, Path(name)), detection=np.append(centre, [6, 6, 6]))
 
 
-def scan_with_ball(axes, offset):
+def tissue(panel):
+    """The right and down position of each bright pixel, in the units in which the page draws."""
+    pixels = np.asarray(Image.open(io.BytesIO(panel.jpeg)))
+    return (np.argwhere(pixels > 150)[:, ::-1] + 0.5) * SIDE / len(pixels)
+
+
+def points(path):
+    return np.array(path.replace("M", " ").split(), float).reshape(-1, 2)
+
+
+def scan_with_ball(axes, offset, radius=4):
     """Air around CENTRE, with a ball of tissue at `offset` from it."""
     affine = np.eye(4)
     affine[:3, :3], affine[:3, 3] = axes, CENTRE - axes @ [30, 30, 30]
-    points = np.moveaxis(np.indices((61, 61, 61)), 0, -1) @ axes.T + affine[:3, 3]
-    return Scan(np.where(np.linalg.norm(points - CENTRE - offset, axis=-1) < 4, 100, -1000).astype(np.int16), affine)
+    world = np.moveaxis(np.indices((61, 61, 61)), 0, -1) @ axes.T + affine[:3, 3]
+    return Scan(
+        np.where(np.linalg.norm(world - CENTRE - offset, axis=-1) < radius, 100, -1000).astype(np.int16), affine
+    )
 
 
 @pytest.mark.parametrize(
@@ -40,22 +54,32 @@ def scan_with_ball(axes, offset):
     [(1, (10, 15, 0), (10, 15)), (2, (10, 0, 15), (10, -15)), (3, (0, 10, 15), (10, -15))],
 )
 def test_left_is_on_the_right_and_the_head_is_up_for_any_voxel_orientation(axes, panel, offset, right_and_down):
-    made = picture(scan_with_ball(axes, offset), location())
-    pixels = np.hsplit(np.asarray(Image.open(io.BytesIO(made.jpeg))), 4)[panel]
-    pixels_per_mm = made.panels[panel].scale_pixels / made.panels[panel].scale_mm
-    place = (np.array(ndimage.center_of_mass(pixels > 150))[::-1] + 0.5 - PIXELS / 2) / pixels_per_mm
+    made = panels(picture(scan_with_ball(axes, offset), location()), location())[panel]
+    place = (tissue(made).mean(axis=0) - SIDE / 2) * made.scale_mm / made.scale_length
     assert place == pytest.approx(right_and_down, abs=0.5)
 
 
-def test_every_outline_surrounds_its_finding_without_touching_it():
-    made = picture(
-        scan_with_ball(np.eye(3), (12, -9, 5)), Location(location().source, np.array([42.0, -59, 105, 8, 8, 8]))
-    )
-    for panel, pixels in zip(made.panels, np.hsplit(np.asarray(Image.open(io.BytesIO(made.jpeg))), 4), strict=True):
-        left, top, right, bottom = panel.outlines["nodule"]
-        rows, columns = np.nonzero(pixels > 150)
-        gaps = np.array([columns.min() - left, rows.min() - top, right - columns.max(), bottom - rows.max()])
+def test_every_marker_surrounds_its_nodule_without_touching_it():
+    nodule = Location(location().source, np.array([42.0, -59, 105, 8, 8, 8]))
+    for panel in panels(picture(scan_with_ball(np.eye(3), (12, -9, 5)), nodule), nodule):
+        box, bright = np.array(panel.boxes["nodule"]), tissue(panel)
+        gaps = np.r_[bright.min(axis=0) - box[:2], box[2:] - bright.max(axis=0)]
         assert gaps.min() > 3 and np.ptp(gaps) < 3
+
+
+@pytest.mark.parametrize(("radius", "voxel_mm"), [(4, 0.5), (50, 3)])
+def test_the_outline_and_the_axes_are_on_the_finding_and_it_fits_even_where_its_box_is_too_small(radius, voxel_mm):
+    centre = CENTRE + np.array([2, -3, 1])
+    ends = centre + np.array([[-radius, 0, 0], [radius, 0, 0]])
+    measurement = Measurement(outline=ball(centre, radius, voxel_mm), long_axis_points_mm=ends)
+    finding = Location(location().source, detection=location().detection, number=1, measurement=measurement)
+    _, *close_ups = panels(picture(scan_with_ball(np.eye(3) * voxel_mm, centre - CENTRE, radius), finding), finding)
+    for panel in close_ups:
+        contour, bright = points(panel.contours["detection"]), tissue(panel)
+        assert [*contour.min(0), *contour.max(0)] == pytest.approx([*bright.min(0), *bright.max(0)], abs=4)
+        assert bright.min() > 10 and bright.max() < SIDE - 10
+    left, right = np.sort(tissue(close_ups[0])[:, 0])[[0, -1]]
+    assert points(close_ups[0].axes).ravel() == pytest.approx([left, SIDE / 2, right, SIDE / 2], abs=4)
 
 
 def test_a_location_outside_the_scan_says_so():
@@ -75,9 +99,7 @@ def test_scans_are_read_once_one_at_a_time_and_within_the_limits(scans):
         held.add(scan := Scan(np.zeros((2, 2, 2), np.int16), np.eye(4)))
         return scan
 
-    pictures = render_pictures([location(str(n % scans)) for n in range(500)], read)
-    assert names == [str(n) for n in range(min(scans, MAX_SCANS))]
-    assert len(pictures) == MAX_PICTURES
-    assert {(s.source.scan_id, made) for s, made in pictures.items() if isinstance(made, str)} == {
-        ("3", "It is cut short.")
-    }
+    pictures = draw([location(str(n % scans)) for n in range(500)], read)
+    assert names == [str(n) for n in range(min(scans, MAX_READS))]
+    assert len(pictures) == MAX_READ_PICTURES
+    assert {(s.source.scan_id, made.error) for s, made in pictures.items() if made.error} == {("3", "It is cut short.")}

@@ -1,7 +1,9 @@
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,9 +15,13 @@ from lungdet.output.report.pages import (
     write_label_report,
     write_training_report,
 )
-from lungdet.records import Event, Result, Scan
+from lungdet.output.report.store import PictureStore
+from lungdet.records import Event, Measurement, Result, Scan, Source
+from lungdet.scans.discovery import find_scans
 from lungdet.scoring.evaluation import evaluate
+from tests.output.outlined import ball, measured
 from tests.scoring.cohorts import case, random_cohort, result
+from tests.writing import PATIENT_ID, ct_slices, write_series
 
 MARKUP = '<blink a="1">{{ 7 * 7 }}&amp;'
 pytestmark = pytest.mark.filterwarnings("error")
@@ -24,13 +30,15 @@ pytestmark = pytest.mark.filterwarnings("error")
 class Page(HTMLParser):
     def __init__(self, folder):
         super().__init__()
-        self.tags, self.links, self.parts = [], [], []
+        self.tags, self.links, self.parts, self.targets, self.ids = [], [], [], [], []
         self.feed((folder / "report.html").read_text(encoding="utf-8"))
         self.text = re.sub(r"\s+", " ", " ".join(self.parts))
 
     def handle_starttag(self, tag, attrs):
         self.tags.append(tag)
-        self.links += [value for name, value in attrs if name in ("src", "href")]
+        self.links += [value for name, value in attrs if name in ("src", "href") and not value.startswith("#")]
+        self.targets += [value[1:] for name, value in attrs if name == "href" and value.startswith("#")]
+        self.ids += [value for name, value in attrs if name == "id"]
 
     def handle_data(self, data):
         if self.lasttag != "style":
@@ -77,7 +85,7 @@ def test_evaluation_shows_hits_misses_and_false_positives_with_the_warnings(tmp_
     assert "Leakage" in headline and headline.count("1 failed") == 4
     assert re.search("17.0 mm No detection.*5.0 mm Scan failed.*12.0 mm Score 0.200 Below the threshold", misses)
     assert "Score 0.700" in false and "7.0 mm Score 0.900" in hits and "It is failed." in health
-    assert page.tags.count("image") == 5
+    assert page.tags.count("image") == 5 * 4
 
 
 @pytest.mark.parametrize("threshold", [None, 0.5])
@@ -95,7 +103,92 @@ def test_unusable_scans_come_first_and_never_read_as_healthy(tmp_path):
     write_detection_report(tmp_path, results, {}, None, 0.5)
     text = Page(tmp_path).text
     assert re.search("lost failed No usable.*odd degenerate No usable.*found ok 1 finding.*clear ok No findings", text)
-    assert text.count("No findings") == 1
+    assert text.count("No findings") == 2  # in the table, and in its own section
+
+
+def test_the_table_comes_first_and_gives_each_finding_its_measurements_or_the_reason(tmp_path):
+    first = Measurement("left", 43, 6512.34, 23.17, 27.04, 19.96, -0.2, "part-solid", 8.0, False, "It is on the wall.")
+    measurements = (
+        replace(first, outline=ball((0, 0, 0), 5)),
+        Measurement("right", 7, note="The output is not finite."),
+    )
+    found = replace(result("a", (0, 0.99912), (50, 0.6), (80, 0.1)), measurements=measurements)
+    write_detection_report(tmp_path, [found], {}, read, 0.5)
+    page = Page(tmp_path)
+    table, cards = page.text.split("Each scan")
+    assert "a 1 0.999 left 43 6,512 23.2 27.0 20.0 0 part-solid 8.0 no It is on the wall." in table
+    assert "2 0.600 right 7 The output is not finite." in table and "0.100" not in table
+    assert re.search("1 Score 0.999 Side left Slice 43 Volume 6,512 mm³.*2 Score 0.600.*not finite", cards)
+    assert len(page.targets) == 3 and set(page.targets) <= set(page.ids)
+
+
+def test_annotations_have_no_score(tmp_path):
+    write_detection_report(tmp_path, [measured(result("a", (0, 1.0))), result("b")], {}, read, None, annotated=True)
+    text = Page(tmp_path).text
+    assert "1 of them outlined" in text and "b No annotations" in text and not re.search("[Ss]core|1.000", text)
+
+
+def test_an_unexplained_opacity_comes_before_findings_and_is_drawn(tmp_path):
+    event = Event("unexplained_opacity", "Look there.", details={"centre_mm": [40, 50, 60], "volume_ml": 113})
+    write_detection_report(tmp_path, [result("a", (0, 0.9)), replace(result("b"), events=(event,))], {}, read, 0.5)
+    text = Page(tmp_path).text
+    assert "b Warning: unexplained opacity No findings, but see the warning a 1" in text
+    assert "Unexplained opacity, about 113 ml LPS 40.0, 50.0, 60.0" in text
+    assert (tmp_path / "report.html").read_text().count('<rect class="warning"') == 4
+
+
+def test_a_scan_is_headed_by_its_folder_and_its_id_stays_findable(tmp_path):
+    uids = [f"1.3.6.1.4.1.14519.5.2.1.6279.6001.17904937363643870505972060319{n}" for n in range(3)]
+    for number, kernel in enumerate(("Sharp", "Soft")):
+        slices = ct_slices(series=uids[number][4:], SeriesNumber=number + 2, SeriesDescription=kernel)
+        write_series(tmp_path / "Case 17", slices, prefix=kernel)
+    sources = [*find_scans(tmp_path / "Case 17"), Source(uids[2], Path(f"{uids[2]}.mhd"))]
+    write_detection_report(tmp_path, list(map(Result, sources)), {}, None, 0.5)
+    table, sections = Page(tmp_path).text.split("Each scan")
+    assert re.search("Case 17.*series 2, Sharp No findings.*series 3, Soft No findings …059720603192 No", table)
+    assert all(source.scan_id in sections and source.scan_id not in table for source in sources)
+    assert PATIENT_ID not in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_with_stored_pictures_no_scan_is_read_again_and_the_page_is_the_same(tmp_path, labelled):
+    results, cases = random_cohort(0, scans=5)
+    results = [measured(one, threshold=0.8) for one in results]
+    store = PictureStore(tmp_path / "journal")
+    for one, labels in zip(results, cases, strict=True):
+        store.take(one, read(one.source), labels if labelled else None)
+
+    def page(reader, store):
+        if labelled:
+            evaluation = evaluate(results, cases, threshold=0.8, resamples=0)
+            write_evaluation_report(tmp_path, evaluation, results, {}, reader, store=store)
+        else:
+            write_detection_report(tmp_path, results, {}, reader, 0.8, store=store)
+        return (tmp_path / "report.html").read_text()
+
+    expected = page(read, None)
+    assert "<image" in expected and page(pytest.fail, PictureStore(store.folder)) == expected
+    for file in store.folder.iterdir():
+        file.write_text("{")
+    assert page(read, store) == expected
+
+
+def test_a_scan_that_fails_loses_the_pictures_of_an_earlier_run(tmp_path):
+    store, found = PictureStore(tmp_path), measured(result("a", (0, 0.9)))
+    store.take(found, read(found.source))
+    assert len(store.load(found.source)) == 1
+    store.take(result("a", status="failed"), None)
+    assert store.load(found.source) == {}
+
+
+def test_with_reference_outlines_an_evaluation_shows_their_agreement(tmp_path):
+    cases = [replace(case("a", (0, 10), (30, 10), (60, 10)), outlines=(ball((0, 0, 0), 5), None, ball((60, 0, 0), 5)))]
+    results = [measured(result("a", (0, 0.9), (30, 0.8), (90, 0.7)))]
+    evaluation = evaluate(results, cases, threshold=0.5, measurement_trained_on=[cases[0].source.group])
+    write_evaluation_report(tmp_path, evaluation, results, {}, read)
+    text = Page(tmp_path).text
+    assert re.search("Leakage: the measurement.*a 1 nodule missed 1 0.900 hit 1.000.*3 0.700 false positive", text)
+    assert "1 of 3 Left out: 1 without a reference outline, 1 not found, 0 found but not outlined" in text
 
 
 def warned_cohort(scans):
@@ -123,7 +216,7 @@ def test_a_shared_warning_is_summarised_once_and_does_not_hide_a_rare_one(tmp_pa
         write_detection_report(tmp_path, results, {}, None, 0.5)
     else:
         write_evaluation_report(tmp_path, evaluate(results, cases, resamples=0), results, {}, None)
-    text = Page(tmp_path).text.partition("By their highest score")[0]
+    text = Page(tmp_path).text.partition("Each scan s0")[0]
     assert "300 scans This scan is a crop of 40 mm. s0, s1, s2 and 297 more" in text
     assert text.count("is a crop") == 1
     assert "1 scan The noise is 200 HU. s299" in text
@@ -152,7 +245,7 @@ def test_an_unreadable_scan_loses_only_its_picture(tmp_path):
 
     write_detection_report(tmp_path, [result("a", (0, 0.9)), result("b", (0, 0.8))], {}, flaky, None)
     page = Page(tmp_path)
-    assert page.tags.count("image") == 1 and "No picture: It has moved." in page.text
+    assert page.tags.count("image") == 4 and "No picture: It has moved." in page.text
 
 
 @pytest.mark.parametrize("shipped", [True, False])

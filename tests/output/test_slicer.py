@@ -10,13 +10,15 @@ import SimpleITK
 
 from lungdet.errors import LungdetError
 from lungdet.labels.markups import read_markups
+from lungdet.output.ownership import written_by_lungdet
 from lungdet.output.viewers.slicer import write_markups
-from lungdet.records import Event, Findings, Result, Source
+from lungdet.records import Event, Findings, Measurement, Result, Source
 
 SOURCE = Source("a", Path("a.nii"))
 FINDINGS = Findings.of([[56.2, 86.3, -115.9, 23, 24, 25], [-50, 10, -150, 5, 6, 7]], [0, 1], [0.97, 0.5])
+MEASURED = (Measurement("left", 43, 6512.34, 23.2, type="solid"), Measurement("right", 9, note="It failed."))
 RESULTS = {
-    "found": Result(SOURCE, FINDINGS),
+    "found": Result(SOURCE, FINDINGS, measurements=MEASURED),
     "healthy": Result(SOURCE),
     "degenerate": Result(SOURCE, events=(Event("nonfinite_output", "", "degenerate"),)),
 }
@@ -31,6 +33,8 @@ logic.SetMRMLScene(scene)
 assert all(logic.LoadMarkups(path) for path in sys.argv[2:])
 nodes = list(scene.GetNodesByClass("vtkMRMLMarkupsNode"))
 print(json.dumps([[n.GetName(), *([*n.GetCenter(), *n.GetSize()] if hasattr(n, "GetSize") else [])] for n in nodes]))
+volume = nodes[0].GetMeasurement("volume_mm3").GetValueWithUnitsAsPrintableString()
+print(json.dumps([volume, nodes[0].GetNthControlPointDescription(0)]))
 turn = vtk.vtkTransform()
 turn.RotateZ(90)
 turn.RotateX(90)
@@ -45,8 +49,8 @@ assert writer.WriteData(nodes[0])
 @pytest.fixture
 def files(tmp_path):
     for name, result in RESULTS.items():
-        write_markups(tmp_path / f"{name}.mrk.json", result, ["nodule", "mass"])
-    return {name: tmp_path / f"{name}.mrk.json" for name in RESULTS}
+        write_markups(tmp_path / f"slicer/{name}.mrk.json", result, ["nodule", "mass"])
+    return {name: tmp_path / f"slicer/{name}.mrk.json" for name in RESULTS}
 
 
 def test_each_finding_is_an_roi_in_lps(files):
@@ -54,6 +58,23 @@ def test_each_finding_is_an_roi_in_lps(files):
     assert [(m["type"], m["coordinateSystem"]) for m in markups] == [("ROI", "LPS")] * 2
     assert [m["center"] + m["size"] for m in markups] == FINDINGS.boxes.tolist()
     assert markups[1]["name"] == "mass 2: 6.0 mm, score 0.50"
+
+
+def test_an_roi_holds_its_measurements_or_why_it_has_none(files):
+    measured, empty = json.loads(files["found"].read_text())["markups"]
+    values = {one["name"]: (one["value"], one["units"]) for one in measured["measurements"]}
+    assert values == {"volume_mm3": (6512.3, "mm3"), "diameter_mm": (23.2, "mm")}
+    assert empty["measurements"] == []
+    assert empty["controlPoints"][0]["description"] == "side=right, slice=9. It failed."
+    assert written_by_lungdet(files["found"].parents[1], files["found"])
+
+
+def test_an_annotation_gets_no_score_and_a_point_no_size(tmp_path):
+    findings = Findings.of([[1, 2, 3, 8, 8, 8], [4, 5, 6, 0, 0, 0]])
+    write_markups(tmp_path / "a.mrk.json", Result(SOURCE, findings, (), MEASURED), ["nodule"], annotated=True)
+    markups = json.loads((tmp_path / "a.mrk.json").read_text())["markups"]
+    assert [(markup["type"], markup["name"]) for markup in markups] == [("ROI", "nodule 1"), ("Fiducial", "nodule 2")]
+    assert read_markups(tmp_path / "a.mrk.json").centres.tolist() == [[1, 2, 3], [4, 5, 6]]
 
 
 def test_an_export_serves_as_labels_unless_the_scan_is_unusable(files):
@@ -71,7 +92,7 @@ def test_an_export_serves_as_labels_unless_the_scan_is_unusable(files):
 def test_each_warning_is_a_markup_without_points_or_paths(tmp_path, findings, status, first):
     source = Source("a", Path("/data/Jane Roe/a.nii"))
     events = (Event("crop", f"{source.path} is a crop."), Event("other", "It is noisy.", status))
-    write_markups(tmp_path / "a.mrk.json", Result(source, findings, events), ["nodule"])
+    write_markups(tmp_path / "a.mrk.json", Result(source, findings, events, MEASURED[: len(findings)]), ["nodule"])
     head, *warnings = json.loads((tmp_path / "a.mrk.json").read_text())["markups"]
     expected = ["WARNING: This scan is a crop.", "WARNING: It is noisy."][: 2 if status == "ok" else 1]
     assert head["name"].startswith(first)
@@ -90,7 +111,8 @@ def test_slicers_own_reader_and_writer_agree_with_ours(files, tmp_path):
     if subprocess.run([python, "-c", "from slicer import vtkMRMLScene"], capture_output=True).returncode:
         pytest.skip("needs slicer-core, here or in the interpreter that SLICER_PYTHON names")
     output = subprocess.check_output([python, "-c", IN_SLICER, tmp_path / "turned.mrk.json", *files.values()])
-    tumour, other, healthy, degenerate = json.loads(output)
+    (tumour, other, healthy, degenerate), (volume, description) = map(json.loads, output.splitlines())
+    assert volume == "6512.3 mm3" and "type=solid" in description
     assert tumour[1:] == pytest.approx([-56.2, -86.3, -115.9, 23, 24, 25])  # Slicer works in RAS
     assert other[1:] == pytest.approx([50, -10, -150, 5, 6, 7])
     assert healthy[0].startswith("No finding")

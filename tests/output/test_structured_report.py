@@ -6,11 +6,12 @@ import warnings
 
 import numpy as np
 import pydicom
+import pydicom.sr
 import pytest
 
 from lungdet.errors import LungdetError
-from lungdet.output.viewers.structured_report import write_structured_report
-from lungdet.records import Event, Findings, Result
+from lungdet.output.viewers.dicom_files import write_structured_report
+from lungdet.records import Event, Findings, Measurement, Result
 from lungdet.scans.discovery import find_scans
 from tests.writing import (
     MARK_MM,
@@ -25,11 +26,13 @@ from tests.writing import (
 
 REGION, PURPOSE, FINDING, DIAMETER, CERTAINTY, SUMMARY = "111030", "130400", "121071", "81827009", "111012", "111064"
 TUMOUR = [56.2, 86.3, -115.9, 23.4, 23.4, 23.4]
+MEASURED = Measurement("left", 9, 65.44, 5.1, 6.2, 4.3, -412.5, "part-solid", 2.5, False, "It touches the wall.")
 
 
-def write(scan, path, boxes=(), events=()):
+def write(scan, path, boxes=(), events=(), measurement=MEASURED, annotated=False):
     (source,) = find_scans(scan)
-    write_structured_report(path, Result(source, Findings.of(boxes, scores=[0.875] * len(boxes)), events), ["nodule"])
+    result = Result(source, Findings.of(boxes, scores=[0.875] * len(boxes)), events, (measurement,) * len(boxes))
+    write_structured_report(path, result, ["nodule"], annotated)
     return pydicom.dcmread(path)
 
 
@@ -64,6 +67,43 @@ def test_a_finding_is_a_rectangle_on_its_slice_with_diameter_and_certainty(tmp_p
     assert [items(report, code)[0].MeasuredValueSequence[0].NumericValue for code in (DIAMETER, CERTAINTY)] == [5, 87.5]
     assert report.ContentTemplateSequence[0].TemplateIdentifier == "1500"
     assert (report.PatientID, report.PatientName, report.StudyInstanceUID) == (PATIENT_ID, PATIENT_NAME, "1.2.9")
+
+
+def numbers(report):
+    (_, group) = items(report, "125007")
+    values = [
+        (one.ConceptNameCodeSequence[0], one.MeasuredValueSequence[0])
+        for one in group.ContentSequence
+        if one.ValueType == "NUM"
+    ]
+    return {name.CodeValue: (v.NumericValue, v.MeasurementUnitsCodeSequence[0].CodeValue) for name, v in values}
+
+
+def test_the_measurements_have_standard_codes_and_units(tmp_path):
+    write_series(tmp_path / "ct")
+    report = write(tmp_path / "ct", tmp_path / "sr.dcm", [[*MARK_MM, 4, 4, 4]])
+    sct, dcm = pydicom.sr.codes.SCT, pydicom.sr.codes.DCM
+    assert numbers(report) == {
+        DIAMETER: (4, "mm"),
+        CERTAINTY: (87.5, "%"),
+        sct.Volume.value: (65.4, "mm3"),
+        sct.LongAxis.value: (6.2, "mm"),
+        sct.ShortAxis.value: (4.3, "mm"),
+        dcm.AttenuationCoefficient.value: (-412.5, "[hnsf'U]"),
+        "diameter_mm": (5.1, "mm"),
+        "solid_mm": (2.5, "mm"),
+    }
+    assert codes(report, sct.Laterality.value) == [sct.Left.value]
+    assert (codes(report, "type"), codes(report, sct.Calcified.value)) == (["RID50152"], [sct.No.value])
+    assert items(report, "121106")[1].TextValue == "It touches the wall."
+
+
+def test_an_unmeasured_point_gets_no_size_and_no_certainty(tmp_path):
+    write_series(tmp_path / "ct")
+    report = write(tmp_path / "ct", tmp_path / "sr.dcm", [[*MARK_MM, 0, 0, 0]], (), Measurement(), annotated=True)
+    (region,) = items(report, REGION)
+    assert (numbers(report), region.GraphicType, region.GraphicData) == ({}, "POINT", [5.5, 9.5])
+    assert "The scan was not searched" in items(report, "121106")[0].TextValue
 
 
 def test_a_finding_in_an_enhanced_file_names_its_frame(tmp_path):

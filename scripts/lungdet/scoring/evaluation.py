@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, get_args
 
@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lungdet.errors import LungdetError
-from lungdet.records import Case, Result, Status, patient_groups
+from lungdet.records import Case, Result, Source, Status, patient_groups
 from lungdet.scoring import wording
+from lungdet.scoring.agreement import OutlinePair, outline_agreement
 from lungdet.scoring.bootstrap import Bootstrap, Estimate
 from lungdet.scoring.coco import KEYS, coco_by_class
 from lungdet.scoring.froc import RATES, Froc
@@ -29,6 +30,7 @@ class Evaluation:
     curve: Estimate  # the sensitivity at CURVE_RATES
     compared_curve: np.ndarray | None  # the same for the second set of results
     shared_curve: np.ndarray | None  # the first set on the scans of the comparison, if those are fewer
+    outlines: list[OutlinePair] = field(default_factory=list)  # the nodules whose outlines were compared
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,12 +50,13 @@ def evaluate(
     threshold: float | None = None,
     trained_on: Collection[str] | None = None,
     compare: Sequence[Result] | None = None,
+    measurement_trained_on: Collection[str] | None = None,
 ) -> Evaluation:
     """Score `results` on the scans that `cases` list.
 
-    `threshold` is the operating threshold, and `trained_on` holds the `identities` of the training scans. `compare`
-    is a second set of results, for a paired difference on the scans that both sets cover. With `resamples=0` there are
-    no intervals.
+    `threshold` is the operating threshold, and `trained_on` holds the `identities` of the training scans, as
+    `measurement_trained_on` does for the measurement weights. `compare` is a second set of results, for a paired
+    difference on the scans that both sets cover. With `resamples=0` there are no intervals.
     """
     matches = _match_all(results, cases)
     groups = patient_groups([case.source for case in cases])
@@ -70,8 +73,9 @@ def evaluate(
     found = sum(int((m.hits >= 0).sum()) for m in matches)
     nodules = sum(len(case.nodules) for case in cases)
     outcomes = np.bincount(np.concatenate([m.outcomes for m in matches]), minlength=len(Outcome))
-    seen = {part for patient in trained_on or () for part in patient.split("+")}
-    leaked = [case.source for case in cases if not seen.isdisjoint(case.source.identities)]
+    outlined = [case.source for case in cases if any(outline is not None for outline in case.outlines)]
+    outline_leakage = _leakage(outlined, measurement_trained_on)
+    outlines, pairs = outline_agreement(matches, bootstrap, set(outline_leakage["scans"] if outline_leakage else ()))
     comparison = _Comparison() if compare is None else _comparison(results, compare, cases, seed, resamples)
     metrics = {
         "format_version": FORMAT_VERSION,
@@ -88,9 +92,7 @@ def evaluate(
         "missed": nodules - found,
         "false_positives": int(outcomes[Outcome.FALSE_POSITIVE]),
         "marks": {outcome.name.lower(): int(outcomes[outcome]) for outcome in Outcome},
-        "leakage": {"patients": len(set(patient_groups(leaked))), "scans": [s.scan_id for s in leaked]}
-        if trained_on is not None
-        else None,
+        "leakage": _leakage([case.source for case in cases], trained_on),
         "operating_point": None if threshold is None else _operating_point(matches, threshold, bootstrap),
         "by_size": _by_size(matches, froc, threshold, bootstrap),
         **_errors(matches),
@@ -99,12 +101,13 @@ def evaluate(
         "unmatched": _unmatched(results, cases),
         "bootstrap": {"seed": seed, "resamples": resamples},
         "scans_with_warnings": sum(m.usable and bool(m.result.warnings) for m in matches),
+        "outlines": outlines and {**outlines, "leakage": outline_leakage},
     }
     unmeasured = all((m.case.nodules.diameters[m.hits >= 0] < 0).all() for m in matches)
     positive_patients = len({group for group, case in zip(groups, cases, strict=True) if len(case.nodules)})
     metrics["undefined"] = wording.reasons(metrics, undefined, comparison.why_undefined, unmeasured)
     metrics["warnings"] = wording.warnings(metrics, matches, positive_patients)
-    return Evaluation(metrics, matches, curve, comparison.second_curve, comparison.first_curve)
+    return Evaluation(metrics, matches, curve, comparison.second_curve, comparison.first_curve, pairs)
 
 
 def summary(evaluation: Evaluation) -> str:
@@ -121,6 +124,14 @@ def _match_all(results: Sequence[Result], cases: Sequence[Case]) -> list[Match]:
         raise LungdetError(f"Scans have more than one result: {wording.named(twice)}. Keep one result for each.")
     by_id = {result.source.scan_id: result for result in results}
     return [match(case, by_id.get(case.source.scan_id) or Result(case.source)) for case in cases]
+
+
+def _leakage(sources: Sequence[Source], trained_on: Collection[str] | None) -> dict[str, Any] | None:
+    if trained_on is None:
+        return None
+    seen = {part for patient in trained_on for part in patient.split("+")}
+    leaked = [source for source in sources if not seen.isdisjoint(source.identities)]
+    return {"patients": len(set(patient_groups(leaked))), "scans": [source.scan_id for source in leaked]}
 
 
 def _why_no_curve(matches: Sequence[Match]) -> str | None:

@@ -16,6 +16,11 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def score_text(score: float | None) -> str:
+    """The one form in which people read a score or a threshold."""
+    return "\N{EN DASH}" if score is None else f"{score:.3f}"
+
+
 def named(names: Sequence[str], limit: int = 5) -> str:
     rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(f"'{name}'" for name in names[:limit]) + rest
@@ -31,8 +36,13 @@ def summary(m: Mapping[str, Any]) -> str:
         lines.append(f"At any score: {m['found']} found, {m['missed']} missed, {m['false_positives']} false positives")
     if point := m["operating_point"]:
         lines.append(
-            f"At the threshold {point['threshold']:.3g}: sensitivity {with_interval(point, 'sensitivity')}, "
+            f"At the threshold {score_text(point['threshold'])}: sensitivity {with_interval(point, 'sensitivity')}, "
             f"{with_interval(point, 'false_positives_per_scan')} false positives per scan"
+        )
+    if (outlines := m["outlines"]) and outlines["compared"]:
+        lines.append(
+            f"Outlines of {counted(outlines['compared'], 'nodule')}: Dice {with_interval(outlines, 'dice')}, "
+            f"median volume error {outlines['median_volume_error_percent']:.1f}%"
         )
     if other := m["comparison"]:
         if other["left_out"]:
@@ -49,6 +59,8 @@ def reasons(m: Mapping[str, Any], no_curve: str | None, no_difference: str | Non
     """For each null in the metrics, why it is null. `unmeasured` is whether no found nodule has a measured size."""
     no_interval = "no resamples were drawn" if not m["bootstrap"]["resamples"] else "there is only one scan or patient"
     point = m["operating_point"] or {}
+    outlines = m["outlines"] or {}
+    limits = outlines["volume_difference_mm3"]["limits_of_agreement"] if outlines else 0
     no_hits = "no nodule was found"
     no_sizes = "the predictions give no sizes"
     no_diameters = "the nodules that were found have no measured size" if unmeasured else no_sizes
@@ -66,6 +78,10 @@ def reasons(m: Mapping[str, Any], no_curve: str | None, no_difference: str | Non
         "diameter_error_mm": (m["diameter_error_mm"], no_diameters if m["found"] else no_hits),
         "coco": (m["coco_by_class"] or None, no_sizes if m["nodules"] else no_curve),
         "comparison.difference": ((m["comparison"] or {}).get("difference", 0), no_difference),
+        "outlines": (m["outlines"], "the reference has no outlines"),
+        "outlines.dice": (outlines.get("dice", 0), "no nodule has both a reference outline and an outlined finding"),
+        "outlines.limits_of_agreement": (limits, "fewer than two outlines were compared"),
+        "outlines.leakage": (outlines.get("leakage", 0), "the measurement's training patients are not known"),
     }
     return {name: str(reason) for name, (value, reason) in candidates.items() if value is None}
 
@@ -77,6 +93,11 @@ def warnings(m: Mapping[str, Any], matches: Sequence[Match], positive_patients: 
         messages.append(
             f"Leakage: the weights were trained on {m['leakage']['patients']:,} of these "
             f"{counted(m['patients'], 'patient')}, which flatters the figures: {named(m['leakage']['scans'])}."
+        )
+    if (leakage := (m["outlines"] or {}).get("leakage")) and leakage["scans"]:
+        messages.append(
+            f"Leakage: the measurement weights were trained on {counted(leakage['patients'], 'patient')} of these "
+            f"scans, which flatters Dice and the volumes: {named(leakage['scans'])}."
         )
     if unusable := [match.case.source.scan_id for match in matches if not match.usable]:
         messages.append(f"The nodules of degenerate and failed scans count as missed: {named(unusable)}.")

@@ -1,9 +1,9 @@
-"""report.html: what each kind of page shows, and in which order. The templates lay it out."""
+"""report.html: what each kind of page shows. The templates lay it out."""
 
 import base64
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import zip_longest
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,16 @@ import jinja2
 import numpy as np
 
 from lungdet.files import write_text
-from lungdet.output.report.pictures import PIXELS, WINDOW_HU, Location, Reader, render_pictures
+from lungdet.output.report import locations
+from lungdet.output.report.cohort import by_priority, round_robin, scan_entries, severity, warning_kinds
+from lungdet.output.report.locations import GALLERY, Location
+from lungdet.output.report.names import headings
+from lungdet.output.report.pictures import SIDE, WINDOW_HU
+from lungdet.output.report.store import PictureStore, Reader, draw
 from lungdet.output.scan_warnings import warning_groups
-from lungdet.records import Case, Event, Result
+from lungdet.records import Case, Column, Event, Measurement, Result
 from lungdet.scoring.evaluation import Evaluation
-from lungdet.scoring.matching import Match, Outcome
-from lungdet.scoring.wording import counted
-
-GALLERY = 12  # the number shown of each of hits, misses and false positives
-FINDINGS_PER_PAGE = 5000  # shared among the scans, so that a large cohort's page still opens quickly
-FINDINGS_PER_SCAN = 20
+from lungdet.scoring.wording import counted, score_text
 
 
 def write_evaluation_report(
@@ -29,38 +29,45 @@ def write_evaluation_report(
     results: Sequence[Result],
     provenance: Mapping[str, Any],
     read: Reader | None,
+    *,
+    store: PictureStore | None = None,
 ) -> None:
+    """Predictions that `score` read from a file have no `store` and no measurements, and get no table of findings."""
     from lungdet.output.report import charts  # matplotlib is slow to import, and detection does not need it
 
-    point = evaluation.metrics["operating_point"]
-    threshold = point["threshold"] if point else -np.inf
-    hits: list[Location] = []
-    misses: list[Location] = []
-    for match in evaluation.matches:
-        for location in _nodules(match, threshold):
-            (misses if location.note else hits).append(location)
-    hits.sort(key=lambda location: -(location.score or 0))
+    matches, point = evaluation.matches, evaluation.metrics["operating_point"]
+    threshold = point["threshold"] if point else None
+    by_scan = [locations.hits_and_misses(match, threshold) for match in matches]
+    hits: list[Location] = sorted((hit for own, _ in by_scan for hit in own), key=lambda hit: -(hit.score or 0))
+    misses = [miss for _, own in by_scan for miss in own]
     misses.sort(key=lambda location: (location.score is not None, -location.box[3:].mean()))
-    false = [location for match in evaluation.matches for location in _false_positives(match)]
+    false = [location for match in matches for location in locations.false_positives(match)]
     galleries = {
         "misses": misses[:GALLERY],
         "false": sorted(false, key=lambda location: -(location.score or 0))[:GALLERY],
         "hits": [hits[i] for i in np.linspace(0, len(hits) - 1, min(GALLERY, len(hits))).round().astype(int)],
     }
-    listed = {match.case.source.scan_id for match in evaluation.matches}
+    listed = {match.case.source.scan_id for match in matches}
     results = [result for result in results if result.source.scan_id in listed]
+    has_findings = store is not None or any(result.measurements for result in results)
+    scans = scan_entries([match.result for match in matches], threshold, matches=matches) if has_findings else []
     _write(
         output_dir,
         "evaluation",
         provenance=provenance,
         m=evaluation.metrics,
         chart=charts.svg(charts.froc(evaluation)),
+        agreement=charts.svg(charts.bland_altman(evaluation)) if evaluation.outlines else None,
+        dice={(pair.scan_id, pair.finding): pair.dice for pair in evaluation.outlines},
         galleries=galleries,
         totals={"hits": len(hits), "misses": len(misses), "false": evaluation.metrics["false_positives"]},
-        pictures=render_pictures([location for locations in galleries.values() for location in locations], read),
-        unusable=sorted((result for result in results if not result.usable), key=_severity),
+        scans=scans,
+        names=headings([match.case.source for match in matches]),
+        pictures=draw([*(one for gallery in galleries.values() for one in gallery), *by_priority(scans)], read, store),
+        unusable=sorted((result for result in results if not result.usable), key=severity),
         warning_groups=warning_groups(results),
-        warned={result.source.scan_id: _warning_kinds(result) for result in results},
+        warned={result.source.scan_id: warning_kinds(result) for result in results},
+        noun="detection" if threshold is None else "finding",
     )
 
 
@@ -70,27 +77,24 @@ def write_detection_report(
     provenance: Mapping[str, Any],
     read: Reader | None,
     threshold: float | None,
+    *,
+    store: PictureStore | None = None,
+    annotated: bool = False,
 ) -> None:
-    cut = -np.inf if threshold is None else threshold
-    limit = int(np.clip(FINDINGS_PER_PAGE // max(1, len(results)), 3, FINDINGS_PER_SCAN))
-    scans: list[dict[str, Any]] = []
-    for result in sorted(results, key=lambda r: (min(_severity(r), 2), -r.findings.scores.max(initial=-np.inf))):
-        above = int((result.findings.scores >= cut).sum())
-        shown = result.findings[: min(max(above, 1), limit)]  # without findings, show the best detection
-        locations = [
-            Location(result.source, detection=box, score=score, note="" if score >= cut else "Below the threshold")
-            for box, score in zip(shown.boxes, shown.scores.tolist(), strict=True)
-        ]
-        scans.append({"result": result, "above": above, "kinds": _warning_kinds(result), "locations": locations})
+    """With `annotated`, the findings are the user's own annotations, which have no scores."""
+    scans = scan_entries(results, threshold, annotated=annotated)
     _write(
         output_dir,
         "detection",
         provenance=provenance,
         threshold=threshold,
+        annotated=annotated,
+        noun="annotation" if annotated else "detection" if threshold is None else "finding",
         scans=scans,
+        names=headings([result.source for result in results]),
         statuses=Counter(result.status for result in results),
         warning_groups=warning_groups(results),
-        pictures=render_pictures(_round_robin([scan["locations"] for scan in scans]), read),
+        pictures=draw(by_priority(scans), read, store),
     )
 
 
@@ -137,8 +141,8 @@ def write_label_report(
     scans: list[dict[str, Any]] = []
     for scan_id in dict.fromkeys([*by_id, *filter(None, problems)]):  # a scan that was not found has only problems
         case, events = by_id.get(scan_id), problems.get(scan_id, ())
-        locations = [Location(case.source, nodule=box) for box in case.nodules.boxes] if case else []
-        scans.append({"scan_id": scan_id, "case": case, "events": events, "locations": locations})
+        nodules = locations.nodules(case) if case else []
+        scans.append({"scan_id": scan_id, "case": case, "events": events, "locations": nodules})
         scans[-1]["problems"] = sum(e.is_error or e.kind in failing_kinds for e in events)
     scans.sort(key=lambda scan: (not scan["problems"], not scan["events"]))
     _write(
@@ -152,47 +156,26 @@ def write_label_report(
             Result(scan["case"].source, events=tuple(scan["events"])) for scan in scans if scan["case"]
         ),
         diameters=sorted(size for case in cases for size in case.nodules.diameters.tolist()),
-        pictures=render_pictures(_round_robin([scan["locations"] for scan in scans]), read),
+        names=headings([case.source for case in cases]),
+        pictures=draw(round_robin([scan["locations"] for scan in scans]), read),
     )
 
 
-def _nodules(match: Match, threshold: float) -> Iterator[Location]:
-    """The location of each nodule. Those that count as missed have a note."""
-    source, detections = match.case.source, match.result.findings
-    for box, hit in zip(match.case.nodules.boxes, match.hits, strict=True):
-        if hit < 0:
-            yield Location(source, box, note="No detection" if match.usable else f"Scan {match.result.status}")
-        else:
-            score = float(detections.scores[hit])
-            yield Location(
-                source, box, detections.boxes[hit], score, "" if score >= threshold else "Below the threshold"
-            )
-
-
-def _false_positives(match: Match) -> list[Location]:
-    detections = match.result.findings[match.outcomes == Outcome.FALSE_POSITIVE]
-    worst = np.argsort(-detections.scores, kind="stable")[:GALLERY]
-    return [
-        Location(match.case.source, detection=detections.boxes[i], score=float(detections.scores[i])) for i in worst
-    ]
-
-
-def _warning_kinds(result: Result) -> list[str]:
-    """Short names for a scan's warnings. Those read back from a result file have no kind of their own."""
-    kinds = dict.fromkeys(event.kind for event in result.warning_events)
-    return ["Warning" if kind == "reported" else f"Warning: {kind.replace('_', ' ')}" for kind in kinds]
-
-
-def _severity(result: Result) -> int:
-    return ("failed", "degenerate", "recovered", "ok").index(result.status)
-
-
-def _round_robin(locations_by_scan: Sequence[Sequence[Location]]) -> Iterator[Location]:
-    """Each scan's first location, then each scan's second, and so on, so that one scan cannot take all pictures."""
-    return (location for turn in zip_longest(*locations_by_scan) for location in turn if location)
+def _cell(value: Any, column: Column) -> str:
+    """A measurement for people to read, which is one decimal shorter than in findings.csv."""
+    if value is None:
+        return "\N{EN DASH}"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return str(value) if column.decimals is None else f"{value:z,.{max(column.decimals - 1, 0)}f}"
 
 
 def _write(output_dir: Path, page: str, **content: Any) -> None:
+    write_text(output_dir / "report.html", _environment().get_template(f"{page}.html").render(content))
+
+
+@cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -200,6 +183,7 @@ def _write(output_dir: Path, page: str, **content: Any) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(counted=counted, base64=lambda data: base64.b64encode(data).decode())
-    environment.globals.update(PIXELS=PIXELS, WINDOW_HU=WINDOW_HU)
-    write_text(output_dir / "report.html", environment.get_template(f"{page}.html").render(content))
+    environment.filters.update(counted=counted, cell=_cell, score=score_text)
+    environment.filters.update(base64=lambda data: base64.b64encode(data).decode())
+    environment.globals.update(SIDE=SIDE, WINDOW_HU=WINDOW_HU, COLUMNS=Measurement.columns(), annotated=False, dice={})
+    return environment

@@ -1,24 +1,17 @@
-"""Slices through a finding, in radiological orientation. The page draws outlines and labels over the pixels."""
+"""Slices through a location, in radiological orientation. The page draws outlines and labels over the pixels."""
 
 import io
-import logging
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
 from scipy import ndimage
 
-from lungdet.errors import LungdetError
 from lungdet.geometry import grid_corners, to_indices
-from lungdet.records import Scan, Source
+from lungdet.output.report.locations import Location
+from lungdet.records import Outline, Scan
 
-logger = logging.getLogger(__name__)
-
-Reader = Callable[[Source], Scan]
-
-MAX_SCANS, MAX_PICTURES = 40, 120  # a scan takes a second or two to read, and a picture about 20 kB
-PIXELS = 200
+SIDE = 200  # of a panel, in the units in which the page draws
 WINDOW_HU = (-1350, 150)
 # Each plane's rightward and downward direction in LPS, and the letters for its left and top edges.
 PLANES = {
@@ -26,101 +19,108 @@ PLANES = {
     "Coronal": (np.array([[1, 0, 0], [0, 0, -1]]), "RS"),
     "Sagittal": (np.array([[0, 1, 0], [0, 0, -1]]), "AS"),
 }
+_PIXEL_MM, _PIXELS = 0.3, (128, 288)  # the browser enlarges a close-up, which is finer than its scan anyway
+_CONTOUR_SAMPLES = 80
 
 
-@dataclass(frozen=True, eq=False)
-class Location:
-    """What one picture shows: a labelled nodule, a detection, or a nodule with the detection that hit it."""
+@dataclass(frozen=True)
+class Picture:
+    """All that needs the scan's voxels: the whole axial slice, then a close-up in each plane."""
 
-    source: Source
-    nodule: np.ndarray | None = None  # centre and size
-    detection: np.ndarray | None = None  # centre and size; the size is 0 where a tool gives none
-    score: float | None = None
-    note: str = ""
-
-    @property
-    def boxes(self) -> dict[str, np.ndarray]:
-        return {kind: box for kind, box in (("nodule", self.nodule), ("detection", self.detection)) if box is not None}
-
-    @property
-    def box(self) -> np.ndarray:
-        return next(iter(self.boxes.values()))
+    jpegs: list[bytes]
+    overview: list[float]  # the centre and the width of the whole slice, in mm
+    outside: bool  # the location's centre is not in the scan
 
 
 @dataclass(frozen=True)
 class Panel:
     name: str
     edges: str
+    jpeg: bytes
     scale_mm: int
-    scale_pixels: float
-    outlines: dict[str, tuple[float, float, float, float]]  # by kind: left, top, right and bottom in pixels
+    scale_length: float
+    boxes: dict[str, tuple[float, float, float, float]]  # by kind: left, top, right and bottom
+    contours: dict[str, str]  # by kind: an SVG path
+    axes: str  # an SVG path
 
 
-@dataclass(frozen=True)
-class Picture:
-    jpeg: bytes  # the panels side by side
-    panels: list[Panel]
-    outside: bool  # the location's centre is not in the scan
+@dataclass(frozen=True, eq=False)
+class _View:
+    """A square along the patient's axes, so the order and tilt of the voxels make no difference."""
 
+    plane: str
+    centre: np.ndarray
+    width_mm: float
 
-def render_pictures(locations: Iterable[Location], read: Reader | None) -> dict[Location, Picture | str]:
-    """Pictures of the first locations, up to the limits. For an unreadable scan the value is the error message."""
-    if read is None:
-        return {}
-    by_scan: dict[Source, list[Location]] = {}
-    remaining = MAX_PICTURES
-    for location in locations:
-        if remaining and (location.source in by_scan or len(by_scan) < MAX_SCANS):
-            by_scan.setdefault(location.source, []).append(location)
-            remaining -= 1
+    def sample(self, values: np.ndarray, affine: np.ndarray, pixels: int, outside: float) -> np.ndarray:
+        centre, *ends = to_indices(self.centre + np.vstack([np.zeros(3), PLANES[self.plane][0]]), affine)
+        right, down = (ends - centre)[:, :, None, None]
+        steps = ((np.arange(pixels) + 0.5) / pixels - 0.5) * self.width_mm
+        indices = centre[:, None, None] + right * steps + down * steps[:, None]
+        return ndimage.map_coordinates(values, indices, output=np.float32, order=1, mode="grid-constant", cval=outside)
 
-    pictures: dict[Location, Picture | str] = {}
-    for source, chosen in by_scan.items():
-        try:
-            scan = read(source)
-        except LungdetError as error:
-            logger.warning("The report has no pictures of %s: %s", source.scan_id, error)
-            pictures.update(dict.fromkeys(chosen, str(error)))
-        else:
-            pictures.update({location: picture(scan, location) for location in chosen})
-            del scan  # or two would be in memory while the next is read
-    return pictures
+    def project(self, points_mm: np.ndarray) -> np.ndarray:
+        return SIDE * (0.5 + (points_mm - self.centre) @ PLANES[self.plane][0].T / self.width_mm)
 
 
 def picture(scan: Scan, location: Location) -> Picture:
-    """The whole axial slice, then a close-up in each plane."""
-    centre = location.box[:3]
+    centre = np.array(location.view[:3])
     extent = np.vstack([grid_corners(scan.hu.shape, scan.affine, 0.5), centre])[:, :2]
-    middle = np.append((extent.min(axis=0) + extent.max(axis=0)) / 2, centre[2])
-    close_up_mm = max(50.0, 2.5 * location.box[3:].max())
-    views = [("Axial", middle, np.ptp(extent, axis=0).max()), *((plane, centre, close_up_mm) for plane in PLANES)]
-
-    jpeg = io.BytesIO()
-    Image.fromarray(np.hstack([_slice(scan, *view) for view in views])).save(jpeg, "JPEG", quality=85)
+    overview = [*((extent.min(axis=0) + extent.max(axis=0)) / 2), centre[2], np.ptp(extent, axis=0).max()]
     index = to_indices(centre, scan.affine)
     outside = (index < -0.5).any() or (index > np.array(scan.hu.shape) - 0.5).any()
-    return Picture(jpeg.getvalue(), [_panel(location, *view) for view in views], bool(outside))
+    jpegs = [_jpeg(scan, view) for view in _views(location, overview)]
+    return Picture(jpegs, list(map(float, overview)), bool(outside))
 
 
-def _slice(scan: Scan, plane: str, centre: np.ndarray, width_mm: float) -> np.ndarray:
-    """Sampled along the patient's axes, so the order and tilt of the voxels make no difference."""
-    right, down = PLANES[plane][0]
-    steps = ((np.arange(PIXELS) + 0.5) / PIXELS - 0.5) * width_mm
-    points = centre + steps[None, :, None] * right + steps[:, None, None] * down
-    indices = np.moveaxis(to_indices(points, scan.affine), -1, 0)
-    hu = ndimage.map_coordinates(scan.hu, indices, output=np.float32, order=1, cval=WINDOW_HU[0])
-    return np.interp(hu, WINDOW_HU, (0, 255)).round().astype(np.uint8)
+def panels(picture: Picture, location: Location, *, axial_only: bool = False) -> list[Panel]:
+    views = list(enumerate(_views(location, picture.overview)))
+    chosen = views[1:2] if axial_only else views
+    return [_panel(location, view, picture.jpegs[index], is_overview=index == 0) for index, view in chosen]
 
 
-def _panel(location: Location, plane: str, centre: np.ndarray, width_mm: float) -> Panel:
-    directions, edges = PLANES[plane]
-    zoom = PIXELS / width_mm
-    outlines = {}
+def _views(location: Location, overview: list[float]) -> list[_View]:
+    close_ups = (_View(plane, np.array(location.view[:3]), location.view[3]) for plane in PLANES)
+    return [_View("Axial", np.array(overview[:3]), overview[3]), *close_ups]
+
+
+def _jpeg(scan: Scan, view: _View) -> bytes:
+    hu = view.sample(scan.hu, scan.affine, int(np.clip(view.width_mm / _PIXEL_MM, *_PIXELS)), WINDOW_HU[0])
+    grey = (np.clip(hu, *WINDOW_HU) - WINDOW_HU[0]) * (255 / (WINDOW_HU[1] - WINDOW_HU[0]))
+    stream = io.BytesIO()
+    Image.fromarray(grey.round().astype(np.uint8)).save(stream, "JPEG", quality=85, optimize=True)
+    return stream.getvalue()
+
+
+def _panel(location: Location, view: _View, jpeg: bytes, *, is_overview: bool) -> Panel:
+    directions, edges = PLANES[view.plane]
+    zoom = SIDE / view.width_mm
+    outlines = {} if is_overview else location.outlines
+    contours = {kind: path for kind, outline in outlines.items() if (path := _contour(outline, view))}
+    boxes = {}
     for kind, box in location.boxes.items():
-        middle = PIXELS / 2 + directions @ (box[:3] - centre) * zoom
-        # The outline is larger than the box, so that it does not hide the finding's margin.
-        half_size = np.maximum(abs(directions) @ box[3:] * 0.6, 3.0) * zoom + 6
-        (left, top), (right, bottom) = (middle - half_size).round(1).tolist(), (middle + half_size).round(1).tolist()
-        outlines[kind] = (left, top, right, bottom)
-    scale_mm = 10 if width_mm < 150 else 50
-    return Panel(plane, edges, scale_mm, round(scale_mm * zoom, 1), outlines)
+        if kind not in outlines:
+            # The marker is larger than the box, so that it does not hide the finding's margin.
+            half_size = np.maximum(abs(directions) @ box[3:] * 0.55, 3.0) * zoom + 7
+            middle = view.project(box[:3])
+            left, top, right, bottom = np.round([*(middle - half_size), *(middle + half_size)], 1).tolist()
+            boxes[kind] = (left, top, right, bottom)
+    axes = ""
+    if (measured := location.measurement) and view.plane == "Axial" and not is_overview:
+        ends = (measured.long_axis_points_mm, measured.short_axis_points_mm)
+        axes = "".join(_path(view.project(points)) for points in ends if points is not None)
+    scale_mm = 10 if view.width_mm < 150 else 50
+    name = "Overview" if is_overview else view.plane
+    return Panel(name, edges, jpeg, scale_mm, round(scale_mm * zoom, 1), boxes, contours, axes)
+
+
+def _contour(outline: Outline, view: _View) -> str:
+    from contourpy import contour_generator
+
+    fraction = view.sample(outline.fraction, outline.affine, _CONTOUR_SAMPLES, 0)
+    lines = contour_generator(z=fraction, line_type="Separate").lines(0.5)
+    return "".join(_path((np.asarray(line) + 0.5) * SIDE / _CONTOUR_SAMPLES) for line in lines)
+
+
+def _path(points: np.ndarray) -> str:
+    return "M" + " ".join(f"{value:g}" for value in points.round(1).ravel().tolist())

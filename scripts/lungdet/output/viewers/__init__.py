@@ -1,1 +1,1 @@
-"""Files for image viewers: 3D Slicer markups and DICOM structured reports."""
+"""Files for image viewers: masks, 3D Slicer markups, DICOM structured reports and segmentations."""

@@ -11,13 +11,19 @@ from pathlib import Path
 from lungdet.errors import LungdetError, WriteError
 from lungdet.files import unused_name
 from lungdet.output.ownership import written_by_lungdet
+from lungdet.output.viewers.dicom_files import write_segmentation, write_structured_report
+from lungdet.output.viewers.masks import write_mask
 from lungdet.output.viewers.slicer import write_markups
-from lungdet.output.viewers.structured_report import write_structured_report
-from lungdet.records import Result, text_hash
+from lungdet.records import Measurement, Result, text_hash
 
 log = logging.getLogger(__name__)
 
-_FORMATS = {"slicer": (write_markups, ".mrk.json"), "sr": (write_structured_report, ".dcm")}
+_FORMATS = {
+    "slicer": (write_markups, ".mrk.json"),
+    "sr": (write_structured_report, ".dcm"),
+    "masks": (write_mask, ".nii.gz"),
+    "seg": (write_segmentation, ".dcm"),
+}
 _MAX_NAME_BYTES = 255  # the limit of all common file systems
 _SHORTENED_BYTES = 120
 _RESERVED = '/\0<>:"\\|?*' if os.name == "nt" else "/\0"
@@ -30,9 +36,15 @@ def export_paths(scan_ids: Iterable[str], formats: Collection[str]) -> list[str]
 
 
 def write_exports(
-    folder: Path, results: Sequence[Result], formats: Collection[str], classes: Sequence[str], threshold: float | None
+    folder: Path,
+    results: Sequence[Result],
+    formats: Collection[str],
+    classes: Sequence[str],
+    threshold: float | None,
+    *,
+    annotated: bool = False,
 ) -> None:
-    """Write one file per scan and format, with the detections that reach `threshold`."""
+    """Write one file per scan and format, with its findings. With `annotated` they are the user's, without scores."""
     for name in formats:
         write, suffix = _FORMATS[name]
         files = _file_names([result.source.scan_id for result in results], suffix)
@@ -42,13 +54,20 @@ def write_exports(
                 path = unused_name(folder / "export") / name / file
             if path != folder / name / f"{scan_id}{suffix}":
                 log.info("The %s file of %s is %s.", name, scan_id, path)
-            findings = result.findings[result.findings.scores >= (threshold or 0)]
             try:
-                write(path, replace(result, findings=findings), classes)
+                write(path, _findings_only(result, threshold), classes, annotated)
             except WriteError:
                 raise
             except LungdetError as error:
                 log.warning("No %s file was written for %s: %s", name, scan_id, error)
+
+
+def _findings_only(result: Result, threshold: float | None) -> Result:
+    """Without the detections below the threshold, and with a measurement for each that is left."""
+    count = len(result.measurements) or int((result.findings.scores >= (threshold or 0)).sum())
+    return replace(
+        result, findings=result.findings[:count], measurements=result.measurements or (Measurement(),) * count
+    )
 
 
 def _file_names(scan_ids: Sequence[str], suffix: str) -> list[str]:

@@ -1,0 +1,158 @@
+"""The content of a DICOM segmentation: one binary segment for each finding, made with highdicom."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from highdicom import AlgorithmIdentificationSequence, seg
+from highdicom.color import CIELabColor
+from highdicom.sr import CodedConcept
+from pydicom import Dataset, FileMetaDataset
+from pydicom.sr.coding import Code
+from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian, generate_uid
+from pydicom.valuerep import DSfloat
+
+from lungdet import __version__
+from lungdet.labels.dicom_files import items
+from lungdet.output.scan_warnings import shareable_warnings
+from lungdet.output.viewers.dicom_content import LUNG, NODULE, SIDES, Uids, copy_patient_and_study, item, reference
+from lungdet.output.viewers.masks import Patch, caveat, label_map, place_outlines, scan_grid
+from lungdet.output.viewers.summaries import finding_name, measurement_text
+from lungdet.records import Result
+from lungdet.scans.acquisitions import SAME_PLACE_MM
+from lungdet.scans.dicom import Frame, read_dataset
+from lungdet.scans.grid import Grid
+
+ABNORMAL_STRUCTURE = Code("49755003", "SCT", "Morphologically Abnormal Structure")
+ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")
+NO_FINDING = "No finding"  # the one, empty segment of a scan without findings: a SEG must have a segment
+_ORANGE = (72.0, 30.0, 77.0)  # CIELab
+_LONG_STRING, _SHORT_TEXT = 64, 1024  # the most characters in those kinds of DICOM value
+
+
+def segmentation(
+    result: Result, classes: Sequence[str], frames: Sequence[Frame], annotated: bool, path: Path
+) -> Dataset:
+    grid, uid = scan_grid(result), Uids(result, classes, annotated)
+    slices, depths = _slices(frames, grid)
+    patches = {number: _on_slices(patch, depths) for number, patch in place_outlines(result, grid).items()}
+    labels = label_map(result, patches, (*grid.shape[:2], len(slices)))
+    segments = [
+        _segment(result, index, finding_name(result, classes, index), uid, labels.absent.get(index + 1), annotated)
+        for index in range(len(result.findings))
+    ]
+    first = read_dataset(slices[0].path)
+    normal = np.cross(slices[0].orientation[:3], slices[0].orientation[3:])
+    step = round(abs(float(grid.affine[:3, 2] @ normal)), 6)
+    dataset = seg.Segmentation(
+        source_images=[_source_image(first, frame, index, step) for index, frame in enumerate(slices)],
+        pixel_array=labels.voxels.T,
+        segmentation_type=seg.SegmentationTypeValues.BINARY,
+        segment_descriptions=segments or [_description(1, NO_FINDING, annotated)],
+        series_instance_uid=uid("segmentation series"),
+        series_number=9001,
+        sop_instance_uid=uid("segmentation"),
+        instance_number=1,
+        manufacturer="lungdet",
+        manufacturer_model_name="lungdet",
+        software_versions=__version__,
+        device_serial_number="0",
+        series_description=f"{caveat(result, labels, path)}Lung nodules, research use only"[:_LONG_STRING],
+        specific_character_set="ISO_IR 192",
+    )
+    if warnings := shareable_warnings(result):
+        dataset.ImageComments = " ".join(f"WARNING: {warning}" for warning in warnings)[: 10 * _SHORT_TEXT]
+    _restore_references(dataset, first, slices)
+    copy_patient_and_study(dataset, slices[0])
+    return dataset
+
+
+def _slices(frames: Sequence[Frame], grid: Grid) -> tuple[list[Frame], np.ndarray]:
+    """One frame for each position in the stack, in order, and each one's index along the grid's third axis."""
+    axes = (grid.affine[:3, :2] / grid.spacing[:2]).T.ravel()
+    parallel = [frame for frame in frames if np.allclose(frame.orientation, axes, atol=1e-2)]
+    depths = grid.to_indices(np.array([frame.position for frame in parallel]))[:, 2]
+    order = np.argsort(depths, kind="stable")
+    order = order[np.diff(depths[order], prepend=-np.inf) * grid.spacing[2] > SAME_PLACE_MM]
+    return [parallel[index] for index in order], depths[order]
+
+
+def _on_slices(patch: Patch, depths: np.ndarray) -> Patch:
+    """From the scan's even grid to its real slices, which differ from it where their spacing is irregular."""
+    (columns, rows, planes), inside = patch
+    if not inside.any():
+        return patch
+    nearest = np.rint(depths).astype(int) - planes.start
+    start, stop = np.searchsorted(nearest, [0, inside.shape[2]])
+    moved = inside[..., nearest[start:stop]]
+    if not moved.any():  # it lies between two slices
+        largest = inside.sum(axis=(0, 1)).argmax()
+        start, moved = np.abs(nearest - largest).argmin(), inside[..., largest, None]
+    return (columns, rows, slice(start, start + moved.shape[2])), moved
+
+
+def _source_image(first: Dataset, frame: Frame, index: int, step_mm: float) -> Dataset:
+    """A frame as a single-frame image with a stand-in UID, as highdicom takes no mixture of multi-frame files."""
+    image = reference(first)
+    image.file_meta = FileMetaDataset()
+    image.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian
+    image.Modality, image.SOPClassUID, image.SOPInstanceUID = "CT", CTImageStorage, f"1.{index}"
+    # Some anonymisers remove the frame of reference, which a SEG must have.
+    image.FrameOfReferenceUID = first.get("FrameOfReferenceUID") or generate_uid(entropy_srcs=[first.SeriesInstanceUID])
+    image.Columns, image.Rows = frame.shape
+    numbers = {
+        "ImagePositionPatient": frame.position,
+        "ImageOrientationPatient": frame.orientation,
+        "PixelSpacing": frame.spacing[::-1],
+        "SliceThickness": [frame.thickness or step_mm],
+        "SpacingBetweenSlices": [step_mm],
+    }
+    for keyword, values in numbers.items():
+        setattr(image, keyword, [DSfloat(value, auto_format=len(str(value)) > 16) for value in values])
+    return image
+
+
+def _restore_references(dataset: Dataset, first: Dataset, slices: Sequence[Frame]) -> None:
+    """Put each slice's file and frame number in place of its stand-in."""
+    if not all(frame.uid for frame in slices):
+        raise KeyError("SOPInstanceUID")
+    is_multiframe = "PerFrameFunctionalGroupsSequence" in first
+    groups = ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence")
+    sources = [
+        one for group in groups for one in items(dataset, group, "DerivationImageSequence", "SourceImageSequence")
+    ]
+    # The frames of several segments may share one item, so read all stand-ins before replacing any.
+    frames = [slices[int(source.ReferencedSOPInstanceUID.removeprefix("1."))] for source in sources]
+    for source, frame in zip(sources, frames, strict=True):
+        source.ReferencedSOPClassUID, source.ReferencedSOPInstanceUID = first.SOPClassUID, frame.uid
+        if is_multiframe:
+            source.ReferencedFrameNumber = frame.index + 1
+    uids = dict.fromkeys(frame.uid for frame in slices)
+    files = [item(ReferencedSOPClassUID=first.SOPClassUID, ReferencedSOPInstanceUID=uid) for uid in uids]
+    dataset.SourceImageSequence = dataset.ReferencedSeriesSequence[0].ReferencedInstanceSequence = files
+
+
+def _segment(
+    result: Result, index: int, name: str, uid: Uids, why_absent: str | None, annotated: bool
+) -> seg.SegmentDescription:
+    segment = _description(index + 1, name, annotated)
+    segment.TrackingID, segment.TrackingUID = name, uid(f"finding {index}")  # as in the structured report
+    measurement = result.measurements[index]
+    if side := SIDES.get(measurement.side or ""):
+        segment.AnatomicRegionSequence[0].AnatomicRegionModifierSequence = [CodedConcept.from_code(side)]
+    empty = f"EMPTY, as {why_absent}. " if why_absent else ""
+    segment.SegmentDescription = (empty + measurement_text(measurement))[:_SHORT_TEXT]
+    return segment
+
+
+def _description(number: int, label: str, annotated: bool) -> seg.SegmentDescription:
+    return seg.SegmentDescription(
+        number,
+        label[-_LONG_STRING:],
+        ABNORMAL_STRUCTURE,
+        NODULE,
+        "SEMIAUTOMATIC" if annotated else "AUTOMATIC",
+        AlgorithmIdentificationSequence("lungdet", ARTIFICIAL_INTELLIGENCE, __version__),
+        anatomic_regions=[LUNG],
+        display_color=CIELabColor(*_ORANGE),
+    )

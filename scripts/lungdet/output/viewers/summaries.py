@@ -1,0 +1,15 @@
+"""How the viewer files name and describe a finding."""
+
+from collections.abc import Sequence
+
+from lungdet.records import Measurement, Result
+
+
+def finding_name(result: Result, classes: Sequence[str], index: int) -> str:
+    return f"{classes[result.findings.labels[index]]} {index + 1}"
+
+
+def measurement_text(measurement: Measurement) -> str:
+    """The values of findings.csv under its headings, then the note."""
+    values = ", ".join(f"{name}={value}" for name, value in measurement.values().items() if value is not None)
+    return ". ".join(filter(None, [values, measurement.note]))
