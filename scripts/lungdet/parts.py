@@ -31,6 +31,7 @@ _MODULES = {
     "training.handlers.divergence": ("DivergenceHandler",),
     "training.handlers.rollback": ("RollbackHandler",),
     "training.handlers.lost_scans": ("LostScanHandler",),
+    "training.second_stage.trainer": ("SecondStageTrainer",),
     "monai_label": ("MonaiLabelDetector",),
 }
 PARTS = {name: f"lungdet.{module}" for module, names in _MODULES.items() for name in names}

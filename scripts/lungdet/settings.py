@@ -42,7 +42,7 @@ class Settings:
     input: Path | None = key(None, ("detect",), "A scan, a DICOM folder or a folder of either; instead of a data list")
     dataset_dir: Path | None = key(None, ALL, "The folder of scans", shown="the data list's folder")
     data_list_file_path: Path | None = key(None, ALL, "A data list in the model zoo's form")
-    extra_data_lists: tuple[str, ...] = key((), (*TRAIN, *SECOND_STAGE), "More data lists, each in its own folder")
+    extra_data_lists: tuple[str, ...] = key((), (*TRAIN, *SECOND_STAGE), "More data lists, with their own labels")
     annotations: Path | None = key(None, LABELS, "A spreadsheet, a label file or a folder of label files")
     excluded: Path | None = key(None, LABELS, "Findings that are neither nodule nor background, in the same forms")
     unlisted: Literal["healthy", "unlabelled"] = key("healthy", LABELS, "What a scan without an annotation is")
@@ -95,11 +95,11 @@ class Settings:
     epochs: int | None = key(None, TRAIN, "How long to train", POSITIVE, shown="100; resnet50: 300")
     max_minutes: float | None = key(None, TRAIN, "A time budget; the learning rate decays to fit it", POSITIVE)
     steps_per_epoch: int | None = key(None, TRAIN, "Steps in an epoch", POSITIVE,
-                                      shown="one a scan; compact: at least 25")
+                                      shown="one a scan or four crops; compact: at least 25")
     steps: int | None = key(None, (*SECOND_STAGE, *MEASUREMENT), "How long to train each classifier, or the "
                             "measurement network", NOT_NEGATIVE, shown="as the config says")
-    mass_steps: int | None = key(None, SECOND_STAGE, "How long to train the mass network; 0 keeps the one it starts "
-                                 "from, if any", NOT_NEGATIVE, shown="as the config says")
+    mass_steps: int | None = key(None, SECOND_STAGE, "How long to train the mass network", NOT_NEGATIVE,
+                                 shown="0 if it starts from a trained one, else 4000")
     background: Path | None = key(None, SECOND_STAGE, "Scans without a mass, whose lungs were not read for nodules")
     val_interval: int = key(10, TRAIN, "Epochs between validations; the last epoch is always validated", POSITIVE)
     val_share: float = key(0.15, TRAINING, "The share of training patients that are kept for validation", SHARE)

@@ -17,6 +17,7 @@ _LABEL_KEYS = ("data_list_file_path", "annotations", "excluded")
 # The parts that read which scans to use from `settings`.
 KEYS_OF_TARGET = {
     "lungdet.training_study": _LABEL_KEYS,
+    "lungdet.measurement_study": _LABEL_KEYS,
     "lungdet.evaluation_cases": _LABEL_KEYS,
     "lungdet.detection_cases": ("input", "data_list_file_path"),
     "lungdet.Split": ("val_share", "test_share"),

@@ -23,7 +23,7 @@ from lungdet.records import Event
 
 MIN_MASS_MM, MAX_MASS_MM = 28.0, 125.0  # diameters of a ball of equal volume
 MIN_OPACITY_ML = 30.0  # a ball of 39 mm
-_MIN_SCAN_MM = 120.0  # a volume whose sides are all shorter is a crop: too small to tell a mass from the heart
+_MIN_SCAN_MM = 170.0  # a volume whose sides are all shorter is a crop: too small to tell a mass from the heart
 _INSIDE = 0.5
 _CORE_PERCENTILE = 75  # a mass's score is this percentile of its voxels' probabilities
 _MIN_SCORE = 0.8
@@ -53,6 +53,8 @@ def find_opacities(network: nn.Module, volume: Volume) -> Opacities:
         maps = np.zeros((2, *coarse.shape), np.float32)
     else:
         maps = probabilities(network, coarse.to(next(network.parameters()).device)).float().cpu().numpy()
+        if np.ptp(maps) < 1e-9 < coarse.std():
+            raise FloatingPointError("the same probability of a mass everywhere")
     if not np.isfinite(maps).all():
         raise FloatingPointError("NaN or infinity")
     return Opacities(maps[MASS], maps[OPACITY], to_volume, volume.affine @ to_volume)

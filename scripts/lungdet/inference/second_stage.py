@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from lungdet.geometry import from_corners, voxel_spacing
 from lungdet.inference.detector import SCORE_THRESHOLD, Detections
 from lungdet.inference.masses import find_opacities, merge_masses, unexplained_opacities
-from lungdet.model.classifier import crop_reach_mm, sample_crop
-from lungdet.model.second_stage import SecondStage
+from lungdet.model.classifier import CROP_SIDE, crop_reach_mm, sample_crop
+from lungdet.model.second_stage import SecondStage, rescaled
 from lungdet.preprocess.volume import Volume
 from lungdet.records import Event
 
@@ -22,25 +22,27 @@ _BACKGROUND_LOGIT = -4.6  # what a classifier is trained to give to background
 _PROMISING_LOGIT = -1.8  # a detection under this after one view gets no more views
 _FLIPS = ((), (2, 3, 4))
 _BATCH = 16
-_CHECKED, _LEAST_SPREAD = 8, 1e-6  # so many different crops never get the same logit from a working classifier
 
 
 @torch.inference_mode()
-def apply_second_stage(stage: SecondStage, volume: Volume, found: Detections, window_hu: Sequence[float]) -> Detections:
-    """`window_hu` is what `volume` was scaled from."""
-    if any(event.status in ("degenerate", "failed") for event in found.events):
+def apply_second_stage(
+    stage: SecondStage, volume: Volume, found: Detections, window_hu: Sequence[float], threshold: float | None = None
+) -> Detections:
+    """`volume` was scaled from `window_hu`. Only a detection at or over `threshold` can explain an opacity."""
+    if any(event.is_error for event in found.events):
         return found
+    threshold = stage.threshold if threshold is None else threshold
+    volume = replace(volume, image=rescaled(volume.image, window_hu, stage.window_hu))
     try:
-        if len(stage.classifiers):
+        if stage.classifiers:
             logits = combined_logits(stage.classifiers, volume, found.boxes, found.scores)
-            slope, offset = stage.calibration
-            found = replace(found, scores=(slope * logits + offset).sigmoid())
+            found = replace(found, scores=(stage.calibration.slope * logits + stage.calibration.offset).sigmoid())
         if stage.mass_network is not None:
             opacities = find_opacities(stage.mass_network, volume)
             found = merge_masses(found, opacities)
-            found = replace(found, events=(*found.events, *unexplained_opacities(found, opacities, stage.threshold)))
+            found = replace(found, events=(*found.events, *unexplained_opacities(found, opacities, threshold)))
     except FloatingPointError as error:
-        message = f"The second stage gave {error}, so its weights are broken. Use other weights, or turn it off."
+        message = f"The second stage gave {error}, so it is broken. Use other weights, or --second_stage False."
         return found.with_event(Event("second_stage_output", message, "degenerate"))
     order = found.scores.argsort(descending=True, stable=True)
     kept = order[found.scores[order] >= SCORE_THRESHOLD]
@@ -48,19 +50,17 @@ def apply_second_stage(stage: SecondStage, volume: Volume, found: Detections, wi
 
 
 @torch.inference_mode()
-def combined_logits(
-    classifiers: Sequence[nn.Module] | nn.ModuleList, volume: Volume, boxes: Tensor, scores: Tensor
-) -> Tensor:
-    """The mean of the detector's logit and the classifiers', for corner boxes in voxels. It is not calibrated."""
+def combined_logits(classifiers: Sequence[nn.Module], volume: Volume, boxes: Tensor, scores: Tensor) -> Tensor:
+    """A mean of the detector's logit and the classifiers', for corner boxes in voxels. It is not calibrated."""
     detector = torch.logit(scores.float(), eps=1e-4)
     second = torch.full_like(detector, _BACKGROUND_LOGIT)
     rows = (scores >= MIN_DETECTOR_SCORE).nonzero()[:, 0]
     if len(rows):
+        for classifier in classifiers:
+            _require_response(classifier)
         crops = _crops(volume, boxes[rows])
         first_view, *other_views = itertools.product(classifiers, _FLIPS)
         second[rows] = first = _classify(*first_view, crops)
-        if len(rows) >= _CHECKED and first.std() < _LEAST_SPREAD < crops.std(0).max():
-            raise FloatingPointError("the same score for every detection")
         promising = torch.lerp(detector[rows], first, CLASSIFIER_SHARE) > _PROMISING_LOGIT
         if promising.any():
             others = [_classify(*view, crops[promising]) for view in other_views]
@@ -68,6 +68,15 @@ def combined_logits(
     if not second.isfinite().all():
         raise FloatingPointError("NaN or infinity")
     return torch.lerp(detector, second, CLASSIFIER_SHARE)
+
+
+def _require_response(classifier: nn.Module) -> None:
+    """A dead classifier would lower every score, and the scan would look healthy."""
+    probes = torch.full((2, 1, *(CROP_SIDE,) * 3), 0.1)
+    probes[1, :, 8:-8, 8:-8, 8:-8] = 0.75
+    empty, with_nodule = _classify(classifier, (), probes)
+    if (empty - with_nodule).abs() < 1e-6:
+        raise FloatingPointError("the same score with and without a nodule")
 
 
 def _crops(volume: Volume, boxes: Tensor) -> Tensor:
@@ -80,4 +89,5 @@ def _crops(volume: Volume, boxes: Tensor) -> Tensor:
 
 def _classify(classifier: nn.Module, flips: tuple[int, ...], crops: Tensor) -> Tensor:
     device = next(classifier.parameters()).device
-    return torch.cat([classifier(batch.flip(flips).to(device)) for batch in crops.split(_BATCH)]).float().cpu()
+    logits = [classifier(batch.flip(flips).to(device)).flatten() for batch in crops.split(_BATCH)]
+    return torch.cat(logits).float().cpu()

@@ -42,7 +42,8 @@ class MassNetwork(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         x, y, z = images.shape[2:]
-        fine = self.fine(4 * pad(images, (0, -z % _MULTIPLE, 0, -y % _MULTIPLE, 0, -x % _MULTIPLE)) - 1.6)
+        padded = pad(images, (0, -z % _MULTIPLE, 0, -y % _MULTIPLE, 0, -x % _MULTIPLE), mode="replicate")
+        fine = self.fine(4 * padded - 1.6)  # about zero mean and unit variance in a chest
         middle = self.middle(fine)
         middle = self.middle_up(middle + interpolate(self.to_middle(self.coarse(middle)), scale_factor=2.0))
         fine = self.fine_up(fine + interpolate(self.to_fine(middle), scale_factor=2.0))

@@ -6,7 +6,7 @@ It is stored in the detector's weights file, in the entries whose names start wi
 import copy
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from lungdet.errors import LungdetError
 from lungdet.model.classifier import CropClassifier
 from lungdet.model.mass_network import MassNetwork
+from lungdet.preprocess.volume import scaled
 
 FORMAT_VERSION = 1
 PREFIX = "second_stage."
@@ -99,6 +100,13 @@ class SecondStage:
         classifiers = tuple(copy.deepcopy(classifier) for _ in range(recipe["classifiers"]))
         stage = cls(classifiers, mass_network, (low, high), calibration, threshold)
         return replace(stage, patients=tuple(map(str, recipe["patients"])))
+
+
+def rescaled(image: Tensor, window_hu: Sequence[float], other_hu: Sequence[float]) -> Tensor:
+    """An image that was scaled from one window to 0..1, as if it had been scaled from the other."""
+    if tuple(window_hu) == tuple(other_hu):
+        return image
+    return scaled(image * (window_hu[1] - window_hu[0]) + window_hu[0], other_hu)
 
 
 def pop_entries(state: dict[str, Any], prefix: str = "") -> dict[str, Any]:

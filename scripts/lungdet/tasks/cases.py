@@ -2,7 +2,10 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
+from lungdet.errors import LungdetError
 from lungdet.labels.common import LabelOptions
 from lungdet.labels.study import Study
 from lungdet.model.network import DetectionNetwork
@@ -20,7 +23,27 @@ def training_study(settings: Settings, network: DetectionNetwork) -> Study:
         settings: The keys that name the scans and the labels.
         network: Its classes are the default of `classes`.
     """
-    return inputs.study_to_train_on(_with_classes(settings, network))
+    settings = _with_classes(settings, network)
+    return with_extra_data_lists(inputs.study_to_train_on(settings), settings)
+
+
+def with_extra_data_lists(study: Study, settings: Settings) -> Study:
+    for name in settings.extra_data_lists:
+        # Without --excluded, which would be refused for naming none of this list's scans.
+        keys = replace(settings, data_list_file_path=Path(name).expanduser(), dataset_dir=None, annotations=None)
+        study = _joined(study, inputs.study(replace(keys, excluded=None)), name)
+    return study
+
+
+def _joined(first: Study, second: Study, name: str) -> Study:
+    ids = [{case.source.scan_id for case in (*s.training, *s.validation, *s.testing)} for s in (first, second)]
+    if shared := ids[0] & ids[1]:
+        raise LungdetError(
+            f"{name} repeats {len(shared)} earlier scan ids, such as {min(shared)}. Remove or rename them."
+        )
+    parts = ("training", "validation", "testing", "problems", "warnings")
+    joined: dict[str, Any] = {part: getattr(first, part) + getattr(second, part) for part in parts}
+    return Study(listed=first.listed, **joined)
 
 
 def evaluation_cases(settings: Settings, network: DetectionNetwork) -> list[Case]:

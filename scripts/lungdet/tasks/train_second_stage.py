@@ -1,0 +1,31 @@
+"""Training the networks that follow a detector, and writing them into its weights file."""
+
+import logging
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from lungdet.errors import LungdetError
+from lungdet.files import keep_copy
+from lungdet.model.weights import save_tensors, with_recipe
+from lungdet.settings import WEIGHTS_FILE, Settings
+from lungdet.tasks.training_run import archive_training_results
+from lungdet.training.trainer import NO_SCANS
+
+if TYPE_CHECKING:
+    from lungdet.config.bundle import BundleConfig
+
+log = logging.getLogger(__name__)
+
+
+def run(settings: Settings, config: "BundleConfig") -> None:
+    network = config.build_network()  # bad input is refused before anything is moved
+    if config.uses("study") and not config.build("study").training:
+        raise LungdetError(NO_SCANS)
+    archive_training_results(settings)
+    stage = config.build_engine().run()
+
+    path = settings.models / WEIGHTS_FILE
+    recipe = replace(network.recipe, patients=tuple(sorted({*network.recipe.patients, *stage.patients})))
+    keep_copy(path)
+    save_tensors(path, with_recipe(network.state_dict(), recipe) | stage.entries())
+    log.info("%s holds the detector and its second stage. Test it with `lungdet evaluate --weights %s`.", path, path)

@@ -1,0 +1,134 @@
+"""Calibrates the combined score and sets the threshold, on cases that the classifiers did not train on."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+from scipy.special import expit, logit
+from torch import nn
+
+from lungdet.errors import LungdetError
+from lungdet.geometry import to_voxels
+from lungdet.inference.detector import SCORE_THRESHOLD
+from lungdet.inference.second_stage import combined_logits
+from lungdet.model.second_stage import Calibration, SecondStage
+from lungdet.records import Case, Findings, Result
+from lungdet.scoring.froc import RATES
+from lungdet.scoring.matching import Match, match
+from lungdet.training.second_stage.examples import Detect, TrainingVolume, detect_mirrored
+
+log = logging.getLogger(__name__)
+
+_MARGIN_MM = 23.0  # of mirror image around a crop
+_NODULES_PER_SCAN = 1.34  # LUNA16's: 1,186 in 888 scans
+_MIN_NODULES, _FEW_SCANS = 10, 3
+_REPORTED_PER_SCAN = 24  # false positives: enough for a FROC curve to reach 8 per scan, in cleaner scans too
+_SLOPES = (1.0, 3.0)  # under 1, plain background would pass the lowest score that is reported
+_CAUTIOUS_THRESHOLD = 0.3  # where the evidence is weak the threshold is low, so that findings are shown
+_NOTICEABLY_WORSE = 0.02
+
+
+@dataclass(frozen=True, eq=False)
+class HeldOut:
+    """A case's detections, with uncalibrated scores."""
+
+    matched: Match
+    detector_alone: Match
+    is_whole_scan: bool  # a crop's false positives say nothing about the number in a scan
+    is_validation: bool  # the detector has trained on the other cases' nodules
+
+
+def score_case(
+    case: Case, volume: TrainingVolume, detect: Detect, classifiers: Sequence[nn.Module], *, is_validation: bool
+) -> HeldOut:
+    found = detect_mirrored(detect, volume, _MARGIN_MM if volume.is_crop else 0)
+    boxes, scores = torch.from_numpy(to_voxels(found.boxes, volume.affine)), torch.from_numpy(found.scores)
+    try:
+        rescored = Findings.of(
+            found.boxes, scores=combined_logits(classifiers, volume, boxes, scores).double().sigmoid()
+        )
+    except FloatingPointError as error:
+        raise LungdetError(f"The trained classifier gives {error}. Train again with a lower --learning_rate.") from None
+    both, alone = (match(case, Result(case.source, findings)) for findings in (rescored, found))
+    return HeldOut(both, alone, not volume.is_crop, is_validation)
+
+
+def calibrated(stage: SecondStage, cases: Sequence[HeldOut]) -> SecondStage:
+    """`stage` with its calibration and threshold. Raises if it loses every nodule that the detector finds."""
+    calibration, scans = fit_calibration(cases), sum(case.is_whole_scan for case in cases)
+    threshold = choose_threshold(cases, calibration)
+    if scans < _FEW_SCANS:
+        log.warning(
+            "Only %d whole scans were held out, so the threshold of %g is a guess. Add scans.", scans, threshold
+        )
+    else:
+        log.info("The threshold %g gives 1 false positive a scan in %d held-out whole scans.", threshold, scans)
+
+    hits, detector_hits = (_validation_scores(cases, name) for name in ("matched", "detector_alone"))
+    found = (expit(np.polyval(calibration, logit(hits[np.isfinite(hits)]))) >= threshold).sum()
+    log.info("It finds %d of %d validation nodules.", found, len(hits))
+    if not found and np.isfinite(detector_hits).sum() >= _MIN_NODULES:
+        raise LungdetError(
+            "The second stage finds none of the validation nodules, so no weights were written. "
+            "Train with more --steps, or start from --second_stage shipped."
+        )
+    if len(hits) and scans:
+        before, after = (mean_sensitivity(cases, name) for name in ("detector_alone", "matched"))
+        log.info("Mean sensitivity on validation: %.3f for the detector alone, %.3f with this stage.", before, after)
+        if after < before - _NOTICEABLY_WORSE:
+            log.warning("The second stage is worse than none. Train with more --steps, or use --second_stage False.")
+    return replace(stage, calibration=calibration, threshold=threshold)
+
+
+def mean_sensitivity(cases: Sequence[HeldOut], name: str) -> float:
+    """Of the validation nodules, at the false positive rates of all held-out whole scans."""
+    matches = [getattr(case, name) for case in cases]
+    false = np.sort(
+        np.concatenate([m.false_scores for m, case in zip(matches, cases, strict=True) if case.is_whole_scan])
+    )
+    allowed = (np.array(RATES) * sum(case.is_whole_scan for case in cases)).astype(int)
+    first_excess = np.r_[false[::-1], np.zeros(allowed.max() + 1)][allowed]
+    return float((_validation_scores(cases, name) > first_excess[:, None]).mean())
+
+
+def _validation_scores(cases: Sequence[HeldOut], name: str) -> np.ndarray:
+    return np.concatenate([[], *(getattr(case, name).nodule_scores for case in cases if case.is_validation)])
+
+
+def fit_calibration(cases: Sequence[HeldOut]) -> Calibration:
+    """Platt's slope and offset, for scans with as many nodules as LUNA16's. With too few cases, no change.
+
+    True probabilities would leave about 5 detections in a scan over the lowest reported score, which would cut the
+    FROC curve short. So the fit must keep `_REPORTED_PER_SCAN` over it, and low scores overstate the probability.
+    """
+    hits, scans = _validation_scores(cases, "matched"), [c.matched.false_scores for c in cases if c.is_whole_scan]
+    hits, false = hits[np.isfinite(hits)], np.concatenate([[], *scans])
+    if len(hits) < _MIN_NODULES or not len(false):
+        return Calibration()
+    positive, negative = logit(hits), logit(false)
+    last_reported = np.sort(negative)[-_REPORTED_PER_SCAN * len(scans) :][0]
+
+    def loss(line: np.ndarray) -> float:
+        missed = np.logaddexp(0, -np.polyval(line, positive)).mean() * _NODULES_PER_SCAN
+        return float(missed + np.logaddexp(0, np.polyval(line, negative)).sum() / len(scans))
+
+    reported = {"type": "ineq", "fun": lambda line: np.polyval(line, last_reported) - logit(SCORE_THRESHOLD)}
+    slope, offset = minimize(loss, [1.5, 0.0], bounds=[_SLOPES, (None, None)], constraints=reported).x
+    return Calibration(float(slope), float(offset))
+
+
+def choose_threshold(cases: Sequence[HeldOut], calibration: Calibration) -> float:
+    """The calibrated score that gives one false positive in each whole scan."""
+    scans = [case.matched.false_scores for case in cases if case.is_whole_scan]
+    false = -np.sort(-np.concatenate([[], *scans]))
+    if not scans:
+        return _CAUTIOUS_THRESHOLD
+    if len(false) <= len(scans):
+        return SCORE_THRESHOLD
+    midway = logit(false[len(scans) - 1 : len(scans) + 1]).mean()
+    threshold = max(round(float(expit(np.polyval(calibration, midway))), 3), SCORE_THRESHOLD)
+    # In one or two scans, a single unlabelled nodule would set it.
+    return min(threshold, _CAUTIOUS_THRESHOLD) if len(scans) < _FEW_SCANS else threshold

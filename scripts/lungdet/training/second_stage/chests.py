@@ -1,0 +1,66 @@
+"""A whole scan at the mass network's resolution, with a mask of its lungs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import ndimage
+
+from lungdet.geometry import to_indices, transform_points, voxel_spacing
+from lungdet.model.mass_network import coarsen
+from lungdet.preprocess.lungs import lung_points
+from lungdet.preprocess.volume import Volume
+from lungdet.records import Findings, Scan
+
+_LUNG_HU = -350.0
+_LEAST_SHARE = 0.1  # of the largest pocket of air; smaller ones are bowel
+_GAS_HU, _LEAST_GAS, _LUNG_CLEARANCE_VOXELS = -500.0, 0.25, 4
+_LUMP_SIZES_MM, _LUMP_SCORE = (6.0, 9.0, 14.0), 0.15  # as if the detector had given them these
+
+
+@dataclass(frozen=True, eq=False)
+class Chest:
+    hu: np.ndarray
+    lungs: np.ndarray  # with their vessels
+    in_body: np.ndarray
+    affine: np.ndarray
+
+    @property
+    def lung_points(self) -> np.ndarray:
+        return transform_points(np.argwhere(self.lungs), self.affine)
+
+
+def coarse_chest(volume: Volume, window_hu: Sequence[float]) -> Chest:
+    image, to_volume = coarsen(volume.image, voxel_spacing(volume.affine))
+    hu, affine = image.numpy() * (window_hu[1] - window_hu[0]) + window_hu[0], volume.affine @ to_volume
+    points = to_indices(lung_points(Scan(hu, affine), least_share=_LEAST_SHARE), affine)
+    lungs = np.zeros(hu.shape, bool)
+    lungs[tuple(points.round().astype(int).clip(0, np.array(hu.shape) - 1).T)] = True
+    lungs = ndimage.binary_propagation(lungs, mask=ndimage.binary_dilation(lungs, iterations=2) & (hu < _LUNG_HU))
+    # The air in the table and its cushion is enclosed too, but not by the body.
+    thick = ndimage.binary_erosion(hu >= _LUNG_HU, border_value=1)
+    parts, _ = ndimage.label(thick)
+    body = parts == 1 + np.bincount(parts.ravel(), minlength=2)[1:].argmax()
+    pockets, _ = ndimage.label(lungs)
+    in_body = _between(body, 0) & _between(body, 1)
+    enclosed = np.bincount(pockets.ravel(), in_body.ravel())
+    lungs &= (enclosed > 0.5 * np.bincount(pockets.ravel()))[pockets]
+    vessels = ndimage.binary_closing(lungs, iterations=2) & ~ndimage.binary_dilation(thick)
+    return Chest(hu, lungs | vessels, in_body, affine)
+
+
+def lumps_in_gas(chest: Chest) -> Findings:
+    """Tissue that bowel gas surrounds, most surrounded first. It looks like a nodule, and chests show little of it."""
+    far_from_lungs = ~ndimage.binary_dilation(chest.lungs, iterations=_LUNG_CLEARANCE_VOXELS)
+    gas = ndimage.uniform_filter(((chest.hu < _GAS_HU) & chest.in_body & far_from_lungs).astype(np.float32), 3)
+    gas *= (chest.hu >= _GAS_HU) & chest.in_body & far_from_lungs
+    peaks = (gas >= _LEAST_GAS) & (gas == ndimage.maximum_filter(gas, 2))
+    centres = transform_points(np.argwhere(peaks)[np.argsort(-gas[peaks], kind="stable")], chest.affine)
+    sizes = np.resize(_LUMP_SIZES_MM, len(centres))
+    return Findings.of(np.c_[centres, sizes, sizes, sizes], scores=np.full(len(centres), _LUMP_SCORE))
+
+
+def _between(mask: np.ndarray, axis: int) -> np.ndarray:
+    """The voxels that have some of `mask` on both sides along `axis`."""
+    before = mask.cumsum(axis)
+    return (before > 0) & (before < mask.sum(axis, keepdims=True))

@@ -1,0 +1,194 @@
+"""Trains a second stage for a finished detector."""
+
+import copy
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from lungdet.augment.stamps import Stamp, library_stamps
+from lungdet.devices import choose_precision
+from lungdet.errors import LungdetError
+from lungdet.model.classifier import CropClassifier
+from lungdet.model.mass_network import MassNetwork
+from lungdet.model.network import DetectionNetwork
+from lungdet.model.second_stage import SecondStage
+from lungdet.records import Case
+from lungdet.scans.discovery import find_scans
+from lungdet.settings import restore_hashes
+from lungdet.training.loop import seeded
+from lungdet.training.second_stage.calibration import calibrated, score_case
+from lungdet.training.second_stage.chests import coarse_chest
+from lungdet.training.second_stage.examples import Example, pasted_examples
+from lungdet.training.second_stage.folds import THRESHOLD_SCANS, held_out_patients, train_classifier
+from lungdet.training.second_stage.masses import mass_channels, train_mass_network
+from lungdet.training.second_stage.mining import CachedDetector, load_volume, mine
+
+log = logging.getLogger(__name__)
+
+_MAX_CHESTS = 200  # for the mass network; each takes about 10 MB of memory
+_MASS_STEPS = 4000
+_LEARNING_RATE, _FINE_TUNING_RATE, _MASS_LEARNING_RATE_FACTOR = 2e-3, 5e-4, 2
+
+
+class SecondStageTrainer:
+    """Trains crop classifiers on a detector's false positives, and a mass network. Then sets scores and threshold.
+
+    Args:
+        network: The detector. Training starts from its second stage, if it has one.
+        training: Labelled whole scans and crops.
+        validation: Labelled scans that only calibrate the scores and set the threshold.
+        ckpt_dir: Checkpoints go into its folder second_stage.
+        steps: For each classifier, of 32 crops. 0 keeps the classifiers that it starts from, if any.
+        mass_steps: For the mass network. 0 keeps the one that it starts from, which is the default; 4000 if none.
+        classifiers: How many to train. Each leaves out a few other whole scans, which then help to set the threshold.
+        classifier_def: Any module from (B, 1, 24, 24, 24) crops to (B,) logits, in place of the built-in one.
+        background: A scan or a folder of scans without a mass. Their lungs need not have been read for nodules.
+        library: A folder of real nodules to paste. Those of held-out patients are left out.
+        pasted: How many faint or large nodules to paste, as labels have few of them.
+        learning_rate: The classifiers' peak learning rate: 0.002, or 0.0005 to fine-tune. The mass network's is double.
+        precision: Of the detector.
+        seed: The same seed and data give the same weights on the same machine.
+        resume: Continue from the checkpoints.
+    """
+
+    def __init__(
+        self,
+        network: DetectionNetwork,
+        training: Sequence[Case],
+        validation: Sequence[Case],
+        ckpt_dir: str | Path,
+        *,
+        steps: int,
+        mass_steps: int | None = None,
+        classifiers: int = 2,
+        classifier_def: nn.Module | None = None,
+        background: str | Path | None = None,
+        library: str | Path | None = None,
+        pasted: int = 3000,
+        learning_rate: float | None = None,
+        precision: str = "auto",
+        seed: int = 0,
+        resume: bool = False,
+    ) -> None:
+        start = network.second_stage
+        if mass_steps is None:
+            mass_steps = 0 if start is not None and start.mass_network is not None else _MASS_STEPS
+        learning_rate = learning_rate or (_LEARNING_RATE if start is None else _FINE_TUNING_RATE)
+        counts = {"steps": steps, "mass_steps": mass_steps, "classifiers": classifiers, "pasted": pasted}
+        for name, value in counts.items():
+            least = 1 if name == "classifiers" else 0
+            if type(value) is not int or value < least:
+                raise LungdetError(f"The trainer's {name} is {value!r}. Give a whole number of at least {least}.")
+        if not steps and not mass_steps and start is None:
+            raise LungdetError("steps and mass_steps are 0, and there is no second stage to calibrate. Raise one.")
+        if not steps and (library or (classifier_def is not None and start is None)):
+            raise LungdetError("library and classifier_def are for the classifiers, but steps is 0. Leave them out.")
+        self.network, self.training, self.validation = network, training, validation
+        self.steps, self.mass_steps, self.classifiers, self.pasted = steps, mass_steps, classifiers, pasted
+        self.classifier_def, self.background, self.library = classifier_def, background, library
+        self.folder, self.seed, self.learning_rate = Path(ckpt_dir) / "second_stage", seed, learning_rate
+        self.device, self.resume = next(network.parameters()).device, resume
+        self.start = start or SecondStage((), None, network.recipe.window_hu)
+        self.recipe = replace(network.recipe, window_hu=self.start.window_hu)  # a second stage keeps its window
+        precision = choose_precision(precision, self.device)
+        self.detect = CachedDetector(network, precision, self.folder / "detections", self.recipe.window_hu)
+
+    def run(self) -> SecondStage:
+        recipe, start = self.recipe, self.start
+        sources = find_scans(Path(restore_hashes(str(self.background)))) if self.background else []
+        background, stamps = [Case(source) for source in sources], self._stamps()
+
+        load = partial(load_volume, recipe=recipe)
+        examples, whole_scans = mine(
+            self.training, background, load, self.detect if self.steps else None, recipe.window_hu
+        )
+        if self.mass_steps and not (whole_scans or background):
+            raise LungdetError("The mass network needs whole scans, but the data has only crops. Give --mass_steps 0.")
+
+        classifiers, out_of_fold = start.classifiers, []
+        if self.steps:
+            missing = THRESHOLD_SCANS - sum(not load(case).is_crop for case in self.validation)
+            folds = held_out_patients(whole_scans, examples, self.classifiers, missing)
+            classifiers = self._train_classifiers(examples, stamps, folds)
+            for classifier, patients in zip(classifiers, folds, strict=True):
+                out_of_fold += [(case, classifier) for case in whole_scans if case.source.group in patients]
+        del examples
+        mass_network = self._train_mass_network(whole_scans, background) if self.mass_steps else start.mass_network
+
+        seen = [*(case.source.identities for case in (*self.training, *background)), *(s.patient for s in stamps)]
+        stage = SecondStage(
+            classifiers, mass_network, recipe.window_hu, patients=tuple(sorted(set(start.patients).union(*seen)))
+        )
+        if not classifiers:
+            return stage
+        log.info("Scoring %d validation and %d out-of-fold scans.", len(self.validation), len(out_of_fold))
+        held_out = [score_case(c, load(c), self.detect, [one], is_validation=False) for c, one in out_of_fold]
+        held_out += [score_case(c, load(c), self.detect, classifiers, is_validation=True) for c in self.validation]
+        return calibrated(stage, held_out)
+
+    def _stamps(self) -> list[Stamp]:
+        if not self.library:
+            return []
+        held_out = set().union(getattr(self.training, "held_out", ()), *(c.source.identities for c in self.validation))
+        library = library_stamps(Path(self.library))
+        allowed = [stamp for stamp in library if held_out.isdisjoint(stamp.patient)]
+        log.info("Library: %d nodules, less %d of held-out patients.", len(library), len(library) - len(allowed))
+        return allowed
+
+    def _train_classifiers(
+        self, examples: list[Example], stamps: list[Stamp], folds: list[set[str]]
+    ) -> tuple[nn.Module, ...]:
+        recipe = self.recipe
+        spacing, rng = np.array(recipe.spacing_mm), np.random.default_rng(self.seed)
+        pasted = pasted_examples(examples, stamps, self.pasted, spacing, recipe.window_hu, rng)
+        classifiers = []
+        for fold, patients in enumerate(folds):
+            classifier = self._starting_classifier(fold).to(self.device).requires_grad_()
+            options = self._options(f"classifier{fold}", self.steps, self.seed + fold, self.learning_rate)
+            train_classifier(classifier, examples, pasted, patients, spacing, **options)
+            classifiers.append(classifier)
+        return tuple(classifiers)
+
+    def _starting_classifier(self, fold: int) -> nn.Module:
+        if trained := self.start.classifiers:
+            return copy.deepcopy(trained[fold % len(trained)])
+        if self.classifier_def is not None:
+            return copy.deepcopy(self.classifier_def)
+        classifier = seeded(CropClassifier, self.seed + fold)
+        if self.network.recipe.architecture == "compact" and not self.network.recipe.custom_network:
+            classifier.body.load_state_dict(self.network.get_submodule("feature_extractor.body").state_dict())
+        else:
+            log.warning(
+                "The classifier starts from random weights, so it needs many steps. Try --second_stage shipped."
+            )
+        return classifier
+
+    def _train_mass_network(self, scans: list[Case], background: list[Case]) -> nn.Module:
+        recipe = self.recipe
+        if len(scans) > _MAX_CHESTS:
+            log.info("The mass network trains on the %d scans with the largest nodules.", _MAX_CHESTS)
+            scans = sorted(scans, key=lambda case: -case.nodules.diameters.max(initial=0))[:_MAX_CHESTS]
+        chests = [
+            mass_channels(case, coarse_chest(load_volume(case, recipe), recipe.window_hu))
+            for case in (*scans, *background)
+        ]
+        network = copy.deepcopy(self.start.mass_network) or seeded(MassNetwork, self.seed)
+        options = self._options("masses", self.mass_steps, self.seed, _MASS_LEARNING_RATE_FACTOR * self.learning_rate)
+        train_mass_network(network.to(self.device).requires_grad_(), chests, recipe.window_hu, **options)
+        return network
+
+    def _options(self, name: str, steps: int, seed: int, learning_rate: float) -> dict[str, Any]:
+        checkpoint = self.folder / f"{name}.pt"
+        return {
+            "steps": steps,
+            "seed": seed,
+            "learning_rate": learning_rate,
+            "checkpoint": checkpoint,
+            "resume": self.resume,
+        }

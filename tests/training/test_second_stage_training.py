@@ -1,0 +1,179 @@
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from scipy.special import expit, logit
+
+from lungdet.augment.masses import Canvas, draw_decoy, draw_gas, draw_mass
+from lungdet.errors import LungdetError
+from lungdet.geometry import ellipsoid
+from lungdet.model.classifier import CropClassifier
+from lungdet.model.second_stage import SecondStage
+from lungdet.records import Case, Findings, Source
+from lungdet.training import loop
+from lungdet.training.second_stage import calibration
+from lungdet.training.second_stage.calibration import HeldOut, calibrated, choose_threshold, fit_calibration
+from lungdet.training.second_stage.chests import coarse_chest, lumps_in_gas
+from lungdet.training.second_stage.classification import ClassifierObjective, with_seams
+from lungdet.training.second_stage.examples import (
+    Example,
+    TrainingVolume,
+    detect_flipped,
+    detect_mirrored,
+    false_positives,
+)
+
+WINDOW = (-1024.0, 400.0)
+LUNG, TISSUE = 0.12, 0.75
+
+
+def case(name, nodules=(), excluded=()):
+    return Case(Source(name, Path(name)), Findings.of(nodules), Findings.of(excluded))
+
+
+def volume(image, spacing=2.0):
+    return TrainingVolume(
+        torch.from_numpy(image.astype(np.float32)), np.diag([spacing] * 3 + [1]), (), "", len(image) < 40
+    )
+
+
+def chest_image():
+    """A body with one lung, over a hollow table."""
+    image = np.zeros((80, 100, 64))
+    image[4:76, 34:96] = TISSUE
+    image[12:68, 42:88, 6:58] = LUNG
+    image[4:76, 2:28] = TISSUE
+    image[6:74, 4:26] = 0.02
+    return image
+
+
+def brightest(image):
+    centre = torch.tensor(np.unravel_index(int(image.argmax()), image.shape), dtype=torch.float32)[None]
+    return torch.cat([centre - 2, centre + 2], 1), torch.tensor([0.9])
+
+
+def test_flipped_and_mirrored_detections_return_to_their_place():
+    image = np.zeros((20, 24, 28))
+    image[3, 7, 20] = 1
+    assert detect_flipped(brightest, volume(image)).boxes.tolist() == [[6, 14, 40, 8, 8, 8]]
+    assert detect_mirrored(brightest, volume(image), 4).boxes.tolist() == [[6, 14, 40, 8, 8, 8]]
+    assert len(detect_mirrored(brightest, volume(image), 12)) == 0  # the first maximum is a mirror image
+
+
+def test_only_certain_background_becomes_a_negative():
+    labelled = case("a", [[10, 10, 10, 8, 8, 8]], [[30, 10, 10, -1, -1, -1]])
+    centres = [(15, 10, 10), (30, 16, 10), (1, 30, 30), (40, 40, 40), (20, 30, 10), (20, 30, 30)]
+    found = Findings.of([(*centre, 5, 5, 5) for centre in centres], scores=[0.9, 0.9, 0.9, 0.9, 0.03, 0.4])
+    negatives = false_positives(labelled, volume(np.zeros((25, 25, 25))), found, np.array([[42.0, 40, 40]]))
+    assert negatives.centres.tolist() == [[20, 30, 30]]
+
+
+def test_a_nodule_gets_the_seams_of_a_false_positive_but_stays_whole():
+    image = torch.rand(50, 50, 50)
+    nodule = Example(image, np.array([25.0, 25, 25]), 16, True, 1, True, "a")
+    donor = Example(image, np.array([10.0, 38, 4]), 5, False, 1, True, "b")
+    cut, centre = with_seams(nodule, donor, np.ones(3))
+    assert torch.equal(cut, image[15:, :37, 17:])
+    assert centre.tolist() == [10, 25, 8]
+
+
+def test_the_air_in_the_table_is_not_lung():
+    points = coarse_chest(volume(chest_image()), WINDOW).lung_points
+    assert len(points) * 4**3 == pytest.approx(112 * 92 * 104, rel=0.1)
+    assert points[:, 1].min() > 80
+
+
+def test_a_drawn_mass_has_its_diameter_and_is_dense_where_it_is_labelled():
+    lungs = torch.zeros(48, 48, 48)
+    lungs[4:44, 4:44, 4:44] = 1
+    diameters = []
+    for seed in range(8):
+        canvas = Canvas(40 - 900 * lungs, lungs, 4.0, torch.zeros_like(lungs), torch.zeros_like(lungs))
+        assert draw_mass(canvas, np.random.default_rng(seed), 60)
+        assert canvas.hu[canvas.mass > 0.9].median() > -100
+        assert canvas.mass[lungs == 0].sum() == 0
+        diameters.append(4 * np.cbrt(6 / np.pi * float(canvas.mass.sum())))
+    assert np.median(diameters) == pytest.approx(60, rel=0.12)
+
+
+def test_a_decoy_leaves_the_lungs_and_the_labels_as_they_are():
+    lungs = torch.zeros(48, 48, 48)
+    lungs[:12] = 1
+    canvas = Canvas(100 * lungs - 1000, lungs, 4.0, torch.zeros_like(lungs), torch.zeros_like(lungs))
+    draw_decoy(canvas, np.random.default_rng(0))
+    assert (canvas.hu[12:] > -100).any()
+    assert (canvas.hu[:12] == -900).all()
+    assert not canvas.mass.any() and not canvas.opacity.any()
+
+
+def test_a_lump_in_bowel_gas_is_a_negative_and_one_in_the_lung_is_not():
+    image = np.concatenate([np.repeat(chest_image()[:, :, :1], 40, 2), chest_image()], 2)
+    image[30:46, 56:72, 8:24] = 0
+    image[36:40, 62:66, 14:18] = image[36:40, 62:66, 70:74] = TISSUE
+    centres = lumps_in_gas(coarse_chest(volume(image), WINDOW)).centres
+    assert centres[0] == pytest.approx([75, 127, 31], abs=3)
+    assert centres[:, 2].max() < 60
+
+
+def held_out(hits, false, *, whole=True, detector_hits=()):
+    both, alone = (
+        SimpleNamespace(nodule_scores=np.array(h), false_scores=np.array(false)) for h in (hits, detector_hits)
+    )
+    return HeldOut(both, alone, whole, True)
+
+
+def test_the_threshold_allows_one_false_positive_for_each_whole_scan():
+    cases = [held_out([], expit(false)) for false in ([3, 1, -1], [0], [2])] + [held_out([], [0.99], whole=False)]
+    assert choose_threshold(cases, (2.0, -1.0)) == 0.5  # the logit midway between 1 and 0
+    assert choose_threshold(cases[:1], (1.0, 0.0)) == choose_threshold(cases[3:], (1.0, 0.0)) == 0.3  # too few scans
+    assert choose_threshold([held_out([], [0.9]), held_out([], []), held_out([], [])], (1.0, 0.0)) == 0.02
+
+
+def test_a_second_stage_that_loses_nodules_is_named_and_one_that_loses_all_is_refused(caplog):
+    def cases(hits):
+        return [held_out(hits, np.linspace(0.4, 0.6, 30), detector_hits=[0.9] * 4) for _ in range(3)]
+
+    stage = SecondStage((), None, WINDOW)
+    calibrated(stage, cases([0.9] * 4))
+    assert "worse" not in caplog.text
+    calibrated(stage, cases([0.9, 0.9, 0.9, 0.1]))
+    assert "worse than none" in caplog.text
+    with pytest.raises(LungdetError, match="none of the validation nodules"):
+        calibrated(stage, cases([0.1] * 4))
+
+
+def test_calibration_keeps_the_froc_curve_whole_and_otherwise_finds_the_true_log_odds(monkeypatch):
+    rng = np.random.default_rng(0)
+    scans = [held_out(expit(rng.normal(1, 1, 100)), expit(rng.normal(-1, 1, 134))) for _ in range(100)]
+    slope, offset = fit_calibration(scans)
+    false = logit(np.concatenate([scan.matched.false_scores for scan in scans]))
+    assert (expit(slope * false + offset) >= 0.02).sum() / 100 == pytest.approx(24, abs=0.1)
+
+    monkeypatch.setattr(calibration, "_REPORTED_PER_SCAN", 1)
+    assert fit_calibration(scans) == pytest.approx((2, np.log(1.34 / 134)), abs=0.1)
+
+
+def test_the_classifier_learns_to_tell_balls_from_rods():
+    def example(radii, is_nodule):
+        image = LUNG + (TISSUE - LUNG) * ellipsoid((30, 30, 30), np.full(3, 15), np.array(radii))
+        return Example(torch.from_numpy(image).half(), np.full(3, 15.0), 8, is_nodule, 1, True, "a")
+
+    network = loop.seeded(CropClassifier, 0)
+    objective = ClassifierObjective(network, [example((5, 5, 5), True), example((2, 2, 30), False)], [], np.ones(3))
+    optimizer = torch.optim.Adam(network.parameters(), 1e-3)
+    for step in range(6):
+        optimizer.zero_grad()
+        (loss := objective(np.random.default_rng(step))).backward()
+        optimizer.step()
+    assert loss < 0.3  # chance is 0.68
+
+
+def test_gas_is_drawn_only_below_the_lungs():
+    lungs = torch.zeros(48, 48, 48)
+    lungs[8:40, 8:40, 24:44] = 1
+    canvas = Canvas(40 - 900 * lungs, lungs, 4.0, torch.zeros_like(lungs), torch.zeros_like(lungs))
+    draw_gas(canvas, np.random.default_rng(0))
+    changed = (canvas.hu != 40 - 900 * lungs).nonzero()
+    assert len(changed) and changed[:, 2].max() < 22
