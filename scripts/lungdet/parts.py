@@ -8,6 +8,7 @@ _MODULES = {
     "devices": ("choose_device",),
     "tasks.networks": ("make_recipe", "default_feature_extractor", "initialize_network"),
     "tasks.cases": ("training_study", "evaluation_cases", "detection_cases", "label_options"),
+    "tasks.measuring": ("make_measurer",),
     "model.network": ("RetinaNet",),
     "model.loss": ("DetectionLoss",),
     "model.monai_detector": ("use_nan_tolerant_heads", "ATSSMatcher", "HungarianMatcher"),
@@ -32,6 +33,8 @@ _MODULES = {
     "training.handlers.rollback": ("RollbackHandler",),
     "training.handlers.lost_scans": ("LostScanHandler",),
     "training.second_stage.trainer": ("SecondStageTrainer",),
+    "tasks.train_measurement": ("measurement_study", "starting_measurement"),
+    "training.measurement.trainer": ("MeasurementTrainer",),
     "monai_label": ("MonaiLabelDetector",),
 }
 PARTS = {name: f"lungdet.{module}" for module, names in _MODULES.items() for name in names}

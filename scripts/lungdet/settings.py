@@ -39,10 +39,11 @@ def key(
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     bundle_root: Path = key(Path(), ALL, "The folder that ckpt_dir and output_dir default into")
-    input: Path | None = key(None, ("detect",), "A scan, a DICOM folder or a folder of either; instead of a data list")
+    input: Path | None = key(None, ("detect", "measure"),
+                             "A scan, a DICOM folder or a folder of either; instead of a data list")
     dataset_dir: Path | None = key(None, ALL, "The folder of scans", shown="the data list's folder")
     data_list_file_path: Path | None = key(None, ALL, "A data list in the model zoo's form")
-    extra_data_lists: tuple[str, ...] = key((), (*TRAIN, *SECOND_STAGE), "More data lists, with their own labels")
+    extra_data_lists: tuple[str, ...] = key((), TRAINING, "More data lists, with their own labels")
     annotations: Path | None = key(None, LABELS, "A spreadsheet, a label file or a folder of label files")
     excluded: Path | None = key(None, LABELS, "Findings that are neither nodule nor background, in the same forms")
     unlisted: Literal["healthy", "unlabelled"] = key("healthy", LABELS, "What a scan without an annotation is")
@@ -101,9 +102,12 @@ class Settings:
     mass_steps: int | None = key(None, SECOND_STAGE, "How long to train the mass network", NOT_NEGATIVE,
                                  shown="0 if it starts from a trained one, else 4000")
     background: Path | None = key(None, SECOND_STAGE, "Scans without a mass, whose lungs were not read for nodules")
+    masks: Path | None = key(None, MEASUREMENT, "Masks of the nodules, for a data list that holds only boxes")
+    types: Path | None = key(None, MEASUREMENT, "A table of the outlined nodules' types or texture ratings")
     val_interval: int = key(10, TRAIN, "Epochs between validations; the last epoch is always validated", POSITIVE)
     val_share: float = key(0.15, TRAINING, "The share of training patients that are kept for validation", SHARE)
-    test_share: float = key(0.2, TRAINING, "Without a data list, the share of patients in the test set", SHARE)
+    test_share: float = key(0.2, (*TRAIN, *SECOND_STAGE), "Without a data list, the share of patients in the test set",
+                            SHARE)
     folds: int | None = key(None, TRAIN, "Cross-validate in this many folds", (2, math.inf))
     batch_size: int = key(4, TRAIN, "Patches in a step, on each rank", POSITIVE)
     patch_size: Size | None = key(None, TRAIN, "A patch's size in voxels", (16, math.inf),
@@ -138,7 +142,8 @@ class Settings:
         settings = cls(**{name: check_value(name, value) for name, value in values.items()})
         if not settings.amp and settings.precision not in ("auto", "fp32"):
             raise LungdetError(f"amp is False, which means fp32, but precision is {settings.precision}. Give only one.")
-        for name in ("input", "dataset_dir", "data_list_file_path", "annotations", "excluded", "library", "background"):
+        paths = ("input", "dataset_dir", "data_list_file_path", "annotations", "excluded", "library", "background")
+        for name in (*paths, "masks", "types"):
             if (path := getattr(settings, name)) is not None:
                 _require_path(name, path)
         for path in settings.extra_data_lists:
@@ -183,6 +188,7 @@ PART_IDS = (
     *("settings", "stored_weights", "recipe", "feature_extractor", "network_def", "network", "plan", "study", "split"),
     *("cache", "loss", "optimizer", "lr_scheduler", "preprocessing", "inferer", "postprocessing", "train", "validate"),
     *("dataset", "dataloader", "handlers", "evaluator", "detector", "detector_ops", "classifier_def", "trainer"),
+    "measurer",
     *(f"train#{name}" for name in ("random_transforms", "dataset", "dataloader", "inferer", "handlers", "trainer")),
     *(f"validate#{name}" for name in ("preprocessing", "dataset", "dataloader", "inferer", "postprocessing")),
     *("validate#handlers", "validate#evaluator"),
