@@ -10,7 +10,7 @@ import pydicom.sr
 import pytest
 
 from lungdet.errors import LungdetError
-from lungdet.output.viewers.dicom_files import write_structured_report
+from lungdet.output.viewers.structured_report import write_structured_report
 from lungdet.records import Event, Findings, Measurement, Result
 from lungdet.scans.discovery import find_scans
 from tests.writing import (

@@ -11,10 +11,12 @@ from pathlib import Path
 from lungdet.errors import LungdetError, WriteError
 from lungdet.files import unused_name
 from lungdet.output.ownership import written_by_lungdet
-from lungdet.output.viewers.dicom_files import write_segmentation, write_structured_report
+from lungdet.output.report.locations import finding_count
+from lungdet.output.viewers.dicom_seg import write_segmentation
 from lungdet.output.viewers.masks import write_mask
 from lungdet.output.viewers.slicer import write_markups
-from lungdet.records import Measurement, Result, text_hash
+from lungdet.output.viewers.structured_report import write_structured_report
+from lungdet.records import Result, text_hash
 
 log = logging.getLogger(__name__)
 
@@ -54,20 +56,13 @@ def write_exports(
                 path = unused_name(folder / "export") / name / file
             if path != folder / name / f"{scan_id}{suffix}":
                 log.info("The %s file of %s is %s.", name, scan_id, path)
+            findings = result.findings[: finding_count(result, threshold)]
             try:
-                write(path, _findings_only(result, threshold), classes, annotated)
+                write(path, replace(result, findings=findings), classes, annotated)
             except WriteError:
                 raise
             except LungdetError as error:
                 log.warning("No %s file was written for %s: %s", name, scan_id, error)
-
-
-def _findings_only(result: Result, threshold: float | None) -> Result:
-    """Without the detections below the threshold, and with a measurement for each that is left."""
-    count = len(result.measurements) or int((result.findings.scores >= (threshold or 0)).sum())
-    return replace(
-        result, findings=result.findings[:count], measurements=result.measurements or (Measurement(),) * count
-    )
 
 
 def _file_names(scan_ids: Sequence[str], suffix: str) -> list[str]:

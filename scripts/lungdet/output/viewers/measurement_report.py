@@ -13,7 +13,7 @@ from pydicom.uid import generate_uid
 from lungdet import __version__
 from lungdet.output.scan_warnings import shareable_warnings
 from lungdet.output.viewers.dicom_content import LUNG, NODULE, SIDES, Uids, copy_patient_and_study, item, reference
-from lungdet.output.viewers.summaries import finding_name
+from lungdet.output.viewers.summaries import finding_name, measurement_of
 from lungdet.records import Measurement, Result
 from lungdet.scans.dicom import Frame, read_dataset
 
@@ -97,7 +97,7 @@ def measurement_report(result: Result, classes: Sequence[str], frames: Sequence[
 def _finding(
     result: Result, index: int, identifier: sr.TrackingIdentifier, region: sr.ImageRegion, annotated: bool
 ) -> sr.PlanarROIMeasurementsAndQualitativeEvaluations:
-    measurement = result.measurements[index]
+    measurement = measurement_of(result, index)
     numbers, evaluations = _measured(measurement)
     if not annotated:  # an annotation has no score, and a point has no size
         numbers[:0] = [

@@ -17,7 +17,7 @@ from lungdet.labels.dicom_files import items
 from lungdet.output.scan_warnings import shareable_warnings
 from lungdet.output.viewers.dicom_content import LUNG, NODULE, SIDES, Uids, copy_patient_and_study, item, reference
 from lungdet.output.viewers.masks import Patch, caveat, label_map, place_outlines, scan_grid
-from lungdet.output.viewers.summaries import finding_name, measurement_text
+from lungdet.output.viewers.summaries import finding_name, measurement_of, measurement_text
 from lungdet.records import Result
 from lungdet.scans.acquisitions import SAME_PLACE_MM
 from lungdet.scans.dicom import Frame, read_dataset
@@ -137,7 +137,7 @@ def _segment(
 ) -> seg.SegmentDescription:
     segment = _description(index + 1, name, annotated)
     segment.TrackingID, segment.TrackingUID = name, uid(f"finding {index}")  # as in the structured report
-    measurement = result.measurements[index]
+    measurement = measurement_of(result, index)
     if side := SIDES.get(measurement.side or ""):
         segment.AnatomicRegionSequence[0].AnatomicRegionModifierSequence = [CodedConcept.from_code(side)]
     empty = f"EMPTY, as {why_absent}. " if why_absent else ""

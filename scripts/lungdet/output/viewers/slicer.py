@@ -9,7 +9,7 @@ import numpy as np
 from lungdet.files import write_json
 from lungdet.labels.markups import NO_FINDINGS
 from lungdet.output.scan_warnings import shareable_warnings
-from lungdet.output.viewers.summaries import finding_name, measurement_text
+from lungdet.output.viewers.summaries import finding_name, measurement_of, measurement_text
 from lungdet.records import Measurement, Result
 
 SCHEMA = (
@@ -26,11 +26,11 @@ def write_markups(path: Path, result: Result, classes: Sequence[str], annotated:
         markups.append(_notice(f"INCOMPLETE ({result.status}): nodules may have been missed"))
     elif not len(findings):  # Slicer cannot load a file without any markup
         markups.append(_notice(NO_FINDINGS))
-    for index, (box, measurement) in enumerate(zip(findings.boxes, result.measurements, strict=True)):
+    for index, box in enumerate(findings.boxes):
         name = finding_name(result, classes, index)
         if not annotated:  # an annotation has no score, and a point has no size
             name += f": {findings.diameters[index]:.1f} mm, score {findings.scores[index]:.2f}"
-        markups.append(_markup(name, box, measurement))
+        markups.append(_markup(name, box, measurement_of(result, index)))
     markups += [_notice(f"WARNING: {message}") for message in shareable_warnings(result)]
     write_json(path, {"@schema": SCHEMA, "markups": markups})
 

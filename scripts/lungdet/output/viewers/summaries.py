@@ -9,6 +9,10 @@ def finding_name(result: Result, classes: Sequence[str], index: int) -> str:
     return f"{classes[result.findings.labels[index]]} {index + 1}"
 
 
+def measurement_of(result: Result, index: int) -> Measurement:
+    return result.measurements[index] if result.measurements else Measurement()
+
+
 def measurement_text(measurement: Measurement) -> str:
     """The values of findings.csv under its headings, then the note."""
     values = ", ".join(f"{name}={value}" for name, value in measurement.values().items() if value is not None)

@@ -1,35 +1,19 @@
-"""Findings as a DICOM structured report or segmentation. Unlike every other output, these identify the patient."""
+"""What writing either DICOM export needs: the scan's frames, and errors that name no patient."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from lungdet.errors import LungdetError
 from lungdet.files import atomic
-from lungdet.records import Result, Source
+from lungdet.records import Source
 from lungdet.scans.dicom import Frame, read_header
 from lungdet.scans.series import read_frames
 
 
-def write_structured_report(path: Path, result: Result, classes: Sequence[str], annotated: bool = False) -> None:
-    from lungdet.output.viewers.measurement_report import measurement_report  # highdicom is slow to import
-
-    frames = _frames(result.source, "a structured report", "slicer")
-    with _writing(path, result.source, "a structured report", "slicer") as stream:
-        measurement_report(result, classes, frames, annotated).save_as(stream, enforce_file_format=True)
-
-
-def write_segmentation(path: Path, result: Result, classes: Sequence[str], annotated: bool = False) -> None:
-    from lungdet.output.viewers.segmentation import segmentation
-
-    frames = _frames(result.source, "a DICOM SEG", "masks")
-    with _writing(path, result.source, "a DICOM SEG", "masks") as stream:
-        segmentation(result, classes, frames, annotated, path).save_as(stream, enforce_file_format=True)
-
-
-def _frames(source: Source, what: str, alternative: str) -> list[Frame]:
+def source_frames(source: Source, what: str, alternative: str) -> list[Frame]:
     try:
         frames = read_frames(source) if source.files else []
     except LungdetError:  # a failed scan still gets a report that says so, which refers to its readable images
@@ -42,7 +26,7 @@ def _frames(source: Source, what: str, alternative: str) -> list[Frame]:
 
 
 @contextmanager
-def _writing(path: Path, source: Source, what: str, alternative: str) -> Iterator[BinaryIO]:
+def writing(path: Path, source: Source, what: str, alternative: str) -> Iterator[BinaryIO]:
     from pydicom import config
 
     try:
