@@ -10,14 +10,22 @@ import torch
 from monai.data import MetaTensor
 from torch import Tensor
 
+from lungdet.augment.seams import mirror_scan, mostly_inside
 from lungdet.errors import LungdetError
-from lungdet.geometry import corners, from_corners, to_indices, transform_boxes, transform_points, voxel_spacing
+from lungdet.geometry import (
+    corners,
+    from_corners,
+    grid_corners,
+    to_indices,
+    transform_boxes,
+    transform_points,
+    voxel_spacing,
+)
 from lungdet.preprocess.cache import Prepared
 from lungdet.preprocess.resampling import sample
 from lungdet.preprocess.volume import scaled
 from lungdet.records import Case
 
-_MIN_SHARE_INSIDE = 0.6  # a nodule with less of it inside the patch is neither nodule nor background
 _OFF_CENTRE = (0.25, 0.75)  # where the focus may lie, as a share of each side
 _IGNORED_MARGIN = 4  # voxels added to an ignored box, so that even a small one holds the centre of an anchor
 _EDGE = 0.5  # MONAI's box transforms put 0 at the first voxel's edge, and we at its centre
@@ -61,9 +69,7 @@ class Patch:
 
     def with_nodules(self, nodules: np.ndarray, labels: np.ndarray) -> Self:
         """Add centre-and-size boxes. Those that the edge cuts off are excluded instead."""
-        boxes, sides = corners(nodules), np.array(self.hu.shape)
-        inside = (np.minimum(boxes[:, 3:], sides - 0.5) - np.maximum(boxes[:, :3], -0.5)).clip(0)
-        whole = inside.prod(1) >= _MIN_SHARE_INSIDE * np.minimum(nodules[:, 3:], sides).prod(1)
+        boxes, whole = corners(nodules), mostly_inside(nodules, np.array([(0, 0, 0), self.hu.shape]))
         return replace(
             self,
             boxes=torch.cat([self.boxes, torch.from_numpy(boxes[whole]).float()]),
@@ -119,12 +125,22 @@ def cut_patch(
     size: Sequence[int],
     window_hu: tuple[float, float],
     rng: np.random.Generator,
+    seams: np.ndarray | None = None,
 ) -> Patch:
-    """A patch that holds the voxel `focus`. `pose` is the 3 x 3 matrix from the patch's voxels to the scan's."""
-    scan, sides = prepared.scan, np.array(size)
+    """A patch that holds the voxel `focus`. `pose` is the 3 x 3 matrix from the patch's voxels to the scan's.
+
+    With `seams`, the patch shows only that box of the scan, and its mirror images.
+    """
+    sides = np.array(size)
     to_scan = np.eye(4)
     to_scan[:3, :3] = pose
     to_scan[:3, 3] = np.round(focus - pose @ (sides * rng.uniform(*_OFF_CENTRE, 3)))
+    if seams is not None:
+        ends = grid_corners(size, to_scan)
+        wanted = np.array([np.floor(ends.min(0)), np.ceil(ends.max(0)) + 1], int)
+        case, prepared = mirror_scan(case, prepared, seams, wanted)
+        to_scan[:3, 3] -= wanted[0]
+    scan = prepared.scan
     hu, valid = sample(scan.hu, to_scan, size)
     from_world = np.linalg.inv(scan.affine @ to_scan)
     empty = Patch(

@@ -19,9 +19,10 @@ from lungdet import distributed
 from lungdet.augment.pasting import RandPasteNodulesd
 from lungdet.augment.patches import Patch, cut_patch
 from lungdet.augment.pose import RandPosed
+from lungdet.augment.seams import draw_seams
 from lungdet.devices import choose_device
 from lungdet.errors import LungdetError, WriteError
-from lungdet.geometry import to_indices, voxel_spacing
+from lungdet.geometry import to_indices, transform_boxes, voxel_spacing
 from lungdet.inference.cohort import as_cases, identity_collate
 from lungdet.inference.transforms import steps_of
 from lungdet.labels.common import LabelOptions
@@ -30,6 +31,7 @@ from lungdet.model.network import DetectionNetwork
 from lungdet.output.health import HealthLog
 from lungdet.preprocess.cache import Prepared, ScanCache
 from lungdet.records import Case, Event
+from lungdet.training.crops import Sizes
 from lungdet.training.intake import TrainingCases, usable_cases
 
 log = logging.getLogger(__name__)
@@ -38,6 +40,8 @@ _OPEN_SCANS = 128  # each holds a file descriptor
 _MAX_FAILED_DRAWS = 50  # in one batch
 _NODULE_SHARE = 0.5  # of all patches
 _MINED_SHARE, _LUNG_SHARE = 0.45, 0.88  # of the patches that are not on a nodule, and of those that then remain
+_CROPS_PER_STEP = 4  # in an epoch's length: a crop gives about one patch, and a whole scan a batch
+_SEAMS_PROB = 0.5  # that a patch of a whole scan gets seams too, where there are crops
 _GPU_WORKERS = 4
 _DEFORMATIONS = {
     "Rand3DElasticd",
@@ -58,6 +62,8 @@ class Batch:
 class PatchDataset(Dataset):
     """Cuts patches around nodules, mined negatives and lung, and augments them. Item `n` is the batch of step `n`.
 
+    Crops may be mixed with whole scans. They are drawn by their volume, and surrounded by their mirror image.
+
     Args:
         data: Cases, or the entries of a data list.
         network: Its recipe gives the classes and the intensity window.
@@ -67,7 +73,7 @@ class PatchDataset(Dataset):
         transforms: Dictionary transforms on `image` (1, X, Y, Z, scaled to 0..1), `box` (corners in voxels) and
             `label`. They are seeded by the step.
         batch_size: Patches in a step.
-        steps_per_epoch: By default one for each scan, and at least `min_steps_per_epoch`.
+        steps_per_epoch: By default one for each whole scan or four crops, and at least `min_steps_per_epoch`.
         min_steps_per_epoch: See `steps_per_epoch`.
         seed: Fixes every batch.
         dataset_dir: The folder that the entries' paths are relative to.
@@ -96,8 +102,9 @@ class PatchDataset(Dataset):
         self.cases = as_cases(data, dataset_dir, label_options)
         if not isinstance(data, TrainingCases):
             self.cases = usable_cases(self.cases, cache, self.recipe.classes, HealthLog(Path(output_dir)))
-        one_for_each_scan = math.ceil(len(self.cases) / distributed.world_size())
-        self.steps_per_epoch = steps_per_epoch or max(one_for_each_scan, min_steps_per_epoch)
+        self.knows_crops, self.sizes = True, Sizes.of(self.cases, cache)
+        self._chances = self.sizes.chances() if self.sizes.crops else None
+        self._given_steps, self._min_steps = steps_per_epoch, min_steps_per_epoch
         self.mined: dict[int, np.ndarray] = {}  # by case: (N, 3) voxels where the network was wrong
         self.nodules = [(n, centre) for n, case in enumerate(self.cases) for centre in case.nodules.centres]
 
@@ -113,6 +120,15 @@ class PatchDataset(Dataset):
         sources = [*(case.source.identities for case in self.cases), *(paster.patients for paster in pasters)]
         self.patients: set[str] = set().union(*sources)
 
+    @property
+    def steps_per_epoch(self) -> int:
+        scans = len(self.cases) - len(self.sizes.crops) * (1 - 1 / _CROPS_PER_STEP)
+        return self._given_steps or max(math.ceil(scans / distributed.world_size()), self._min_steps)
+
+    def treat_crops_as_scans(self) -> None:
+        """For a resumed run that began that way."""
+        self.knows_crops, self.sizes, self._chances = False, Sizes(self.sizes.volumes_ml, {}, []), None
+
     def __len__(self) -> int:
         return self.steps_per_epoch
 
@@ -123,7 +139,7 @@ class PatchDataset(Dataset):
         scan_ids: list[str] = []
         events: list[Event] = []
         while len(patches) < self.batch_size:
-            index, nodule = self._draw_scan(rng)
+            index, nodule, mined = self._draw_scan(rng)
             case = self.cases[index]
             try:
                 prepared = self.prepared(index)
@@ -132,7 +148,8 @@ class PatchDataset(Dataset):
                     raise
                 events.append(Event("unreadable_scan", str(error), "failed", {"scan_id": case.source.scan_id}))
                 continue
-            patches.append(self._patch(case, prepared, self._draw_focus(index, prepared, nodule, rng), rng))
+            focus = self._draw_focus(index, prepared, nodule, rng) if mined is None else mined
+            patches.append(self._patch(case, prepared, focus, self._draw_seams(index, prepared, focus, rng), rng))
             scan_ids.append(case.source.scan_id)
         images = torch.stack([patch.image.masked_fill(~patch.valid, 0) for patch in patches])[:, None]
         return Batch(images, [Targets(p.boxes, p.labels, p.ignored, p.valid) for p in patches], scan_ids, events)
@@ -141,9 +158,11 @@ class PatchDataset(Dataset):
     def prepared(self, index: int) -> Prepared:
         return self.cache.load(self.cases[index].source)
 
-    def _patch(self, case: Case, prepared: Prepared, focus: np.ndarray, rng: np.random.Generator) -> Patch:
+    def _patch(
+        self, case: Case, prepared: Prepared, focus: np.ndarray, seams: np.ndarray | None, rng: np.random.Generator
+    ) -> Patch:
         pose = self.pose.matrix(rng, voxel_spacing(prepared.scan.affine)) if self.pose else np.eye(3)
-        data = cut_patch(case, prepared, focus, pose, self.patch_size, self.recipe.window_hu, rng).to_dict()
+        data = cut_patch(case, prepared, focus, pose, self.patch_size, self.recipe.window_hu, rng, seams).to_dict()
         for transform in self.transforms:
             data = transform(data)
             if not isinstance(data, Mapping):
@@ -162,20 +181,45 @@ class PatchDataset(Dataset):
             if isinstance(transform, Randomizable):
                 transform.set_random_state(int(seed))
 
-    def _draw_scan(self, rng: np.random.Generator) -> tuple[int, np.ndarray | None]:
+    def _draw_scan(self, rng: np.random.Generator) -> tuple[int, np.ndarray | None, np.ndarray | None]:
+        """A case, and perhaps the centre of one of its nodules in millimetres, or a mined voxel of a crop."""
         if self.nodules and rng.random() < self.nodule_share:
-            return self.nodules[rng.integers(len(self.nodules))]
-        return int(rng.integers(len(self.cases))), None
+            return *self.nodules[rng.integers(len(self.nodules))], None
+        if self._chances is None:
+            return int(rng.integers(len(self.cases))), None, None
+        index = int(rng.choice(len(self.cases), p=self._chances))
+        if index in self.sizes.crops and rng.random() < _MINED_SHARE:
+            # Most crops have no false positive, so all crops draw from one pool.
+            pool = sorted(crop for crop, places in self.mined.items() if crop in self.sizes.crops and len(places))
+            if pool:
+                index = pool[rng.integers(len(pool))]
+                return index, None, self.mined[index][rng.integers(len(self.mined[index]))]
+        return index, None, None
 
     def _draw_focus(
         self, index: int, prepared: Prepared, nodule: np.ndarray | None, rng: np.random.Generator
     ) -> np.ndarray:
         if nodule is not None:
             return to_indices(nodule, prepared.scan.affine)
-        for places, share in ((self.mined.get(index, ()), _MINED_SHARE), (prepared.lung_voxels, _LUNG_SHARE)):
+        mined = () if index in self.sizes.crops else self.mined.get(index, ())
+        for places, share in ((mined, _MINED_SHARE), (prepared.lung_voxels, _LUNG_SHARE)):
             if len(places) and rng.random() < share:
                 return places[rng.integers(len(places))]
         return rng.uniform(0, prepared.scan.hu.shape)
+
+    def _draw_seams(
+        self, index: int, prepared: Prepared, focus: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray | None:
+        bounds, around_nodules = self.sizes.crops.get(index), self.sizes.nodule_bounds
+        if bounds is None:
+            if not around_nodules or rng.random() >= _SEAMS_PROB:
+                return None
+            # As if it had been cropped like one of the crops' nodules.
+            shape = np.array(prepared.scan.hu.shape)
+            low, high = np.round(focus + around_nodules[rng.integers(len(around_nodules))]).astype(int)
+            bounds = np.array([low.clip(0, shape - 1), high.clip(low.clip(0) + 1).clip(max=shape)])
+        nodules = transform_boxes(self.cases[index].nodules.boxes, np.linalg.inv(prepared.scan.affine))
+        return draw_seams(focus, bounds, nodules, rng)
 
 
 def _split_off_pose(transforms: Any) -> tuple[RandPosed | None, list[Any]]:
@@ -195,16 +239,16 @@ def _split_off_pose(transforms: Any) -> tuple[RandPosed | None, list[Any]]:
 class _Steps(Sampler[int]):
     """The steps from where the trainer stands to the end of that epoch."""
 
-    def __init__(self, epoch_length: int) -> None:
-        self.epoch_length = epoch_length
+    def __init__(self, dataset: PatchDataset) -> None:
+        self.dataset = dataset
         self.steps_done: Callable[[], int] = lambda: 0
 
     def __len__(self) -> int:
-        return self.epoch_length
+        return len(self.dataset)
 
     def __iter__(self) -> Iterator[int]:
         start = self.steps_done()
-        return iter(range(start, (start // self.epoch_length + 1) * self.epoch_length))
+        return iter(range(start, (start // len(self) + 1) * len(self)))
 
 
 class PatchLoader(DataLoader):
@@ -237,7 +281,7 @@ class PatchLoader(DataLoader):
         super().__init__(
             dataset,
             batch_size=None,
-            sampler=_Steps(len(dataset)),
+            sampler=_Steps(dataset),
             collate_fn=identity_collate,
             num_workers=num_workers,
             prefetch_factor=prefetch_factor,

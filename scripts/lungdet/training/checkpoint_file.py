@@ -7,6 +7,7 @@ from lungdet.errors import LungdetError
 from lungdet.model.weights import load_tensors
 
 FORMAT_VERSION = 2
+KNOWS_CROPS = "knows_crops"  # without this entry, the run treats every crop as a whole scan
 _MOST_NAMES = 5
 _FIXED_IN_VERSION_1 = {
     "feature_extractor",

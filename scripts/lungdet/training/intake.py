@@ -15,10 +15,15 @@ from lungdet.labels.study import Study, save_data_list
 from lungdet.model.network import DetectionNetwork
 from lungdet.output.health import HealthLog
 from lungdet.preprocess.cache import ScanCache
-from lungdet.records import Case, Event
+from lungdet.preprocess.crops import is_crop
+from lungdet.records import Case, Event, patient_groups
 from lungdet.settings import CHECKPOINT_FILE, SPLIT_FILE, Settings
+from lungdet.training.checkpoint_file import KNOWS_CROPS, read_checkpoint
+from lungdet.training.crops import Sizes
 
 log = logging.getLogger(__name__)
+
+_FEW_CROPS = 20  # more are summed up in the health log
 
 
 def scan_cache(network: DetectionNetwork, folder: str | Path | None = None) -> ScanCache:
@@ -48,9 +53,12 @@ def usable_cases(cases: Sequence[Case], cache: ScanCache, classes: Sequence[str]
         distributed.all_gather([])
 
     found: list[tuple[str, Event, int]] = []
+    crops = set()
     for case in cases:
         try:
             prepared = cache.load(case.source)
+            if is_crop(prepared.scan):
+                crops.add(case.source.scan_id)
             misfits = box_problems(case, prepared.original_shape, prepared.original_affine)
             events = [*prepared.scan.events, *(misfits or empty_box_problems(case, prepared.scan))]
         except WriteError:
@@ -62,6 +70,12 @@ def usable_cases(cases: Sequence[Case], cache: ScanCache, classes: Sequence[str]
     agreed = {(scan_id, e.message): (scan_id, e, rank) for scan_id, e, rank in reversed(distributed.all_gather(found))}
     found = list(reversed(agreed.values()))
 
+    if len(crops) > _FEW_CROPS:
+        found = [
+            (scan_id, event, rank) for scan_id, event, rank in found if event.kind != "crop" or scan_id not in crops
+        ]
+        message = f"{len(crops)} of the {len(cases)} scans are crops. They are drawn by volume, and mirrored."
+        health.add(Event("crop", message, details={"crops": len(crops)}))
     with health.grouping_warnings():
         for scan_id, event, rank in found:
             health.add(event, scan_id=scan_id, rank=rank)
@@ -113,16 +127,40 @@ class Split:
         if unknown := sum(case.source.patient is None for case in pool):
             log.warning("%d scans name no patient, so each counts as one. A data list can give 'patient'.", unknown)
 
-        usable = usable_cases(pool, scan_cache(network, settings.cache_dir), network.recipe.classes, health)
-        training, self.validation = hold_out(usable, settings.val_share, settings.seed)
+        cache, checkpoint = scan_cache(network, settings.cache_dir), settings.models / CHECKPOINT_FILE
+        usable = usable_cases(pool, cache, network.recipe.classes, health)
+        crops = {usable[index] for index in Sizes.of(usable, cache).crops}
+        if crops and settings.resume and checkpoint.exists() and not read_checkpoint(checkpoint).get(KNOWS_CROPS):
+            crops = set()
+        training, self.validation = _hold_out_each_kind(usable, crops, settings.val_share, settings.seed)
         self.training = TrainingCases(training, [*self.validation, *self.test, *study.validation, *study.testing])
         for name, cases in (("Training", self.training), ("Validation", self.validation), ("Test", self.test)):
-            nodules, ids = sum(len(case.nodules) for case in cases), ", ".join(case.source.scan_id for case in cases)
-            log.info("%s: %d scans, %d nodules. %s", name, len(cases), nodules, ids)
+            log.info("%s: %s", name, _describe(cases, crops, name_crops=cases is not self.training))
         path = settings.models / SPLIT_FILE
         # A resumed run has the same split as before, or is about to be refused.
-        resuming = settings.resume and path.exists() and (settings.models / CHECKPOINT_FILE).exists()
+        resuming = settings.resume and path.exists() and checkpoint.exists()
         if not study.listed and not resuming and distributed.is_main_process():
             keep_copy(path)
             save_data_list(path, pool, self.test)
             log.info("The split is saved as the data list %s.", path)
+
+
+def _hold_out_each_kind(cases: list[Case], crops: set[Case], share: float, seed: int) -> tuple[list[Case], list[Case]]:
+    """Patients with a whole scan are divided apart from the others, as validation needs one for its false positives."""
+    groups = patient_groups([case.source for case in cases])
+    with_whole_scan = {group for case, group in zip(cases, groups, strict=True) if case not in crops}
+    held_out: set[Case] = set()
+    for kind in (True, False):
+        part = [case for case, group in zip(cases, groups, strict=True) if (group in with_whole_scan) == kind]
+        held_out.update(hold_out(part, share, seed)[1])
+    if not held_out:  # one patient of each kind
+        return hold_out(cases, share, seed)
+    return [case for case in cases if case not in held_out], [case for case in cases if case in held_out]
+
+
+def _describe(cases: Sequence[Case], crops: set[Case], *, name_crops: bool) -> str:
+    count, nodules = sum(case in crops for case in cases), sum(len(case.nodules) for case in cases)
+    names = [case.source.scan_id for case in cases if name_crops or count <= _FEW_CROPS or case not in crops]
+    rest = ["all crops that are not named below"] if len(names) < len(cases) else []
+    scans = f"{len(cases) - count} whole scans, {count} crops" if count else f"{len(cases)} scans"
+    return f"{scans}, {nodules} nodules. {', '.join(names + rest)}"

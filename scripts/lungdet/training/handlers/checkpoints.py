@@ -113,6 +113,7 @@ class CheckpointHandler:
             "format_version": checkpoint_file.FORMAT_VERSION,
             "model": with_recipe(optimization.ema.state_dict(), trainer.network.recipe),  # for --weights
             "identity": _identity(trainer),
+            checkpoint_file.KNOWS_CROPS: trainer.dataset.knows_crops,
             "run": self._describe_run(trainer),
             "learnt": optimization.state_dict(),
             "scheduler": get_state(optimization.scheduler) if optimization.has_torch_scheduler else None,
@@ -145,6 +146,15 @@ class CheckpointHandler:
 
     def _resume(self, trainer: DetectionTrainer, content: dict[str, Any]) -> None:
         state, optimization, network = trainer.state, trainer.optimization, trainer.network
+        if not content.get(checkpoint_file.KNOWS_CROPS):
+            if trainer.dataset.sizes.crops:
+                log.warning(
+                    "%s is of a run that treats crops as whole scans, and it continues so. To sample, mirror and "
+                    "validate them as crops, start a new run from it with --weights.",
+                    self.path,
+                )
+            trainer.dataset.treat_crops_as_scans()
+            state.epoch_length = len(trainer.dataset)
         parts = checkpoint_file.changed_parts(content["run"]["parts"], self.parts)
         essential = [name for name in parts if name not in _REPLACEABLE and not name.startswith("validate#")]
         checkpoint_file.require_same_run(self.path, content, _identity(trainer), essential)

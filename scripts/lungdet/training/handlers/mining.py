@@ -1,6 +1,7 @@
-"""Hard-negative mining: searching whole training scans for false positives."""
+"""Hard-negative mining: searching training scans for false positives."""
 
 import logging
+import math
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,14 @@ from lungdet.errors import LungdetError
 from lungdet.geometry import to_indices
 from lungdet.inference.evaluator import DetectionEvaluator
 from lungdet.inference.pipeline import Pipeline
+from lungdet.preprocess.crops import MARGIN_MM
+from lungdet.training.crops import MirrorCrops, without_mirror_images
 from lungdet.training.trainer import DetectionTrainer
 
 log = logging.getLogger(__name__)
+
+_SEARCHED_ML = 15_000.0  # about the box around a pair of lungs
+_NEW_PER_CROP = 3
 
 
 class HardNegativeHandler:
@@ -23,8 +29,10 @@ class HardNegativeHandler:
     Args:
         evaluator: Its preprocessing, inferer and postprocessing do the search. Its scans and handlers are not used.
         interval: Epochs between searches; 0 for none.
-        scans: How many scans each rank searches each time.
-        new_per_scan: How many false positives a search adds for a scan.
+        scans: How many whole scans each rank searches each time. It also searches as many crops as take about
+            as long as that many chests would.
+        new_per_scan: How many false positives a search adds for a scan. The crops together add as many as `scans`
+            scans would, those that score highest.
         kept_per_scan: How many of the latest are kept for a scan.
     """
 
@@ -53,24 +61,46 @@ class HardNegativeHandler:
     def _mine(self, trainer: DetectionTrainer) -> None:
         if trainer.in_last_epoch:
             return
-        total, mined = len(self.dataset.cases), self.dataset.mined
-        count = min(total, self.scans * distributed.world_size())
-        first = (trainer.state.epoch // self.interval - 1) * count
+        sizes, mined, scans = self.dataset.sizes, self.dataset.mined, self.scans * distributed.world_size()
+        search = trainer.state.epoch // self.interval - 1
         optimization = trainer.optimization
         pipeline = self.evaluator.pipeline.refreshed(network=optimization.ema, precision=optimization.precision)
-        indices = distributed.shard([(first + n) % total for n in range(count)])
-        found = distributed.all_gather([(index, self._false_positives(pipeline, index)) for index in indices])
-        for index, places in found:
-            mined[index] = np.vstack([places, *mined.get(index, ())])[: self.kept_per_scan]
-        log.info("Mined %d hard negatives from %d scans.", sum(len(places) for _, places in found), count)
+        found = self._search(pipeline, _in_turn(sizes.whole, scans, search), self.new_per_scan)
+        searched = f"{len(found)} scans"
+        if crops := list(sizes.crops):
+            mirrored_ml = np.mean((np.cbrt(1000 * sizes.volumes_ml[crops]) + 2 * MARGIN_MM) ** 3) / 1000
+            crops = _in_turn(crops, math.ceil(scans * _SEARCHED_ML / mirrored_ml), search)
+            pipeline = pipeline.refreshed(preprocessing=MirrorCrops(pipeline.preprocessing))
+            in_crops = self._search(pipeline, crops, _NEW_PER_CROP)
+            best = np.sort(np.concatenate([[], *(rows[:, 3] for _, rows in in_crops)]))[::-1]
+            lowest = best[: scans * self.new_per_scan].min(initial=np.inf)
+            found += [(index, rows[rows[:, 3] >= lowest]) for index, rows in in_crops]
+            searched += f" and {len(crops)} crops"
+        for index, rows in found:
+            mined[index] = np.vstack([rows[:, :3], *mined.get(index, ())])[: self.kept_per_scan]
+        log.info("Mined %d hard negatives from %s.", sum(len(rows) for _, rows in found), searched)
+
+    def _search(self, pipeline: Pipeline, indices: list[int], most: int) -> list[tuple[int, np.ndarray]]:
+        mine = distributed.shard(indices)
+        return distributed.all_gather([(index, self._false_positives(pipeline, index)[:most]) for index in mine])
 
     def _false_positives(self, pipeline: Pipeline, index: int) -> np.ndarray:
+        """(N, 4): the voxel and the score of each, best first."""
         case = self.dataset.cases[index]
         try:
             scan = self.dataset.prepared(index).scan
         except LungdetError:  # the next batch that draws this scan reports it
-            return np.empty((0, 3))
-        centres = pipeline(case.source, scan).findings.centres
+            return np.empty((0, 4))
+        result = pipeline(case.source, scan)
+        if index in self.dataset.sizes.crops:
+            result = without_mirror_images(case, scan, result)
+        centres = result.findings.centres
         known = np.vstack([case.nodules.boxes, case.excluded.boxes])
         labelled = (np.abs(centres[:, None] - known[:, :3]) <= known[:, 3:] / 2).all(2).any(1)
-        return to_indices(centres[~labelled][: self.new_per_scan], scan.affine)
+        return np.c_[to_indices(centres, scan.affine), result.findings.scores][~labelled]
+
+
+def _in_turn(indices: list[int], count: int, search: int) -> list[int]:
+    """The `count` cases that follow those of the search before."""
+    count = min(count, len(indices))
+    return [indices[(search * count + n) % len(indices)] for n in range(count)]

@@ -18,6 +18,7 @@ from lungdet.model.network import nonfinite_entries
 from lungdet.model.weights import file_sha256, serialized, with_recipe
 from lungdet.scoring.froc import RATES
 from lungdet.settings import WEIGHTS_FILE
+from lungdet.training.crops import LUNGS_ML, CropScoring, MirrorCrops
 from lungdet.training.events import log_event
 from lungdet.training.trainer import DetectionTrainer
 
@@ -52,10 +53,12 @@ class BestWeightsHandler:
         self.written: str | None = None  # the hash of the model.pt that this run may replace without a copy
         self.history: list[dict[str, Any]] = []
         self._finished_at: int | None = None
+        self._scoring: CropScoring | None = None
 
     def attach(self, trainer: DetectionTrainer) -> None:
         for event in overlap_problems(trainer.dataset.cases, self.validator.cases if self.validator else []):
             trainer.health.add(event)
+        trainer.add_event_handler(Events.STARTED, self._allow_for_crops)  # a resume may first turn that off
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
         trainer.add_event_handler(Events.TERMINATE, self.finish)  # early stopping
 
@@ -114,6 +117,24 @@ class BestWeightsHandler:
     def _nodules(self) -> int:
         return sum(len(case.nodules) for case in self.validator.cases) if self.validator else 0
 
+    def _allow_for_crops(self, trainer: DetectionTrainer) -> None:
+        if not self.validator or self._scoring or not trainer.dataset.knows_crops:
+            return
+        self._scoring = scoring = CropScoring(self.validator.cases, trainer.dataset.cache)
+        if not scoring.sizes.crops:
+            return
+        dataset, crops = self.validator.loader.dataset, len(scoring.sizes.crops)
+        self.validator.score, dataset.transform = scoring, MirrorCrops(dataset.transform)
+        if scoring.sizes.whole:
+            log.info("Validation counts false positives in its %d whole scans, not in its crops.", scoring.scans)
+        else:
+            message = (
+                f"Validation has {crops} crops and no whole scan. It counts {LUNGS_ML / 1000:g} litres of crops as one "
+                f"scan, which makes {scoring.scans:.2g} scans, so the CPM and the stored threshold are rough. Add "
+                "whole scans of two or more patients, or check the threshold with `lungdet evaluate` on whole scans."
+            )
+            log_event(trainer, "validation_on_crops", message)
+
     def _after_epoch(self, trainer: DetectionTrainer) -> None:
         if trainer.in_last_epoch:
             self.finish(trainer)
@@ -122,6 +143,7 @@ class BestWeightsHandler:
 
     def _validate(self, trainer: DetectionTrainer, validator: DetectionEvaluator) -> None:
         epoch, step = trainer.state.epoch, trainer.state.iteration
+        self._allow_for_crops(trainer)  # a run that is resumed at its end never starts
         validator.pipeline = validator.pipeline.refreshed(precision=trainer.optimization.precision)
         with trainer.optimization.using_ema():  # so that a stock saver of @network saves what was validated
             validator.run(epoch)

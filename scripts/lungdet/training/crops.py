@@ -1,0 +1,128 @@
+"""Training on crops together with whole scans: which is which, how often each is drawn, and how crops are searched."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+
+from lungdet import distributed
+from lungdet.errors import LungdetError
+from lungdet.geometry import RAS_TO_LPS, to_indices, voxel_spacing
+from lungdet.inference.transforms import Transform, image_affine
+from lungdet.preprocess.cache import ScanCache
+from lungdet.preprocess.crops import SEAM_MM, depth_mm, is_crop, mirror_padded, scanned_bounds
+from lungdet.records import Case, Result, Scan
+from lungdet.scoring.evaluation import Evaluation, evaluate
+from lungdet.scoring.froc import RATES, Froc
+from lungdet.scoring.matching import Match, Outcome, match
+
+LUNGS_ML = 5000.0  # crops of this volume count as one scan, as they hold little but lung
+
+
+@dataclass(frozen=True, eq=False)
+class Sizes:
+    """How large each of a list of cases is, and which are crops."""
+
+    volumes_ml: np.ndarray  # 0 for a scan that cannot be read
+    crops: dict[int, np.ndarray]  # by case: its `scanned_bounds`
+    nodule_bounds: list[np.ndarray]  # for each nodule in a crop: the crop's bounds, counted from that nodule
+
+    @classmethod
+    def of(cls, cases: Sequence[Case], cache: ScanCache) -> "Sizes":
+        volumes, crops, nodule_bounds = np.zeros(len(cases)), {}, []
+        for index, case in enumerate(cases):
+            with suppress(LungdetError):  # whatever uses the scan reports it
+                scan = cache.load(case.source).scan
+                shape = scan.hu.shape
+                if is_crop(scan):
+                    crops[index] = bounds = scanned_bounds(scan.hu)
+                    shape = bounds[1] - bounds[0]
+                    nodule_bounds += [bounds - voxel for voxel in to_indices(case.nodules.centres, scan.affine)]
+                volumes[index] = math.prod(shape * voxel_spacing(scan.affine)) / 1000
+        return cls(volumes, crops, nodule_bounds)
+
+    @property
+    def whole(self) -> list[int]:
+        return [index for index in range(len(self.volumes_ml)) if index not in self.crops]
+
+    def chances(self) -> np.ndarray:
+        """By volume. Whole scans share their part evenly, as a larger field of view holds no more lung."""
+        weights = self.volumes_ml.copy()
+        if self.whole:
+            weights[self.whole] = weights[self.whole].mean()
+        return weights / weights.sum()
+
+
+@dataclass(frozen=True)
+class MirrorCrops:
+    """A preprocessing that surrounds a crop with its mirror image, after `transform`. Whole scans stay as they are."""
+
+    transform: Transform
+
+    def __call__(self, data: Mapping[str, Any]) -> Any:
+        crop, output = is_crop(data["scan"]), self.transform(data)
+        if not crop or not isinstance(output, Mapping) or getattr(output.get("image"), "ndim", None) != 4:
+            return output
+        image, affine = mirror_padded(torch.as_tensor(output["image"][0]).cpu().numpy(), image_affine(output))
+        return {**output, "image": MetaTensor(image[None], torch.from_numpy(RAS_TO_LPS @ affine))}
+
+
+def without_mirror_images(case: Case, scan: Scan, result: Result) -> Result:
+    """A mirrored crop's detections that are clear of its faces, or on one of its nodules."""
+    centres = result.findings.centres
+    on_nodule = np.isin(match(case, result).outcomes, (Outcome.HIT, Outcome.DUPLICATE))
+    return replace(result, findings=result.findings[(depth_mm(centres, scan) >= SEAM_MM) | on_nodule])
+
+
+class CropScoring:
+    """Validation with crops. Every nodule counts for the sensitivity, but a crop is no scan for the false positives.
+
+    Those are counted in the whole scans alone. Without one they are counted in the crops, for each `LUNGS_ML`.
+    """
+
+    def __init__(self, cases: Sequence[Case], cache: ScanCache) -> None:
+        self.cases, self.cache = cases, cache
+        self.sizes = distributed.from_main_process(lambda: Sizes.of(cases, cache))
+
+    @property
+    def scans(self) -> float:
+        """What the number of false positives is divided by."""
+        return len(self.sizes.whole) or float(self.sizes.volumes_ml.sum()) / LUNGS_ML
+
+    def __call__(self, results: Sequence[Result]) -> Evaluation:
+        evaluation = evaluate(self._counted(results), self.cases, resamples=0)
+        return replace(evaluation, metrics=self._corrected(evaluation.metrics, evaluation.matches))
+
+    def _counted(self, results: Sequence[Result]) -> list[Result]:
+        kept = list(results)
+        for index in self.sizes.crops:
+            case = self.cases[index]
+            with suppress(LungdetError):  # then its result has failed
+                kept[index] = without_mirror_images(case, self.cache.load(case.source).scan, kept[index])
+            if self.sizes.whole:
+                is_false = match(case, kept[index]).outcomes == Outcome.FALSE_POSITIVE
+                kept[index] = replace(kept[index], findings=kept[index].findings[~is_false])
+        return kept
+
+    def _corrected(self, metrics: dict[str, Any], matches: Sequence[Match]) -> dict[str, Any]:
+        """`metrics`, with the FROC's figures for `scans` scans and not for one scan a case."""
+        if metrics["cpm"] is None:
+            return metrics | {"scans": self.scans}
+        rates = np.array(RATES) * self.scans / len(matches)
+        sensitivity = Froc(matches).sensitivity(rates, np.ones(len(matches)))
+        false = np.sort(np.concatenate([one.false_scores for one in matches]))[::-1]
+        scores = np.concatenate([false, *(one.nodule_scores for one in matches)])
+        first_too_many = [false[n] if (n := int(rate * self.scans)) < len(false) else -np.inf for rate in RATES]
+        # For each rate, the lowest score that stays within it.
+        lowest = [float(scores[scores > limit].min(initial=np.inf)) for limit in first_too_many]
+        return metrics | {
+            "scans": self.scans,
+            "cpm": float(sensitivity.mean()),
+            "sensitivity": sensitivity.tolist(),
+            "thresholds": [score if math.isfinite(score) else None for score in lowest],
+        }
