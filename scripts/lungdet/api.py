@@ -1,16 +1,22 @@
-"""Detection from Python."""
+"""Detecting and measuring from Python."""
 
 import logging
 import os
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from lungdet.errors import LungdetError, root_cause
 from lungdet.inference.images import load_image
 from lungdet.inference.pipeline import Pipeline
-from lungdet.records import Result
+from lungdet.labels.checks import box_problems
+from lungdet.labels.common import ASSUMED_DIAMETER_MM
+from lungdet.measurement.findings import FindingMeasurer
+from lungdet.records import Case, Findings, Result
 from lungdet.settings import Settings
+from lungdet.tasks.measuring import make_measurer, with_measuring
 from lungdet.tasks.networks import default_pipeline
 from lungdet.tasks.running import check_keys
 
@@ -21,21 +27,58 @@ class Model:
     """A detector that is ready to run. `load_model` makes one."""
 
     def __init__(self, settings: Settings, pipeline: Pipeline | None = None) -> None:
-        self._pipeline = pipeline or default_pipeline(settings)
+        self._pipeline = pipeline or with_measuring(default_pipeline(settings), settings, None)
         recipe = self._pipeline.network.recipe
         self.classes: tuple[str, ...] = recipe.classes
         self.threshold: float | None = self._pipeline.network.operating_threshold(settings.threshold)
 
     def detect(self, image: Any, affine: ArrayLike | None = None) -> Result:
-        """Find the nodules in one scan.
+        """Find and measure the nodules in one scan.
 
         `image` is a path, a nibabel, SimpleITK or MONAI image, or an array of HU with the `affine` that takes its
         indices to LPS millimetres. A scan that cannot be read raises LungdetError.
         """
-        result = self._pipeline(*load_image(image, affine))
-        for event in result.events:
-            log.warning("%s: %s", result.source.scan_id, event.message)
-        return result
+        return _logged(self._pipeline(*load_image(image, affine)))
+
+
+def measure(
+    image: Any,
+    places: ArrayLike,
+    affine: ArrayLike | None = None,
+    *,
+    measurement: str | os.PathLike = "shipped",
+    device: str = "auto",
+) -> Result:
+    """Outline and measure the nodules at given places, without detecting.
+
+    `places` are points (N, 3) or boxes (N, 6: centre, then size) in LPS millimetres. `image` and `affine` are as for
+    `Model.detect`, and `measurement` and `device` are the command's keys.
+    """
+    boxes, are_points = _as_boxes(places)
+    measuring = FindingMeasurer(make_measurer(str(measurement), device))
+    source, scan = load_image(image, affine)
+    case = Case(source, Findings.of(boxes), unsized=tuple(range(len(boxes))) if are_points else ())
+    misfits = [replace(event, status="ok") for event in box_problems(case, scan.hu.shape, scan.affine)]
+    return _logged(measuring.annotated(case, replace(scan, events=(*scan.events, *misfits)), ("nodule",)))
+
+
+def _as_boxes(places: ArrayLike) -> tuple[np.ndarray, bool]:
+    problem = "places must be points (x, y, z) or boxes (x, y, z and three sides), as finite numbers in LPS mm."
+    try:
+        rows = np.atleast_2d(np.asarray(places, np.float64))
+    except (TypeError, ValueError):
+        raise LungdetError(problem) from None
+    if not rows.size:
+        return np.zeros((0, 6)), False
+    if rows.ndim != 2 or rows.shape[1] not in (3, 6) or not np.isfinite(rows).all():
+        raise LungdetError(problem)
+    return np.pad(rows, ((0, 0), (0, 6 - rows.shape[1])), constant_values=ASSUMED_DIAMETER_MM), rows.shape[1] == 3
+
+
+def _logged(result: Result) -> Result:
+    for event in result.events:
+        log.warning("%s: %s", result.source.scan_id, event.message)
+    return result
 
 
 def load_model(
@@ -61,7 +104,7 @@ def _from_configs(presets: list[str], keys: dict[str, Any]) -> tuple[Settings, P
         settings = config.check()
         if config.overrides("handlers"):
             raise LungdetError("handlers would have no effect: Model.detect runs no engine. Leave them out.")
-        return settings, config.build_evaluator().pipeline
+        return settings, with_measuring(config.build_evaluator().pipeline, settings, config)
     except RuntimeError as error:
         if isinstance(cause := root_cause(error), LungdetError):
             raise cause from None

@@ -99,7 +99,15 @@ def test_a_cohort_that_is_killed_and_resumed_gives_the_files_of_an_unbroken_run(
     process.join()
     assert not (broken / "detections.json").exists()
     assert run_apart("detect", keys, output_dir=str(broken), resume=True) == 1
-    for name in ("detections.json", "detections.csv", "scans.csv", "health.jsonl", "run.json", "report.html"):
+    for name in (
+        "detections.json",
+        "detections.csv",
+        "findings.csv",
+        "scans.csv",
+        "health.jsonl",
+        "run.json",
+        "report.html",
+    ):
         assert (broken / name).read_bytes() == (unbroken / name).read_bytes()
     assert sum(row["status"] == "failed" for row in read_csv(broken / "scans.csv")) == 6
     assert (broken / "lungdet.log").read_text().count(": ok, ") < 200
@@ -109,7 +117,7 @@ def test_a_resume_repeats_what_changed_and_earlier_results_are_kept(tmp_path):
     def scans_run(**keys):
         (tmp_path / "out/lungdet.log").unlink(missing_ok=True)
         detect(tmp_path / "scans", tmp_path / "out", resume=True, **keys)
-        return (tmp_path / "out/lungdet.log").read_text().count(" boxes in ")
+        return (tmp_path / "out/lungdet.log").read_text().count(": ok, ")
 
     for seed, name in enumerate("ab"):
         save_nifti(phantom(seed, extent_mm=(40, 30, 24), nodules=1)[0], tmp_path / "scans" / f"{name}.nii")

@@ -21,7 +21,7 @@ from lungdet.labels.checks import box_problems
 from lungdet.labels.common import LabelOptions
 from lungdet.labels.study import cases_from_entries
 from lungdet.preprocess.cache import ScanCache
-from lungdet.records import Case, Event, Result
+from lungdet.records import Case, Event, Result, Scan
 from lungdet.scans.reading import read_scan
 from lungdet.scoring.evaluation import Evaluation, evaluate
 from lungdet.settings import restore_hashes
@@ -76,6 +76,7 @@ class ScanDataset(Dataset):
         self.cases = as_cases(data, dataset_dir, label_options)
         self.pending = list(self.cases)  # what this rank has yet to do
         self.transform, self.cache = transform, cache if cached else None
+        self.keeps_scans = False  # whether an item also has the `scan` as it was acquired, for measuring
 
     def __len__(self) -> int:
         return len(self.pending)
@@ -83,15 +84,19 @@ class ScanDataset(Dataset):
     def __getitem__(self, index: int) -> Item:
         case = self.pending[index]
         try:
-            scan = self.cache.load(case.source).scan if self.cache else read_scan(case.source)
+            cache = None if self.keeps_scans else self.cache
+            scan = cache.load(case.source).scan if cache else read_scan(case.source)
             misfits = box_problems(case, scan.hu.shape, scan.affine) if len(case.nodules) else []
             scan = replace(scan, events=(*scan.events, *(replace(event, status="ok") for event in misfits)))
         except Exception as error:
             return case, _failure(case, "unreadable_scan", error)
         try:
-            return case, preprocess(self.transform, case.source, scan)
+            return case, self.prepare(case, scan)
         except Exception as error:
             return case, _failure(case, "preprocessing_failed", error)
+
+    def prepare(self, case: Case, scan: Scan) -> dict[str, Any]:
+        return preprocess(self.transform, case.source, scan) | ({"scan": scan} if self.keeps_scans else {})
 
 
 class ScanLoader(DataLoader):
@@ -128,16 +133,16 @@ class ScanLoader(DataLoader):
             yield item
 
 
-class Cohort:
+class ScanLoop:
     """After `run`, every rank has all `results`, in the dataset's order. Scans that are in `done` are not run."""
 
-    def __init__(self, pipeline: Pipeline, loader: ScanLoader, *, labelled: bool = True) -> None:
-        self.pipeline, self.loader, self.labelled = pipeline, loader, labelled
+    def __init__(self, loader: ScanLoader) -> None:
+        self.loader = loader
         self.done: dict[str, Result] = {}
         self.results: list[Result] = []
         self.evaluation: Evaluation | None = None
         self.after_scan: Callable[[dict[str, Any]], None] | None = None
-        self.score: Callable[[list[Result]], Evaluation] = lambda results: evaluate(results, self.cases, resamples=0)
+        self.score: Callable[[list[Result]], Evaluation] | None = None
 
     @property
     def cases(self) -> list[Case]:
@@ -146,34 +151,62 @@ class Cohort:
     def run(self) -> None:
         self._start()
         for item in self.loader:
-            self._record(self._detect(*item))
+            self._record(self._process(*item))
         self._finish()
 
+    def _result(self, case: Case, data: dict[str, Any]) -> tuple[Result, str]:
+        """The result of one scan, and for the log what was searched."""
+        raise NotImplementedError
+
     def _start(self) -> None:
-        self.pipeline = self.pipeline.refreshed()
         mine = distributed.shard(self.cases)
         self.loader.dataset.pending = [case for case in mine if case.source.scan_id not in self.done]
 
-    def _detect(self, case: Case, data: dict[str, Any] | Result) -> dict[str, Any]:
+    def _process(self, case: Case, data: dict[str, Any] | Result) -> dict[str, Any]:
         if isinstance(data, Result):
-            return {"pred": data, "searched": "nothing", "seconds": 0.0}
+            return {"pred": data, "searched": "nothing", "seconds": 0.0, "scan": None}
         start = time.monotonic()
         try:
-            result = self.pipeline.detect(case.source, data)
+            result, searched = self._result(case, data)
         except Exception as error:
-            result = _failure(case, "detection_failed", error)
-        return {"pred": result, "searched": searched_part(data), "seconds": time.monotonic() - start}
+            result, searched = _failure(case, "detection_failed", error), "nothing"
+        # Taken out of `data`, which the loader's caller holds while the next scan is read.
+        return {
+            "pred": result,
+            "searched": searched,
+            "seconds": time.monotonic() - start,
+            "scan": data.pop("scan", None),
+        }
 
     def _record(self, output: dict[str, Any]) -> None:
         self.done[output["pred"].source.scan_id] = output["pred"]
         if self.after_scan:
             self.after_scan(output)
+        del output["scan"]
 
     def _finish(self) -> None:
         mine = [self.done[case.source.scan_id] for case in distributed.shard(self.cases)]
         by_id = {result.source.scan_id: result for result in distributed.all_gather(mine)}
         self.results, self.done = [by_id[case.source.scan_id] for case in self.cases], {}
-        self.evaluation = self.score(self.results) if self.labelled and self.cases else None
+        self.evaluation = self.score(self.results) if self.score and self.cases else None
+
+
+class Cohort(ScanLoop):
+    """Detects in each scan, and scores the results if the scans are `labelled`."""
+
+    def __init__(self, pipeline: Pipeline, loader: ScanLoader, *, labelled: bool = True) -> None:
+        ScanLoop.__init__(self, loader)
+        self.pipeline, self.labelled = pipeline, labelled
+        if labelled:
+            self.score = lambda results: evaluate(results, self.cases, resamples=0)
+
+    def _start(self) -> None:
+        self.pipeline = self.pipeline.refreshed()
+        self.loader.dataset.keeps_scans = self.pipeline.measuring is not None
+        super()._start()
+
+    def _result(self, case: Case, data: dict[str, Any]) -> tuple[Result, str]:
+        return self.pipeline.detect(case.source, data), searched_part(data)
 
 
 def _failure(case: Case, kind: str, error: Exception) -> Result:

@@ -18,6 +18,7 @@ from lungdet.inference.cohort import Cohort, Item, ScanLoader
 from lungdet.inference.inferer import WindowInferer
 from lungdet.inference.pipeline import Pipeline
 from lungdet.inference.transforms import Transform
+from lungdet.measurement.findings import FindingMeasurer
 from lungdet.model.network import DetectionNetwork
 
 # For the engines. Stock handlers log here, while Ignite's own lines would repeat our progress and errors.
@@ -56,6 +57,7 @@ class DetectionEvaluator(Cohort, SupervisedEvaluator):
         val_handlers: Stock MONAI and Ignite handlers.
         window: The largest window, if not the inferer's own.
         window_mode: See `WindowInferer`. With `window`, it also serves an inferer that is a function of the detector.
+        measurer: What `make_measurer` returned, or an object with the same `measure`. Training has none.
     """
 
     network: DetectionNetwork
@@ -73,6 +75,7 @@ class DetectionEvaluator(Cohort, SupervisedEvaluator):
         val_handlers: Sequence[Any] = (),
         window: Sequence[int] | None = None,
         window_mode: str = "tiled",
+        measurer: Any = None,
     ) -> None:
         if not isinstance(val_data_loader, ScanLoader):
             raise LungdetError(f"dataloader is a {type(val_data_loader).__name__}. Keep lungdet.ScanLoader.")
@@ -88,6 +91,7 @@ class DetectionEvaluator(Cohort, SupervisedEvaluator):
             inferer=inferer or WindowInferer(window, window_mode),
             postprocessing=postprocessing,
             windows=WindowInferer(window, window_mode),
+            measuring=None if measurer is None else FindingMeasurer(measurer),
         )
         Cohort.__init__(self, pipeline, val_data_loader, labelled=labelled)
         SupervisedEvaluator.__init__(self, device, val_data_loader, network, inferer=inferer, decollate=False)
@@ -114,7 +118,7 @@ class DetectionEvaluator(Cohort, SupervisedEvaluator):
             raise LungdetError("A handler stopped the evaluator before its last scan. Remove that handler.")
 
     def _iteration(self, engine: Engine, item: Item) -> dict[str, Any]:  # type: ignore[override]
-        output = self.state.output = ScanOutput(self._detect(*item))
+        output = self.state.output = ScanOutput(self._process(*item))
         self.fire_event(IterationEvents.MODEL_COMPLETED)
         self._record(output)
         return output

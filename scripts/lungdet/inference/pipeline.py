@@ -16,6 +16,7 @@ from lungdet.inference.inferer import WindowInferer
 from lungdet.inference.postprocessing import postprocess
 from lungdet.inference.second_stage import apply_second_stage
 from lungdet.inference.transforms import Transform, image_affine
+from lungdet.measurement.findings import FindingMeasurer
 from lungdet.model.network import DetectionNetwork
 from lungdet.preprocess.volume import Volume
 from lungdet.records import Event, Result, Scan, Source
@@ -34,6 +35,8 @@ class Pipeline:
     inferer: Any = None
     postprocessing: Transform | None = None
     windows: WindowInferer | None = None  # for the detector, where `inferer` is a function around it
+    measuring: FindingMeasurer | None = None  # None in training, whose results have no measurements
+    threshold: float | None = None  # the user's, in place of the weights' own
 
     @cached_property
     def detector(self) -> Detector:
@@ -55,20 +58,27 @@ class Pipeline:
         return replace(self, **changes)
 
     def __call__(self, source: Source, scan: Scan) -> Result:
-        return self.detect(source, preprocess(self.preprocessing, source, scan))
+        return self.detect(source, preprocess(self.preprocessing, source, scan) | {"scan": scan})
 
     def detect(self, source: Source, data: Mapping[str, Any]) -> Result:
-        """`data` is what `preprocess` returned."""
+        """`data` is what `preprocess` returned and, for measuring, the `scan` as it was read."""
         volume = self._volume(data)
         found = self.find_boxes(source, volume)
         columns = {"box": found.boxes, "label": found.labels, "label_scores": found.scores}
         findings = postprocess(self.postprocessing, {**data, **{k: v.clone() for k, v in columns.items()}}, volume)
-        return Result(source, findings, (*volume.events, *found.events))
+        result = Result(source, findings, (*volume.events, *found.events))
+        if self.measuring is None:
+            return result
+        threshold = self.network.operating_threshold(self.threshold)
+        return self.measuring.detected(result, data["scan"], self.network.recipe.classes, threshold)
 
     def find_boxes(self, source: Source, volume: Volume) -> Detections:
         """The detector's detections, rescored by the second stage if the weights have one."""
         found, stage = self._run_detector(source, volume), self.network.second_stage
-        return found if stage is None else apply_second_stage(stage, volume, found, self.network.recipe.window_hu)
+        if stage is None:
+            return found
+        threshold = self.network.operating_threshold(self.threshold)
+        return apply_second_stage(stage, volume, found, self.network.recipe.window_hu, threshold)
 
     def _run_detector(self, source: Source, volume: Volume) -> Detections:
         if not _returns_result(self.inferer):

@@ -46,8 +46,9 @@ def write_results(output_dir: Path, results: Sequence[Result], filename: str = "
 
 
 def write_evaluation(output_dir: Path, evaluation: Evaluation, provenance: Mapping[str, Any]) -> None:
-    """Write metrics.json, outcomes.csv and froc.pdf."""
+    """Write metrics.json, outcomes.csv and froc.pdf and, where the labels have outlines, how well ours agree."""
     from lungdet.output.report import charts  # matplotlib is slow to import, and detection does not need it
+    from lungdet.output.report.agreement import write_agreement
 
     write_json(output_dir / "metrics.json", {**evaluation.metrics, "provenance": dict(provenance)})
     with csv_table(output_dir / "outcomes.csv", OUTCOME_COLUMNS) as add:
@@ -56,6 +57,7 @@ def write_evaluation(output_dir: Path, evaluation: Evaluation, provenance: Mappi
             for row in _outcomes(match):
                 add([*scan, *row])
     write_bytes(output_dir / "froc.pdf", charts.pdf(charts.froc(evaluation)))
+    write_agreement(output_dir, evaluation)
 
 
 def as_text(cell: str) -> str:

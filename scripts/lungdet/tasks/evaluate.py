@@ -10,4 +10,4 @@ if TYPE_CHECKING:
 
 
 def run(settings: Settings, config: "BundleConfig") -> None:
-    run_cohort(settings, config.build_evaluator(), config.describe_parts())
+    run_cohort(settings, config.build_evaluator(), config)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 from lungdet.errors import LungdetError
@@ -38,7 +38,8 @@ def study(settings: Settings, *, log_warnings: bool = True) -> Study:
         options=label_options(settings),
     )
     for warning in whole.warnings if log_warnings else ():
-        log.warning("%s", warning.message)
+        hidden = f"The labels give the warning {warning.kind}. `lungdet check` shows it, with its names."
+        log.warning("%s", hidden if settings.pseudonyms else warning.message)
     return whole
 
 
@@ -72,6 +73,31 @@ def cases_to_evaluate(settings: Settings) -> list[Case]:
             log.info("Evaluating %d of %d scans: the test set in %s.", len(chosen), len(cases), split)
             return chosen
     return cases
+
+
+def cases_to_measure(settings: Settings) -> tuple[list[Case], list[Event]]:
+    """Every scan, or one section; and the problems with labels that belong to no scan. A case may be `Unlabelled`."""
+    if settings.input and settings.dataset_dir:
+        raise LungdetError("Both input and dataset_dir name the scans to measure. Give only one.")
+    if settings.input:
+        if not settings.annotations:
+            raise LungdetError("There is nothing to measure. Give --annotations, or use `lungdet detect`.")
+        settings = replace(settings, dataset_dir=settings.input, data_list_file_path=None)
+    whole = study(settings)
+    validation = [] if whole.validation is whole.testing else whole.validation
+    if settings.section:
+        listed = _section({"validation": validation, "testing": whole.testing}, settings)
+    else:
+        testing = [case for case in whole.testing if not isinstance(case, Unlabelled) or case.problem in whole.problems]
+        listed = [*whole.training, *whole.set_aside, *validation, *testing]
+    cases = list({case.source.scan_id: case for case in listed}.values())
+    if not cases:
+        raise LungdetError("No scan has labels, so there is nothing to measure. See --annotations and --unlisted.")
+    _misfits(cases)
+    if settings.pseudonyms:  # a reason names label files, which may be named after a patient
+        reason = "its labels cannot be used. `lungdet check` says why."
+        cases = [replace(case, reason=reason) if isinstance(case, Unlabelled) else case for case in cases]
+    return cases, [event for event in whole.problems if event.is_error and "scan_id" not in event.details]
 
 
 def labelled_cases(whole: Study, settings: Settings) -> tuple[list[Case], list[Event]]:

@@ -3,19 +3,25 @@
 import logging
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from lungdet import distributed
 from lungdet.errors import LungdetError
 from lungdet.files import write_json
-from lungdet.output.folder import DETECTIONS, RESULTS, SCORES, archive
+from lungdet.measurement.findings import count_findings, unmeasured
+from lungdet.output.findings import write_findings
+from lungdet.output.folder import AGREEMENT, DETECTIONS, FINDINGS, RESULTS, SCORES, archive
 from lungdet.output.health import HealthLog, health_record
 from lungdet.output.report.pages import write_detection_report, write_evaluation_report
+from lungdet.output.report.store import PictureStore
 from lungdet.output.results import write_evaluation, write_results
 from lungdet.output.viewers.exports import export_paths, write_exports
 from lungdet.records import Result, Scan, Source
 from lungdet.scans.reading import read_scan
 from lungdet.scoring.evaluation import Evaluation, summary
+from lungdet.scoring.wording import counted
 from lungdet.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -24,10 +30,11 @@ RUN_FORMAT_VERSION = 1
 
 
 def archive_earlier_results(
-    settings: Settings, scan_ids: Collection[str], *, labelled: bool, keep: Collection[str] = ()
+    settings: Settings, scan_ids: Collection[str], *, labelled: bool, measured: bool = False, keep: Collection[str] = ()
 ) -> None:
     """Before any work: move earlier results aside, and refuse to overwrite what is not ours."""
     writes = [*DETECTIONS, settings.output_filename, *(SCORES if labelled else ())]
+    writes += [FINDINGS, *(AGREEMENT if labelled else ())] if measured else []
     writes += export_paths(scan_ids, settings.export)
     names = [name for name in (*RESULTS, settings.output_filename) if name not in keep]
     distributed.from_main_process(lambda: archive(settings.outputs, names, writes=writes, inputs=settings.paths))
@@ -39,8 +46,14 @@ def write_outputs(
     evaluation: Evaluation | None,
     about: dict[str, Any],
     sources: Sequence[Source] = (),
+    *,
+    pictures: PictureStore | None = None,
+    annotated: bool = False,
 ) -> None:
-    """`sources` are the scans' real paths, where the results have pseudonyms."""
+    """`sources` are the scans' real paths, where the results have pseudonyms.
+
+    Results that come without `pictures` are a cross-validation's: they are not measured, and get no findings.csv.
+    """
     folder = settings.outputs
     real_sources = {result.source.scan_id: source for result, source in zip(results, sources, strict=False)}
 
@@ -55,13 +68,26 @@ def write_outputs(
     HealthLog(folder).replace(
         health_record(event, scan_id=result.source.scan_id) for result in results for event in result.events
     )
+    if pictures is None:
+        counts = [count_findings(result.findings, settings.threshold) for result in results]
+        results = [replace(r, measurements=unmeasured(count)) for r, count in zip(results, counts, strict=True)]
+    else:
+        _log_findings(results, write_findings(folder, results))
     if evaluation is None:
-        write_detection_report(folder, results, about, read, settings.threshold)
+        write_detection_report(folder, results, about, read, settings.threshold, store=pictures, annotated=annotated)
     else:
         write_evaluation(folder, evaluation, about)
-        write_evaluation_report(folder, evaluation, results, about, read)
+        write_evaluation_report(folder, evaluation, results, about, read, store=pictures)
         log.info("%s", summary(evaluation))
-    write_exports(folder, results, settings.export, settings.classes or (), settings.threshold)
+    write_exports(folder, results, settings.export, settings.classes or (), settings.threshold, annotated=annotated)
+
+
+def _log_findings(results: Sequence[Result], path: Path) -> None:
+    measurements = [measurement for result in results for measurement in result.measurements]
+    found, scans = counted(len(measurements), "finding"), counted(sum(bool(r.measurements) for r in results), "scan")
+    log.info("%s in %s. The table is %s.", found, scans, path)
+    if empty := [measurement for measurement in measurements if measurement.volume_mm3 is None]:
+        log.info("%d of them have no size, and their notes say why. The first: %s", len(empty), empty[0].note)
 
 
 def conclude(results: Sequence[Result], settings: Settings) -> None:

@@ -1,0 +1,66 @@
+"""Outlining and measuring the user's own annotations. The detector is neither loaded nor run."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from lungdet import __version__
+from lungdet.errors import LungdetError
+from lungdet.inference.cohort import Item, ScanDataset, ScanLoader, ScanLoop, identity_collate
+from lungdet.labels.common import Unlabelled
+from lungdet.measurement.findings import FindingMeasurer
+from lungdet.records import Case, Result, Scan
+from lungdet.scoring.wording import counted
+from lungdet.settings import Settings
+from lungdet.tasks.inputs import cases_to_measure
+from lungdet.tasks.measuring import make_measurer, measurement_origin
+from lungdet.tasks.recording import run_recorded
+
+if TYPE_CHECKING:
+    from lungdet.config.bundle import BundleConfig
+
+log = logging.getLogger(__name__)
+
+
+def run(settings: Settings, config: "BundleConfig | None") -> None:
+    measurer = config.build_engine() if config else make_measurer(settings.measurement, settings.device)
+    measuring, parts = FindingMeasurer(measurer), config.describe_parts() if config else {}
+    cases, problems = cases_to_measure(settings)
+    if excluded := sum(len(case.excluded) for case in cases):
+        log.info("Not measured: %s.", counted(excluded, "excluded finding"))
+    highest = max((label for case in cases for label in case.nodules.labels.tolist()), default=0)
+    classes = settings.classes or ("nodule",)
+    if highest >= len(classes):
+        raise LungdetError(
+            f"The labels have the class {highest}, which has no name. Name every class, from 0, with --classes a,b, "
+            "or choose the labels that are nodules with --structures."
+        )
+    overridden = {"overridden": parts["overridden"]} if parts.get("overridden") else {}
+    about = {"version": __version__, **measurement_origin(measuring)}
+    about["settings"] = {"task": "measure", "classes": list(classes), **overridden}
+    loop = _Annotations(ScanLoader(_AnnotatedScans(cases, identity_collate)), measuring, classes)
+    run_recorded(replace(settings, threshold=None, classes=classes), loop, about, parts.get("digests"), annotated=True)
+    if problems:
+        cause = "`lungdet check` lists them." if settings.pseudonyms else problems[0].message
+        raise LungdetError(f"Some labels were not measured; the results of the others are written. {cause}")
+
+
+class _AnnotatedScans(ScanDataset):
+    def __getitem__(self, index: int) -> Item:
+        case = self.pending[index]
+        if isinstance(case, Unlabelled):  # an empty result would pass for a scan without nodules
+            return case, Result(case.source, events=(replace(case.problem, details={}),))
+        return super().__getitem__(index)
+
+    def prepare(self, case: Case, scan: Scan) -> dict[str, Any]:
+        return {"scan": scan}
+
+
+class _Annotations(ScanLoop):
+    def __init__(self, loader: ScanLoader, measuring: FindingMeasurer, classes: Sequence[str]) -> None:
+        super().__init__(loader)
+        self._measuring, self._classes = measuring, classes
+
+    def _result(self, case: Case, data: dict[str, Any]) -> tuple[Result, str]:
+        return self._measuring.annotated(case, data["scan"], self._classes), "from the annotations"
