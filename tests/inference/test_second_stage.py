@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -146,9 +148,10 @@ def test_weights_entries_load_again_and_damaged_ones_are_refused():
     assert loaded.mass_network(torch.zeros(1, 1, 9, 16, 5)).shape == (1, 2, 9, 16, 5)
 
     first = next(iter(entries))
+    poisoned = SecondStage.from_entries(entries | {first: entries[first] + np.inf}, "a.pt")
+    assert "in its weights" in apply(poisoned, volume_with(), detections(), None).faults[0].message
     for changed, cause in (
         ({name: value for name, value in entries.items() if name != first}, "does not fit"),
-        (entries | {first: entries[first] * np.nan}, "holds NaN"),
         (entries | {"second_stage.recipe": torch.zeros(3, dtype=torch.uint8)}, "is damaged"),
         (stage_of(calibration=Calibration(-1.0, 0.0)).entries(), "is damaged"),
         (stage_of(threshold=2).entries(), "is damaged"),
@@ -156,3 +159,27 @@ def test_weights_entries_load_again_and_damaged_ones_are_refused():
     ):
         with pytest.raises(LungdetError, match=rf"a\.pt {cause}"):
             SecondStage.from_entries(changed, "a.pt")
+
+
+def chest_with_an_arm():
+    """At 2 mm: a body with two lungs, and a bright ball beside it."""
+    image = np.zeros((200, 90, 90), np.float32)
+    image[5:145, 5:85] = 0.7
+    image[15:70, 15:75, 30:80] = image[80:135, 15:75, 30:80] = 0.12
+    image[ellipsoid(image.shape, np.array([180, 45, 45]), np.full(3, 14))] = 1
+    return Volume(torch.from_numpy(image), np.diag([2, 2, 2, 1.0]), (), "")
+
+
+def test_what_lies_far_from_the_lungs_loses_score_unless_the_lungs_are_in_doubt():
+    stage = stage_of([Formula(lambda crops: crops[:, 0, 12, 12, 12] / 1000)], Formula(arm_as_mass))
+    volume, found = (
+        chest_with_an_arm(),
+        detections(((40, 40, 50), 0.5, 0), ((14, 40, 50), 0.5, 0), ((40, 40, 8), 0.5, 0)),
+    )
+    assert torch.logit(apply(stage, volume, found, 0.5).scores).tolist() == pytest.approx([0, 0, -2], abs=0.01)
+    doubted = replace(volume, events=(Event("one_lung", ""),))
+    assert apply(stage, doubted, found, 0.5).scores.tolist() == pytest.approx([1, 0.5, 0.5, 0.5], abs=0.02)
+
+
+def arm_as_mass(images):
+    return (100 * (images - 0.85)).repeat(1, 2, 1, 1, 1)

@@ -17,6 +17,7 @@ from lungdet.geometry import (
     voxel_spacing,
 )
 from lungdet.inference.detector import Detections
+from lungdet.inference.lung_distance import LungDistance
 from lungdet.model.mass_network import MASS, OPACITY, coarsen, probabilities
 from lungdet.preprocess.volume import Volume
 from lungdet.records import Event
@@ -25,6 +26,7 @@ MIN_MASS_MM, MAX_MASS_MM = 28.0, 125.0  # diameters of a ball of equal volume
 MIN_OPACITY_ML = 30.0  # a ball of 39 mm
 _MIN_SCAN_MM = 170.0  # a volume whose sides are all shorter is a crop: too small to tell a mass from the heart
 _INSIDE = 0.5
+_NEAR_LUNG_MM = 20.0
 _CORE_PERCENTILE = 75  # a mass's score is this percentile of its voxels' probabilities
 _MIN_SCORE = 0.8
 _EXPLAINED_REACH = 1.4  # a finding explains what lies within this many of its radii
@@ -46,7 +48,8 @@ class Opacities:
 
 
 @torch.inference_mode()
-def find_opacities(network: nn.Module, volume: Volume) -> Opacities:
+def find_opacities(network: nn.Module, volume: Volume, lungs: LungDistance | None) -> Opacities:
+    """What lies nowhere near the lungs, such as an arm, is left out."""
     spacing = voxel_spacing(volume.affine)
     coarse, to_volume = coarsen(volume.image, spacing)
     if (spacing * volume.image.shape).max() < _MIN_SCAN_MM:
@@ -57,7 +60,12 @@ def find_opacities(network: nn.Module, volume: Volume) -> Opacities:
             raise FloatingPointError("the same probability of a mass everywhere")
     if not np.isfinite(maps).all():
         raise FloatingPointError("NaN or infinity")
-    return Opacities(maps[MASS], maps[OPACITY], to_volume, volume.affine @ to_volume)
+    affine = volume.affine @ to_volume
+    if lungs is not None:
+        parts, count = ndimage.label(maps.max(0) > _INSIDE)
+        is_near = lungs(transform_points(np.argwhere(parts), affine)) < _NEAR_LUNG_MM
+        maps[:, (parts > 0) & (np.bincount(parts[parts > 0], is_near, count + 1) == 0)[parts]] = 0
+    return Opacities(maps[MASS], maps[OPACITY], to_volume, affine)
 
 
 def merge_masses(found: Detections, opacities: Opacities) -> Detections:

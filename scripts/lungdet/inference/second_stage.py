@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lungdet.geometry import from_corners, voxel_spacing
+from lungdet.geometry import from_corners, to_world, voxel_spacing
 from lungdet.inference.detector import SCORE_THRESHOLD, Detections
+from lungdet.inference.lung_distance import LungDistance
 from lungdet.inference.masses import find_opacities, merge_masses, unexplained_opacities
 from lungdet.model.classifier import CROP_SIDE, crop_reach_mm, sample_crop
 from lungdet.model.second_stage import SecondStage, rescaled
@@ -20,6 +21,7 @@ MIN_DETECTOR_SCORE = 0.1  # about 100 of the shipped detector's detections in a 
 CLASSIFIER_SHARE = 0.5  # of the combined logit
 _BACKGROUND_LOGIT = -4.6  # what a classifier is trained to give to background
 _PROMISING_LOGIT = -1.8  # a detection under this after one view gets no more views
+_FAR_FROM_LUNG_MM, _FAR_PENALTY = (8.0, 18.0), 2.0  # the mask may be wrong, so it lowers a logit and discards nothing
 _FLIPS = ((), (2, 3, 4))
 _BATCH = 16
 
@@ -34,15 +36,18 @@ def apply_second_stage(
     threshold = stage.threshold if threshold is None else threshold
     volume = replace(volume, image=rescaled(volume.image, window_hu, stage.window_hu))
     try:
+        if not stage.is_finite:
+            raise FloatingPointError("NaN or infinity in its weights")
+        lungs = LungDistance.of(volume, stage.window_hu)
         if stage.classifiers:
-            logits = combined_logits(stage.classifiers, volume, found.boxes, found.scores)
+            logits = combined_logits(stage.classifiers, volume, found.boxes, found.scores, lungs)
             found = replace(found, scores=(stage.calibration.slope * logits + stage.calibration.offset).sigmoid())
         if stage.mass_network is not None:
-            opacities = find_opacities(stage.mass_network, volume)
+            opacities = find_opacities(stage.mass_network, volume, lungs)
             found = merge_masses(found, opacities)
             found = replace(found, events=(*found.events, *unexplained_opacities(found, opacities, threshold)))
     except FloatingPointError as error:
-        message = f"The second stage gave {error}, so it is broken. Use other weights, or --second_stage False."
+        message = f"The second stage is broken ({error}). Use other weights, or --second_stage False."
         return found.with_event(Event("second_stage_output", message, "degenerate"))
     order = found.scores.argsort(descending=True, stable=True)
     kept = order[found.scores[order] >= SCORE_THRESHOLD]
@@ -50,7 +55,9 @@ def apply_second_stage(
 
 
 @torch.inference_mode()
-def combined_logits(classifiers: Sequence[nn.Module], volume: Volume, boxes: Tensor, scores: Tensor) -> Tensor:
+def combined_logits(
+    classifiers: Sequence[nn.Module], volume: Volume, boxes: Tensor, scores: Tensor, lungs: LungDistance | None
+) -> Tensor:
     """A mean of the detector's logit and the classifiers', for corner boxes in voxels. It is not calibrated."""
     detector = torch.logit(scores.float(), eps=1e-4)
     second = torch.full_like(detector, _BACKGROUND_LOGIT)
@@ -67,7 +74,12 @@ def combined_logits(classifiers: Sequence[nn.Module], volume: Volume, boxes: Ten
             second[rows[promising]] = torch.stack([first[promising], *others]).mean(0)
     if not second.isfinite().all():
         raise FloatingPointError("NaN or infinity")
-    return torch.lerp(detector, second, CLASSIFIER_SHARE)
+    logits = torch.lerp(detector, second, CLASSIFIER_SHARE)
+    if lungs is None:
+        return logits
+    world = to_world(boxes.numpy(), volume.affine)
+    gaps_mm = lungs(world[:, :3]) - world[:, 3:].max(1, initial=0) / 2
+    return logits - torch.from_numpy(np.interp(gaps_mm, _FAR_FROM_LUNG_MM, (0, _FAR_PENALTY))).float()
 
 
 def _require_response(classifier: nn.Module) -> None:

@@ -8,6 +8,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -48,6 +49,11 @@ class SecondStage:
         masses = {} if self.mass_network is None else {"mass_network": self.mass_network}
         return nn.ModuleDict({"classifiers": nn.ModuleList(self.classifiers), **masses})
 
+    @cached_property
+    def is_finite(self) -> bool:
+        """Bounded activations can turn an infinite weight into a finite, meaningless output."""
+        return all(value.isfinite().all() for value in self.networks.state_dict().values())
+
     def entries(self) -> dict[str, Tensor]:
         """What to add to the detector's weights file."""
         custom = [type(network).__name__ for network in self.classifiers if type(network) is not CropClassifier]
@@ -79,8 +85,6 @@ class SecondStage:
         except RuntimeError as error:
             remedy = remedy if classifier_def is None else "Give the classifier_def that it was trained with, if any."
             raise LungdetError(f"The second stage in {name} does not fit its networks. {remedy}") from error
-        if not all(value.isfinite().all() for value in state.values()):
-            raise LungdetError(f"The second stage in {name} holds NaN or infinity. {remedy}")
         return stage
 
     @classmethod

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from scipy.optimize import minimize
 from scipy.special import expit, logit
-from torch import nn
 
 from lungdet.errors import LungdetError
 from lungdet.geometry import to_voxels
 from lungdet.inference.detector import SCORE_THRESHOLD
+from lungdet.inference.lung_distance import LungDistance
 from lungdet.inference.second_stage import combined_logits
 from lungdet.model.second_stage import Calibration, SecondStage
 from lungdet.records import Case, Findings, Result
@@ -42,16 +42,15 @@ class HeldOut:
 
 
 def score_case(
-    case: Case, volume: TrainingVolume, detect: Detect, classifiers: Sequence[nn.Module], *, is_validation: bool
+    case: Case, volume: TrainingVolume, detect: Detect, stage: SecondStage, *, is_validation: bool
 ) -> HeldOut:
     found = detect_mirrored(detect, volume, _MARGIN_MM if volume.is_crop else 0)
     boxes, scores = torch.from_numpy(to_voxels(found.boxes, volume.affine)), torch.from_numpy(found.scores)
     try:
-        rescored = Findings.of(
-            found.boxes, scores=combined_logits(classifiers, volume, boxes, scores).double().sigmoid()
-        )
+        logits = combined_logits(stage.classifiers, volume, boxes, scores, LungDistance.of(volume, stage.window_hu))
     except FloatingPointError as error:
         raise LungdetError(f"The trained classifier gives {error}. Train again with a lower --learning_rate.") from None
+    rescored = Findings.of(found.boxes, scores=logits.double().sigmoid())
     both, alone = (match(case, Result(case.source, findings)) for findings in (rescored, found))
     return HeldOut(both, alone, not volume.is_crop, is_validation)
 

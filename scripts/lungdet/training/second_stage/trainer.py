@@ -128,8 +128,10 @@ class SecondStageTrainer:
         if not classifiers:
             return stage
         log.info("Scoring %d validation and %d out-of-fold scans.", len(self.validation), len(out_of_fold))
-        held_out = [score_case(c, load(c), self.detect, [one], is_validation=False) for c, one in out_of_fold]
-        held_out += [score_case(c, load(c), self.detect, classifiers, is_validation=True) for c in self.validation]
+        held_out = [score_case(case, load(case), self.detect, stage, is_validation=True) for case in self.validation]
+        for case, classifier in out_of_fold:
+            alone = replace(stage, classifiers=(classifier,))
+            held_out.append(score_case(case, load(case), self.detect, alone, is_validation=False))
         return calibrated(stage, held_out)
 
     def _stamps(self) -> list[Stamp]:
