@@ -9,7 +9,9 @@ from lungdet.errors import LungdetError
 from lungdet.measurement.density import TypeRule
 from lungdet.measurement.network import OutlineNetwork
 from lungdet.model.weights import load_tensors, serialized
+from lungdet.settings import BUNDLE
 
+SHIPPED = BUNDLE / "models" / "measurement.pt"
 FORMAT, FORMAT_VERSION = "lungdet measurement", 1
 
 

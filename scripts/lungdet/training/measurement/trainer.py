@@ -1,0 +1,144 @@
+"""Trains or fine-tunes the outline network and the type rule, and validates them."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from lungdet.errors import LungdetError
+from lungdet.labels.study import Study
+from lungdet.measurement.density import SOLID, TypeRule
+from lungdet.measurement.measurer import Measurer
+from lungdet.measurement.network import OutlineNetwork
+from lungdet.measurement.outlines import volume_mm3
+from lungdet.measurement.weights import MeasurementWeights
+from lungdet.scoring.agreement import dice
+from lungdet.training.loop import fit, seeded
+from lungdet.training.measurement.examples import Example, library_examples
+from lungdet.training.measurement.intake import read_examples, split_by_patient
+from lungdet.training.measurement.objective import OutlineObjective
+from lungdet.training.measurement.textures import read_textures
+from lungdet.training.measurement.type_rule import MIN_OF_EACH, SOLID_TEXTURE, fit_type_rule
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT_FILE = "measurement_checkpoint.pt"
+_FROM_SCRATCH, _FINE_TUNING = (5500, 4e-3), (500, 5e-4)  # steps and learning rate
+
+
+class MeasurementTrainer:
+    """Trains the network that outlines findings on real and drawn nodules, and fits the rule for their type.
+
+    Args:
+        study: Scans with outlined nodules. Whole scans, also without outlines, are where masses are drawn.
+        ckpt_dir: Where the checkpoint goes.
+        start: The weights to fine-tune; None to train from scratch.
+        steps: Of 8 crops each: 500 to fine-tune, else 5500. With 0, only the type rule is fitted.
+        learning_rate: The peak: 0.0005 to fine-tune, else 0.004.
+        types: A table of the nodules' types. Without one, the type rule is kept.
+        library: A folder of more real nodules. Those of held-out patients are left out.
+        val_share: The share of patients to validate on, if the study has no validation scans with outlines.
+        device: Where the network runs.
+        seed: The same seed and data give the same weights on the same machine.
+        resume: Continue from the checkpoint.
+    """
+
+    def __init__(
+        self,
+        study: Study,
+        ckpt_dir: str | Path,
+        *,
+        start: MeasurementWeights | None = None,
+        steps: int | None = None,
+        learning_rate: float | None = None,
+        types: str | Path | None = None,
+        library: str | Path | None = None,
+        val_share: float = 0.15,
+        device: str | torch.device = "cpu",
+        seed: int = 0,
+        resume: bool = False,
+    ) -> None:
+        default_steps, default_rate = _FINE_TUNING if start else _FROM_SCRATCH
+        self.steps, self.learning_rate = default_steps if steps is None else steps, learning_rate or default_rate
+        if type(self.steps) is not int or self.steps < (0 if start else 1):
+            raise LungdetError(f"steps is {steps!r}. Give a whole number, of at least 1 to train from scratch.")
+        if not self.steps and library:
+            raise LungdetError("library is for training the network, but steps is 0. Leave it out.")
+        self.study, self.checkpoint, self.start = study, Path(ckpt_dir) / CHECKPOINT_FILE, start
+        self.types, self.library, self.val_share = types, library, val_share
+        self.device, self.seed, self.resume = torch.device(device), seed, resume
+
+    def run(self) -> MeasurementWeights:
+        training, held_out_cases, held_out = split_by_patient(self.study, self.val_share, self.seed)
+        textures = read_textures(Path(self.types), [*training, *held_out_cases]) if self.types else {}
+        log.info("Reading %d training and %d validation scans.", len(training), len(held_out_cases))
+        examples, backgrounds = read_examples(training, textures)
+        validation = read_examples(held_out_cases, textures)[0]
+        library = library_examples(Path(self.library), held_out) if self.library else []
+        if not examples:
+            raise LungdetError("Every outlined nodule is of a held-out patient. Give each patient to one section.")
+        if library and not backgrounds:
+            raise LungdetError("The training scans have no lung to paste the library's nodules into. Leave it out.")
+        chests = sum(one.is_chest for one in backgrounds)
+        log.info(
+            "Training on %d nodules, %d from the library, and %d whole scans.", len(examples), len(library), chests
+        )
+        if not chests:
+            log.warning(
+                "No masses are drawn, as there is no whole scan to draw into. Add some with --extra_data_lists."
+            )
+
+        start = self.start or MeasurementWeights(seeded(OutlineNetwork, self.seed), TypeRule(), frozenset())
+        if seen := sum(not start.patients.isdisjoint(one.patient) for one in validation):
+            log.warning("The starting weights have seen %d of the validation nodules' patients.", seen)
+        if self.start and validation:
+            log.info("Before training: %s", validate(Measurer(start, self.device), validation))
+        network = start.network.to(self.device, memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+        if self.steps:
+            fit(
+                OutlineObjective(network, examples, library, backgrounds),
+                steps=self.steps,
+                seed=self.seed,
+                checkpoint=self.checkpoint,
+                fingerprint=_fingerprint(start, [*examples, *library], len(backgrounds)),
+                resume=self.resume,
+                learning_rate=self.learning_rate,
+            )
+        rule = fit_type_rule(examples, start.rule)
+        if self.types and rule is None:
+            log.warning("The type rule is kept: fitting needs %d solid and as many subsolid nodules.", MIN_OF_EACH)
+        seen_now = [*(case.source.identities for case in training), *(one.patient for one in library)]
+        weights = MeasurementWeights(network, rule or start.rule, start.patients.union(*seen_now))
+        if validation:
+            log.info("After training: %s", validate(Measurer(weights, self.device), validation))
+        else:
+            log.warning("Nothing was validated, as no patient was held out. Add patients, or raise --val_share.")
+        return weights
+
+
+def validate(measurer: Measurer, examples: Sequence[Example]) -> str:
+    """The figures as a sentence. A nodule without an outline counts as Dice 0 and an error of 100%."""
+    dices, errors, types = [], [], []
+    for one in examples:
+        volume = volume_mm3(one.outline)
+        (measured,) = measurer.measure(one.scan, np.r_[one.centre_mm, [np.cbrt(6 / np.pi * volume)] * 3])
+        dices.append(dice(measured.outline, one.outline) if measured.outline else 0.0)
+        errors.append(abs((measured.volume_mm3 or 0) / volume - 1))
+        if one.texture is not None:
+            is_solid = one.texture > SOLID_TEXTURE
+            types.append((is_solid, measured.type is not None and (measured.type == SOLID) == is_solid))
+    text = f"mean Dice {np.mean(dices):.3f}, median volume error {np.median(errors):.1%}"
+    if len({is_solid for is_solid, _ in types}) == 2:
+        recalls = [np.mean([right for is_solid, right in types if is_solid == kind]) for kind in (True, False)]
+        text += f", balanced accuracy of solid against subsolid {np.mean(recalls):.3f}"
+    return f"{text}, on {len(examples)} validation nodules."
+
+
+def _fingerprint(start: MeasurementWeights, examples: Sequence[Example], backgrounds: int) -> str:
+    digest = hashlib.sha256(str((sorted(start.patients), backgrounds)).encode())
+    for one in examples:
+        digest.update(one.scan.hu.tobytes() + one.outline.fraction.tobytes())
+    return digest.hexdigest()
