@@ -62,7 +62,7 @@ def main(weights=SHIPPED, repeats=2):
     print("Mean absolute error (largest), over three grids, sharp and blurred")
     print("| Interior | Diameter | Volume, % | Long axis, mm | Short axis, mm | Solid part, mm | Right type |")
     sizes = {"solid": (5, 8, 15, 30, 60), "ground-glass": (8, 15, 30), "part-solid": (15, 30)}
-    for kind, diameter in ((kind, diameter) for kind in sizes for diameter in sizes[kind]):
+    for kind, diameter in ((name, one) for name, own in sizes.items() for one in own):
         errors, right = [], []
         for steps, blur_mm, _ in itertools.product(GRIDS.values(), (0, 0.8), range(repeats)):
             shares = rng.uniform(0.6, 1, 3)

@@ -26,7 +26,7 @@ from lungdet.training.measurement.type_rule import MIN_OF_EACH, SOLID_TEXTURE, f
 log = logging.getLogger(__name__)
 
 CHECKPOINT_FILE = "measurement_checkpoint.pt"
-_FROM_SCRATCH, _FINE_TUNING = (5500, 4e-3), (500, 5e-4)  # steps and learning rate
+_FROM_SCRATCH, _FINE_TUNING = (4000, 4e-3), (500, 5e-4)  # steps and learning rate
 
 
 class MeasurementTrainer:
@@ -36,7 +36,7 @@ class MeasurementTrainer:
         study: Scans with outlined nodules. Whole scans, also without outlines, are where masses are drawn.
         ckpt_dir: Where the checkpoint goes.
         start: The weights to fine-tune; None to train from scratch.
-        steps: Of 8 crops each: 500 to fine-tune, else 5500. With 0, only the type rule is fitted.
+        steps: Of 8 crops each: 500 to fine-tune, else 4000. With 0, only the type rule is fitted.
         learning_rate: The peak: 0.0005 to fine-tune, else 0.004.
         types: A table of the nodules' types. Without one, the type rule is kept.
         library: A folder of more real nodules. Those of held-out patients are left out.
