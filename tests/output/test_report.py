@@ -261,6 +261,22 @@ def test_a_thousand_scans_fit_a_small_page(tmp_path):
     assert (tmp_path / "report.html").stat().st_size < 6e6
 
 
+def test_beyond_the_limits_a_picture_is_one_close_up_and_then_none_and_the_table_says_what_it_omits(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("lungdet.output.report.store.FULL_PICTURES", 1)
+    monkeypatch.setattr("lungdet.output.report.store.MAX_PICTURES", 3)
+    monkeypatch.setattr("lungdet.output.report.cohort.FINDINGS_PER_PAGE", 4)
+    results = [measured(result("a", *((20 * n, 0.9) for n in range(5)))), measured(result("b", (0, 0.8)))]
+    store = PictureStore(tmp_path / "journal")
+    for one in results:
+        store.take(one, read(one.source))
+    write_detection_report(tmp_path, results, {}, None, 0.5, store=store)
+    page = Page(tmp_path)
+    assert page.tags.count("image") == 4 + 1 + 1 and set(page.targets) <= set(page.ids)
+    assert re.search("And 2 more in findings.csv b 1 0.800.*3 findings without a picture.*1 Score 0.800", page.text)
+
+
 def test_labels_with_problems_come_first_even_without_a_scan(tmp_path):
     problems = {"b": [Event("odd", "Too large.")], "gone": [Event("lost", "No such file.", "failed")]}
     write_label_report(tmp_path, [case("a", (0, 10)), case("b", (-50, 90))], problems, read)

@@ -72,6 +72,11 @@ def test_every_nodule_that_is_not_compared_is_counted_with_its_reason(tmp_path):
     assert len((tmp_path / "outlines.csv").read_text().splitlines()) == 1
 
 
+def test_another_tools_boxes_are_not_counted_as_failed_outlines():
+    metrics = evaluate([result("s0", (0, 0.9))], cohort(1000)[1]).metrics
+    assert metrics["outlines"] is None and "no finding has a measurement" in metrics["undefined"]["outlines"]
+
+
 def test_without_reference_outlines_nothing_is_written(tmp_path):
     evaluation = evaluate([measured(result("a", (0, 0.9)))], [case("a", (0, 10))])
     write_agreement(tmp_path, evaluation)

@@ -54,8 +54,9 @@ def dice(outline: Outline, reference: Outline) -> float:
 def outline_agreement(
     matches: Sequence[Match], bootstrap: Bootstrap, trained_on: Collection[str]
 ) -> tuple[dict[str, Any] | None, list[OutlinePair]]:
-    """The figures for metrics.json, or None without reference outlines. `trained_on` holds scan ids."""
-    if all(outline is None for match in matches for outline in match.case.outlines):
+    """The figures for metrics.json, or None if one side has nothing to compare. `trained_on` holds scan ids."""
+    has_reference = any(outline is not None for match in matches for outline in match.case.outlines)
+    if not has_reference or not any(match.result.measurements for match in matches):
         return None, []
     left_out = dict.fromkeys(("without_reference", "not_found", "without_outline"), 0)
     by_scan: list[list[OutlinePair]] = []

@@ -78,7 +78,7 @@ def reasons(m: Mapping[str, Any], no_curve: str | None, no_difference: str | Non
         "diameter_error_mm": (m["diameter_error_mm"], no_diameters if m["found"] else no_hits),
         "coco": (m["coco_by_class"] or None, no_sizes if m["nodules"] else no_curve),
         "comparison.difference": ((m["comparison"] or {}).get("difference", 0), no_difference),
-        "outlines": (m["outlines"], "the reference has no outlines"),
+        "outlines": (m["outlines"], "the reference has no outlines, or no finding has a measurement"),
         "outlines.dice": (outlines.get("dice", 0), "no nodule has both a reference outline and an outlined finding"),
         "outlines.limits_of_agreement": (limits, "fewer than two outlines were compared"),
         "outlines.leakage": (outlines.get("leakage", 0), "the measurement's training patients are not known"),

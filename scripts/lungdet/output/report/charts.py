@@ -71,14 +71,14 @@ def froc(evaluation: Evaluation) -> Figure:
 def bland_altman(evaluation: Evaluation) -> Figure:
     """Measured minus reference volume against their mean: in mm³, and in percent, which suits a wide range of sizes."""
     m, pairs = evaluation.metrics["outlines"], evaluation.outlines
-    figure = Figure(figsize=(11, 4.2), layout="constrained")
+    figure = Figure(figsize=(12, 4.2), layout="constrained")
     title = f"Volume of {counted(len(pairs), 'nodule')}, measured minus reference"
     if m["leakage"] and m["leakage"]["patients"]:
-        title += f"\nLeakage: {counted(m['leakage']['patients'], 'patient')} also in the measurement's training set"
+        title += f"\nLeakage: {counted(m['leakage']['patients'], 'patient')} also in the training set (red crosses)"
     figure.suptitle(title, x=0.01, ha="left", fontsize=9, color=GREY)
     means = np.array([pair.mean_mm3 for pair in pairs])
     seen = np.array([pair.trained_on for pair in pairs], bool)
-    for axes, key, unit in zip(figure.subplots(1, 2), ("mm3", "percent"), ("mm³", "%"), strict=True):
+    for axes, key, unit in zip(figure.subplots(1, 2), ("mm3", "percent"), (" mm³", "%"), strict=True):
         _styled(axes, "Difference (mm³)" if key == "mm3" else "Difference (% of the mean)")
         axes.set(xscale="log", xlabel="Mean of the two volumes (mm³)")
         if not pairs:
@@ -87,19 +87,20 @@ def bland_altman(evaluation: Evaluation) -> Figure:
         differences = np.array([getattr(pair, f"difference_{key}") for pair in pairs])
         axes.axhline(0, color=GREY, linewidth=0.8)
         axes.plot(means[~seen], differences[~seen], "o", color=BLUE, markersize=4, alpha=0.7)
-        if seen.any():
-            axes.plot(means[seen], differences[seen], "x", color=RED, markersize=5, label="Trained on")
+        axes.plot(means[seen], differences[seen], "x", color=RED, markersize=5)
         bias, limits = m[f"volume_difference_{key}"]["bias"], m[f"volume_difference_{key}"]["limits_of_agreement"]
-        axes.axhline(bias, color=ORANGE, label=f"Bias {bias:+,.1f} {unit}")
+        form = "+,.0f" if abs(differences).max() > 200 else "+.1f"
+        axes.axhline(bias, color=ORANGE, label=f"Bias {bias:{form}}{unit}")
         if limits:
-            label = f"95% limits {limits[0]:+,.1f} to {limits[1]:+,.1f} {unit}"
+            label = f"95% limits {limits[0]:{form}} to {limits[1]:{form}}{unit}"
             axes.axhline(limits[0], color=ORANGE, linestyle="--", linewidth=1, label=label)
             axes.axhline(limits[1], color=ORANGE, linestyle="--", linewidth=1)
         axes.set_xlim(means.min() / 2, means.max() * 2)
         steps = (1,) if means.max() > 100 * means.min() else (1, 2, 5)
-        axes.xaxis.set(major_locator=LogLocator(subs=steps), major_formatter=StrMethodFormatter("{x:,g}"))
+        axes.xaxis.set(major_locator=LogLocator(subs=steps), major_formatter=StrMethodFormatter("{x:,.10g}"))
         axes.minorticks_off()
-        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False, fontsize=9, columnspacing=1)
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False, fontsize=9)
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
     return figure
 
 

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from lungdet.output.scan_names import scan_names
 from lungdet.records import Source
@@ -23,6 +23,11 @@ def headings(sources: Sequence[Source]) -> dict[str, str]:
         if source.files and sharing[source.path] > 1 and (series := _series(source)):
             names[source.scan_id] += f" · {series}"
     return names
+
+
+def with_headings(message: str, names: Mapping[str, str]) -> str:
+    """A message of an evaluation, with each quoted scan id replaced by its heading."""
+    return re.sub(r"(?<= ')[^']+(?=')", lambda quoted: names.get(quoted[0], quoted[0]), message)
 
 
 def _shortened(uid: re.Match[str]) -> str:

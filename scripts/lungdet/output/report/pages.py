@@ -14,7 +14,7 @@ from lungdet.files import write_text
 from lungdet.output.report import locations
 from lungdet.output.report.cohort import by_priority, round_robin, scan_entries, severity, warning_kinds
 from lungdet.output.report.locations import GALLERY, Location
-from lungdet.output.report.names import headings
+from lungdet.output.report.names import headings, with_headings
 from lungdet.output.report.pictures import SIDE, WINDOW_HU
 from lungdet.output.report.store import PictureStore, Reader, draw
 from lungdet.output.scan_warnings import warning_groups
@@ -51,6 +51,7 @@ def write_evaluation_report(
     results = [result for result in results if result.source.scan_id in listed]
     has_findings = store is not None or any(result.measurements for result in results)
     scans = scan_entries([match.result for match in matches], threshold, matches=matches) if has_findings else []
+    names = headings([match.case.source for match in matches])
     _write(
         output_dir,
         "evaluation",
@@ -62,7 +63,8 @@ def write_evaluation_report(
         galleries=galleries,
         totals={"hits": len(hits), "misses": len(misses), "false": evaluation.metrics["false_positives"]},
         scans=scans,
-        names=headings([match.case.source for match in matches]),
+        names=names,
+        warnings=[with_headings(warning, names) for warning in evaluation.metrics["warnings"]],
         pictures=draw([*(one for gallery in galleries.values() for one in gallery), *by_priority(scans)], read, store),
         unusable=sorted((result for result in results if not result.usable), key=severity),
         warning_groups=warning_groups(results),

@@ -22,7 +22,7 @@ Reader = Callable[[Source], Scan]
 
 FORMAT_VERSION = 1
 STORED_FINDINGS = 20  # of each scan
-FULL_PICTURES, MAX_PICTURES = 150, 2500  # on a page; the others are only the axial close-up, a sixth of the bytes
+FULL_PICTURES, MAX_PICTURES = 150, 1500  # on a page; the others are only the axial close-up, a sixth of the bytes
 MAX_READS, MAX_READ_PICTURES = 40, 120  # for what the store lacks: a scan takes a second or two to read
 
 
