@@ -2,7 +2,7 @@
 
     python -m benchmarks.masses ../shared/data [WEIGHTS] [--repeats 2]
 
-The masses are drawn at 1 mm by code that training does not use. Only the mass network runs, not the detector.
+The masses are drawn at 1 mm by code that training does not use. For those only the mass network runs.
 """
 
 import itertools
@@ -16,12 +16,14 @@ import numpy as np
 import torch
 from scipy import ndimage
 
+import lungdet
 from lungdet.geometry import RAS_TO_LPS, to_indices, to_world, transform_points, voxel_spacing
 from lungdet.inference.detector import Detections
+from lungdet.inference.lung_distance import LungDistance
 from lungdet.inference.masses import find_opacities, merge_masses, unexplained_opacities
 from lungdet.labels.study import load_study
 from lungdet.model.second_stage import SecondStage
-from lungdet.model.weights import load_tensors
+from lungdet.model.weights import read_weights
 from lungdet.preprocess.volume import Volume, to_volume
 from lungdet.scans.discovery import find_scans
 from lungdet.scans.reading import read_scan
@@ -39,15 +41,18 @@ def load(source):
 
 def masses_in(network, volume):
     """Boxes in LPS mm, their scores, and the warnings."""
-    opacities = find_opacities(network, volume)
+    opacities = find_opacities(network, volume, LungDistance.of(volume, WINDOW_HU))
     found = merge_masses(NOTHING, opacities)
     return to_world(found.boxes.numpy(), volume.affine), found.scores, unexplained_opacities(found, opacities, None)
 
 
-def describe(network, name, volume):
-    boxes, scores, events = masses_in(network, volume)
-    masses = [f"{b[3:].mean():.0f} mm at {b[:3].round().tolist()}, {s:.2f}" for b, s in zip(boxes, scores, strict=True)]
-    print(f"{name}: masses {masses}, warnings {[event.details for event in events]}")
+def describe(model, source):
+    scan = read_scan(source)
+    result = model.detect(scan.hu, scan.affine)
+    found = result.findings[result.findings.scores >= model.threshold]
+    findings = [f"{b[3:].mean():.0f} mm at {b[:3].round().tolist()}, {s:.2f}" for b, s in zip(found.boxes, found.scores, strict=True)]
+    warnings = [event.details for event in result.events if event.kind == "unexplained_opacity"]
+    print(f"{source.scan_id[-24:]}: findings {findings}, unexplained opacities {warnings}")
 
 
 def choose_centre(chest, place, radius_mm, rng):
@@ -102,7 +107,8 @@ def drawn_masses(network, volumes, repeats=1):
 
 
 def main(data, weights=SHIPPED, repeats=1):
-    data, network = Path(data), SecondStage.from_entries(load_tensors(Path(weights)), weights).mass_network
+    data, model = Path(data), lungdet.load_model(weights, measurement=False)
+    network = SecondStage.from_entries(read_weights(Path(weights)).second_stage, weights).mass_network
     mask = nibabel.load(data / "more_scans/113_HM10395_mask.nii.gz")
     points = transform_points(np.argwhere(np.asanyarray(mask.dataobj)), RAS_TO_LPS @ mask.affine)
     diameter = np.cbrt(6 / np.pi * len(points) * voxel_spacing(mask.affine).prod())
@@ -110,12 +116,9 @@ def main(data, weights=SHIPPED, repeats=1):
     with tempfile.TemporaryDirectory() as folder, tarfile.open(data / "dicom/Lung_Dx-A0002.tar.xz") as archive:
         archive.extractall(folder, filter="data")
         for source in (*find_scans(data / "more_scans/113_HM10395.nii.gz"), *find_scans(Path(folder))):
-            describe(network, source.scan_id[-24:], load(source))
+            describe(model, source)
     cases = load_study(data_list=data / "scans/datalist.json").validation
-    volumes = [load(case.source) for case in cases]
-    for case, volume in zip(cases, volumes, strict=True):
-        describe(network, f"{case.source.scan_id} (no mass)", volume)
-    drawn_masses(network, volumes, repeats)
+    drawn_masses(network, [load(case.source) for case in cases], repeats)
 
 
 if __name__ == "__main__":
