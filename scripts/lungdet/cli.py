@@ -46,7 +46,7 @@ def run(task: str, keys: dict[str, Any]) -> None:
     customised = TASKS[task].engine and (presets or any(_needs_config(name, value) for name, value in keys.items()))
     if not customised:
         settings = Settings.of(keys)  # refuses a bad key without the wait for MONAI's import
-        if task == "detect" or TASKS[task].engine is None:
+        if task in ("detect", "measure") or TASKS[task].engine is None:
             from lungdet.tasks.running import run_task
 
             run_task(task, settings, keys)

@@ -24,6 +24,6 @@ TASKS = {
         "Detect in labelled scans, and score the result", ("train.json", "evaluate.json"), "validate#evaluator"
     ),
     "detect": Task("Find nodules in scans", ("inference.json",), "evaluator"),
-    "measure": Task("Outline and measure your own annotations, without detecting", ("measure.json",)),
+    "measure": Task("Outline and measure your own annotations, without detecting", ("measure.json",), "measurer"),
     "score": Task("Score any tool's predictions, without a model", ("score.json",)),
 }

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lungdet.errors import LungdetError, root_cause, traceback_without_message
-from lungdet.output.folder import DETECTIONS, SCORES, claimed, logged, mark_pseudonymous
+from lungdet.output.folder import AGREEMENT, DETECTIONS, FINDINGS, SCORES, claimed, logged, mark_pseudonymous
 from lungdet.settings import KEYS, OFF, TRAINING, Settings
 from lungdet.tasks import TASKS
 
@@ -51,7 +51,7 @@ def check_keys(task: str, settings: Settings, given: Collection[str]) -> list[st
         raise LungdetError(f"{task} runs in one process. Start it without torchrun.")
     if Path(settings.output_filename).name != settings.output_filename:
         raise LungdetError(f"output_filename is {settings.output_filename}. Give a name alone, and --output_dir.")
-    if settings.output_filename in (*SCORES, *DETECTIONS):
+    if settings.output_filename in (*SCORES, *AGREEMENT, *DETECTIONS, FINDINGS):
         raise LungdetError(
             f"output_filename is {settings.output_filename}, the name of another output. Choose another."
         )
