@@ -63,7 +63,7 @@ def all_mean(values: Tensor) -> Tensor:
 
 
 def mean_of_number(value: float, device: torch.device) -> float:
-    return all_mean(torch.tensor(float(value), device=device)).item() if world_size() > 1 else value
+    return all_mean(torch.full((), float(value), device=device)).item() if world_size() > 1 else value
 
 
 def on_any_rank(flag: bool, device: torch.device) -> bool:

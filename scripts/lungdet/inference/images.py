@@ -7,7 +7,7 @@ from typing import Any
 import nibabel
 import numpy as np
 from numpy.typing import ArrayLike
-from torch import Tensor
+from torch import Tensor, bfloat16
 
 from lungdet.errors import LungdetError
 from lungdet.geometry import RAS_TO_LPS
@@ -28,7 +28,7 @@ def load_image(image: Any, affine: ArrayLike | None = None) -> tuple[Source, Sca
         return source, read_scan(source)
     if affine is None:
         image, affine = _array_and_affine(image)
-    return UNNAMED, checked_scan(image, affine, "The image")
+    return UNNAMED, checked_scan(_on_host(image), _on_host(affine), "The image")
 
 
 def is_meta_tensor(image: Any) -> bool:
@@ -42,13 +42,21 @@ def lps_affine(image: Any) -> np.ndarray:
     return affine if image.meta.get("space") == "LPS" else RAS_TO_LPS @ affine
 
 
+def _on_host(values: Any) -> Any:
+    """NumPy takes no tensor that is on a GPU, has a gradient or is bf16."""
+    if not isinstance(values, Tensor):
+        return values
+    values = values.detach().cpu()
+    return (values.float() if values.dtype == bfloat16 else values).numpy()
+
+
 def _array_and_affine(image: Any) -> tuple[np.ndarray, np.ndarray]:
     import SimpleITK
 
     if isinstance(image, nibabel.spatialimages.SpatialImage):
         return np.asanyarray(image.dataobj), RAS_TO_LPS @ image.affine
     if is_meta_tensor(image):
-        values = image.cpu().numpy()
+        values = _on_host(image)
         return values[0] if values.ndim == 4 and len(values) == 1 else values, lps_affine(image)
     if isinstance(image, SimpleITK.Image) and image.GetDimension() == 3:
         affine = np.eye(4)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, one_hot, smooth_l1_loss, softplus
+from torch.nn.functional import binary_cross_entropy_with_logits, smooth_l1_loss, softplus
 
 from lungdet.errors import require_choice
 from lungdet.model.heads import Predictions
-from lungdet.model.matchers import MATCHERS, Matcher, MatchInputs
+from lungdet.model.matchers import MATCHERS, Matcher, MatchInputs, padded_matches
 from lungdet.ops import box_iou, decode_boxes, encode_boxes, giou_loss
 
 # The model zoo's sampler: 64 anchors a patch, 0.3 of them positive, the negatives from the hardest 20 times as many.
@@ -28,7 +28,10 @@ class Targets:
     valid: Tensor  # (X, Y, Z) bool: false in padding
 
     def to(self, device: torch.device) -> "Targets":
-        return Targets(*(value.to(device) for value in vars(self).values()))
+        return self.map(lambda value: value.to(device, non_blocking=value.is_cpu))
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Targets":
+        return Targets(*map(function, vars(self).values()))
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,40 @@ class _Assignment:
 
     positives: Tensor  # indices of anchors
     positive_boxes: Tensor  # the index of each one's box
-    negative: Tensor  # (N,) bool
+    negatives: Tensor  # indices of anchors
     regressed: Tensor  # indices of the anchors that learn a box
     regressed_boxes: Tensor
+    anchors_per_box: Tensor  # (G,) positives
+    matched_boxes: int  # how many have one
+
+
+@dataclass(frozen=True)
+class _Masks:
+    """An assignment in tensors whose shapes do not depend on their values, so that making it waits for nothing."""
+
+    matches: Tensor  # indices of anchors; -1 for none
+    match_boxes: Tensor
+    box_of_anchor: Tensor  # (N,) -1 for none
+    negative: Tensor  # (N,) bool
+    anchors_per_box: Tensor  # (G,)
+
+    @property
+    def counts(self) -> Tensor:
+        masks = (self.matches >= 0, self.box_of_anchor >= 0, self.negative, self.anchors_per_box > 0)
+        return torch.stack([mask.sum() for mask in masks])
+
+    def indices(self, positives: int, regressed: int, negatives: int, boxes: int) -> _Assignment:
+        """The arguments are `counts`, as numbers."""
+        kept, learn_box = _where(self.matches >= 0, positives), _where(self.box_of_anchor >= 0, regressed)
+        return _Assignment(
+            positives=self.matches[kept],
+            positive_boxes=self.match_boxes[kept],
+            negatives=_where(self.negative, negatives),
+            regressed=learn_box,
+            regressed_boxes=self.box_of_anchor[learn_box],
+            anchors_per_box=self.anchors_per_box,
+            matched_boxes=boxes,
+        )
 
 
 class DetectionLoss:
@@ -74,9 +108,14 @@ class DetectionLoss:
     def __call__(self, predictions: Predictions, targets: Sequence[Targets]) -> dict[str, Tensor]:
         anchors = predictions.anchors
         sums, count, deltas, references, boxes = [], 0, [], [], []
-        for logits, offsets, target in zip(predictions.logits, predictions.deltas, targets, strict=True):
-            inputs = MatchInputs(target.boxes, target.labels, predictions.grids, anchors, logits, offsets)
-            assignment = self._assign(inputs, target)
+        patches = list(zip(predictions.logits, predictions.deltas, targets, strict=True))
+        masks = [
+            self._assign(MatchInputs(target.boxes, target.labels, predictions.grids, anchors, logits, offsets), target)
+            for logits, offsets, target in patches
+        ]
+        counts = torch.stack([one.counts for one in masks]).tolist()  # the only time that it waits for the device
+        for (logits, offsets, target), patch_masks, patch_counts in zip(patches, masks, counts, strict=True):
+            assignment = patch_masks.indices(*patch_counts)
             patch_sum, patch_count = self._classification_loss(logits, target.labels, assignment)
             sums.append(patch_sum)
             count += patch_count
@@ -89,37 +128,39 @@ class DetectionLoss:
         }
 
     @torch.no_grad()
-    def _assign(self, inputs: MatchInputs, target: Targets) -> _Assignment:
+    def _assign(self, inputs: MatchInputs, target: Targets) -> _Masks:
         centres = (inputs.anchors[:, :3] + inputs.anchors[:, 3:]) / 2
         valid = target.valid[tuple(centres.long().T)]
-        positives, positive_boxes = self.matcher(inputs)
-        positives, positive_boxes = positives[valid[positives]], positive_boxes[valid[positives]]
+        matches, match_boxes = padded_matches(self.matcher, inputs)
+        matches = matches.where(valid[matches], -1)
 
         box_of_anchor = torch.full_like(valid, -1, dtype=torch.long)
         if len(target.boxes) and self.focal:
             overlap = box_iou(target.boxes, inputs.anchors)
             share, nearest = (overlap / overlap.amax(1, keepdim=True).clamp_min(1e-6)).max(0)
             box_of_anchor = torch.where(valid & (share > _NEAR_MISS), nearest, box_of_anchor)
-        box_of_anchor[positives] = positive_boxes
-        regressed = (box_of_anchor >= 0).nonzero()[:, 0]
+        box_of_anchor = torch.cat([box_of_anchor, box_of_anchor[:1]])  # a spare entry, for the matches at -1
+        box_of_anchor = box_of_anchor.index_put((matches,), match_boxes)[:-1]
+        boxes = torch.arange(len(target.boxes), device=valid.device)
+        anchors_per_box = ((match_boxes == boxes[:, None]) & (matches >= 0)).sum(1)
 
         ignored = ((centres[:, None] >= target.ignored[:, :3]) & (centres[:, None] <= target.ignored[:, 3:])).all(2)
         negative = valid & (box_of_anchor < 0) & ~ignored.any(1)
-        return _Assignment(positives, positive_boxes, negative, regressed, box_of_anchor[regressed])
+        return _Masks(matches, match_boxes, box_of_anchor, negative, anchors_per_box)
 
     def _classification_loss(self, logits: Tensor, labels: Tensor, assignment: _Assignment) -> tuple[Tensor, int]:
         """One patch's summed loss, and what it adds to the batch's divisor."""
         anchors, boxes = assignment.positives, assignment.positive_boxes
         if self.focal:
-            negative_anchors = _hardest(logits, assignment.negative, self.hard_negatives)
+            negative_anchors = _hardest(logits, assignment.negatives, self.hard_negatives)
         else:
-            chosen = torch.randperm(len(anchors))[:_ZOO_POSITIVES]
+            chosen = torch.randperm(len(anchors), device=logits.device)[:_ZOO_POSITIVES]
             anchors, boxes = anchors[chosen], boxes[chosen]
             count = max(_ZOO_MIN_NEGATIVES, int(len(chosen) * _ZOO_NEGATIVES_EACH))
-            pool = _hardest(logits, assignment.negative, count * _ZOO_POOL)
-            negative_anchors = pool[torch.randperm(len(pool))[:count]]
+            pool = _hardest(logits, assignment.negatives, count * _ZOO_POOL)
+            negative_anchors = pool[torch.randperm(len(pool), device=logits.device)[:count]]
         positives, negatives = logits[anchors], logits[negative_anchors]
-        classes = one_hot(labels[boxes], logits.shape[1]).float()
+        classes = (labels[boxes, None] == torch.arange(logits.shape[1], device=logits.device)).float()
 
         if self.classification_loss is not None:
             expected = torch.cat([classes, torch.zeros_like(negatives)])
@@ -127,9 +168,8 @@ class DetectionLoss:
         positive_losses = binary_cross_entropy_with_logits(positives, classes, reduction="none")
         if not self.focal:
             return positive_losses.sum() + softplus(negatives).sum(), positives.numel() + negatives.numel()
-        _, box, anchors_per_box = boxes.unique(return_inverse=True, return_counts=True)
-        positive_loss = (positive_losses.sum(1) / anchors_per_box[box]).sum()
-        return positive_loss + (negatives.sigmoid() ** 2 * softplus(negatives)).sum(), len(anchors_per_box)
+        positive_loss = (positive_losses.sum(1) / assignment.anchors_per_box[boxes]).sum()
+        return positive_loss + (negatives.sigmoid() ** 2 * softplus(negatives)).sum(), assignment.matched_boxes
 
     def _box_loss(self, deltas: Tensor, anchors: Tensor, boxes: Tensor) -> Tensor:
         if self.box_loss == "giou":
@@ -141,7 +181,10 @@ class DetectionLoss:
         return losses.sum() / max(len(losses), 1)
 
 
-def _hardest(logits: Tensor, negative: Tensor, count: int) -> Tensor:
+def _where(mask: Tensor, count: int) -> Tensor:
+    return torch.nonzero_static(mask, size=count)[:, 0]
+
+
+def _hardest(logits: Tensor, candidates: Tensor, count: int) -> Tensor:
     """The indices of the negatives that score highest."""
-    candidates = negative.nonzero()[:, 0]
     return candidates[logits.detach()[candidates].amax(1).topk(min(count, len(candidates))).indices]

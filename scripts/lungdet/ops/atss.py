@@ -21,6 +21,13 @@ def atss_assign(boxes: Tensor, grids: Sequence[AnchorGrid], *, candidates: int =
     IoU reaches the candidates' mean plus their standard deviation, or is the highest. An anchor that is positive for
     two boxes is assigned to the higher IoU. A box that is flat, inverted, not finite or overlaps no anchor gets none.
     """
+    anchors, owners = atss_assign_padded(boxes, grids, candidates=candidates)
+    positives = (anchors >= 0).nonzero()[:, 0]
+    return anchors[positives], owners[positives]
+
+
+def atss_assign_padded(boxes: Tensor, grids: Sequence[AnchorGrid], *, candidates: int = 4) -> tuple[Tensor, Tensor]:
+    """`atss_assign`'s pairs among others whose anchor is -1. The number is fixed, so it never waits for the device."""
     check_shape("boxes", boxes, "N", 6)
     check_range("candidates", candidates, 1, MAX_CANDIDATES)
     counts = [len(grid.sizes) for grid in grids]
@@ -83,5 +90,5 @@ def _resolve_conflicts(positives: Tensor, iou: Tensor) -> tuple[Tensor, Tensor]:
     # A float32 from 0 to 1 has the order of its low 30 bits, so one key sorts by anchor and then by descending IoU.
     order = ((positives << 30) - iou.view(torch.int32)).flatten().argsort(stable=True)
     anchor = positives.take(order)
-    firsts = anchor.diff(prepend=anchor.new_full((1,), -1)).nonzero()[:, 0]
-    return anchor[firsts], order[firsts] // positives.shape[1]
+    is_first = anchor.diff(prepend=anchor.new_full((1,), -1)) != 0
+    return anchor.where(is_first, -1), order // positives.shape[1]

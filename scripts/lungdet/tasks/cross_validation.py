@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from lungdet import distributed
+from lungdet.devices import OutOfMemoryError
 from lungdet.errors import LungdetError, StoppedBySignalError, WriteError, root_cause, traceback_without_message
 from lungdet.inference.cohort import Cohort, ScanDataset, ScanLoader
 from lungdet.inference.pipeline import Pipeline
@@ -87,7 +88,7 @@ def _run_fold(settings: Settings, config: "BundleConfig", index: int) -> _Fold:
 
 def _ends_all_folds(cause: BaseException) -> bool:
     if isinstance(cause, LungdetError):
-        return isinstance(cause, StoppedBySignalError | WriteError)
+        return isinstance(cause, StoppedBySignalError | WriteError | OutOfMemoryError)
     return distributed.world_size() > 1  # the other ranks have not seen it
 
 

@@ -20,6 +20,7 @@ from lungdet.training.handlers.mining import HardNegativeHandler
 from lungdet.training.handlers.progress import ProgressHandler
 from lungdet.training.handlers.skip_step import SkipStepHandler
 from lungdet.training.handlers.validation import BestWeightsHandler
+from lungdet.training.signals import catching_signals
 from lungdet.training.trainer import DetectionTrainer
 
 if TYPE_CHECKING:
@@ -78,7 +79,7 @@ def train(settings: Settings, config: "BundleConfig", trainer: DetectionTrainer 
         keep_copy(path)
     modified_before = _modified(path)
     try:
-        with checkpoints.catching_signals() if checkpoints else nullcontext():
+        with catching_signals(checkpoints.stop_requested) if checkpoints else nullcontext():
             trainer.run()
         if trainer.optimization.steps == 0:
             raise LungdetError(f"Every step was skipped, so nothing was trained. See {trainer.health.path}.")

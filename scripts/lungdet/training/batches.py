@@ -3,27 +3,26 @@
 import logging
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from monai.transforms import Compose, Randomizable
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import Dataset
 
 from lungdet import distributed
 from lungdet.augment.pasting import RandPasteNodulesd
 from lungdet.augment.patches import Patch, cut_patch
 from lungdet.augment.pose import RandPosed
 from lungdet.augment.seams import draw_seams
-from lungdet.devices import choose_device
 from lungdet.errors import LungdetError, WriteError
 from lungdet.geometry import to_indices, transform_boxes, voxel_spacing
-from lungdet.inference.cohort import as_cases, identity_collate
+from lungdet.inference.cohort import as_cases
 from lungdet.inference.transforms import steps_of
 from lungdet.labels.common import LabelOptions
 from lungdet.model.loss import Targets
@@ -42,7 +41,6 @@ _NODULE_SHARE = 0.5  # of all patches
 _MINED_SHARE, _LUNG_SHARE = 0.45, 0.88  # of the patches that are not on a nodule, and of those that then remain
 _CROPS_PER_STEP = 4  # in an epoch's length: a crop gives about one patch, and a whole scan a batch
 _SEAMS_PROB = 0.5  # that a patch of a whole scan gets seams too, where there are crops
-_GPU_WORKERS = 4
 _DEFORMATIONS = {
     "Rand3DElasticd",
     "RandGridDistortiond",
@@ -57,6 +55,13 @@ class Batch:
     targets: list[Targets]
     scan_ids: list[str]
     events: list[Event]  # scans that could no longer be read
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        return replace(self, images=function(self.images), targets=[one.map(function) for one in self.targets])
+
+    def pin_memory(self) -> Self:
+        """A DataLoader calls this."""
+        return self.map(Tensor.pin_memory)
 
 
 class PatchDataset(Dataset):
@@ -124,6 +129,11 @@ class PatchDataset(Dataset):
     def steps_per_epoch(self) -> int:
         scans = len(self.cases) - len(self.sizes.crops) * (1 - 1 / _CROPS_PER_STEP)
         return self._given_steps or max(math.ceil(scans / distributed.world_size()), self._min_steps)
+
+    @property
+    def batch_bytes(self) -> int:
+        """A float and a mask for each voxel."""
+        return 5 * self.batch_size * math.prod(self.patch_size)
 
     def treat_crops_as_scans(self) -> None:
         """For a resumed run that began that way."""
@@ -234,55 +244,3 @@ def _split_off_pose(transforms: Any) -> tuple[RandPosed | None, list[Any]]:
             )
     has_pose = bool(entries) and isinstance(entries[0], RandPosed)
     return (entries[0], list(entries[1:])) if has_pose else (None, list(entries))
-
-
-class _Steps(Sampler[int]):
-    """The steps from where the trainer stands to the end of that epoch."""
-
-    def __init__(self, dataset: PatchDataset) -> None:
-        self.dataset = dataset
-        self.steps_done: Callable[[], int] = lambda: 0
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __iter__(self) -> Iterator[int]:
-        start = self.steps_done()
-        return iter(range(start, (start // len(self) + 1) * len(self)))
-
-
-class PatchLoader(DataLoader):
-    """Loads a `PatchDataset` in order. Workers restart in each epoch, which gives them the newly mined negatives.
-
-    Args:
-        dataset: A `PatchDataset`.
-        num_workers: Processes that make batches; by default 4 for a GPU, and none on a CPU.
-        prefetch_factor: Batches that each worker makes ahead.
-        device: The trainer's, for the default of `num_workers`.
-    """
-
-    dataset: PatchDataset
-    sampler: _Steps
-
-    def __init__(
-        self,
-        dataset: PatchDataset,
-        num_workers: int | None = None,
-        prefetch_factor: int | None = None,
-        device: str | torch.device = "auto",
-    ) -> None:
-        if not isinstance(dataset, PatchDataset):
-            raise LungdetError(
-                f"train#dataset is a {type(dataset).__name__}, with which a run could not resume. Keep "
-                "lungdet.PatchDataset, and override its data or train#random_transforms."
-            )
-        if num_workers is None:  # on a CPU the network has better use for the cores
-            num_workers = _GPU_WORKERS if choose_device(device).type == "cuda" else 0
-        super().__init__(
-            dataset,
-            batch_size=None,
-            sampler=_Steps(dataset),
-            collate_fn=identity_collate,
-            num_workers=num_workers,
-            prefetch_factor=prefetch_factor,
-        )

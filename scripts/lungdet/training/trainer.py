@@ -16,15 +16,16 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lungdet import distributed
-from lungdet.devices import autocast, choose_device, choose_precision
+from lungdet.devices import OutOfMemoryError, autocast, choose_device, choose_precision, is_out_of_memory, without_tf32
 from lungdet.errors import LungdetError
 from lungdet.inference.evaluator import DetectionEvaluator, engine_log, flat_handlers
 from lungdet.model.heads import Predictions
 from lungdet.model.network import DetectionNetwork, backbone
 from lungdet.output.health import HealthLog
-from lungdet.training.batches import Batch, PatchDataset, PatchLoader
+from lungdet.training.batches import Batch, PatchDataset
 from lungdet.training.events import TrainingEvents
 from lungdet.training.handlers.scheduling import scheduling_handlers
+from lungdet.training.loader import PatchLoader
 from lungdet.training.optimization import Optimization
 
 NO_SCANS = (
@@ -135,7 +136,7 @@ class DetectionTrainer(SupervisedTrainer):
         if distributed.world_size() > 1:
             unused = bool(network.recipe.custom_network)
             self._parallel = DistributedDataParallel(network, broadcast_buffers=False, find_unused_parameters=unused)
-        train_data_loader.sampler.steps_done = lambda: self.state.iteration
+        train_data_loader.steps_done = lambda: self.state.iteration
 
         self.add_event_handler(Events.GET_BATCH_STARTED, self._before_step)
         self.add_event_handler(Events.ITERATION_COMPLETED, self._update_clock)
@@ -185,8 +186,19 @@ class DetectionTrainer(SupervisedTrainer):
         if not self.dataset.cases:
             raise LungdetError(NO_SCANS)
         self._clock, self._first_step = time.monotonic(), True
-        if self.state.epoch < self.state.max_epochs:
-            Workflow.run(self)  # not Trainer.run, which would replace the scaler
+        if self.state.epoch >= self.state.max_epochs:
+            return
+        for validator in self.validators:
+            validator.loader.worker_init_fn = self.data_loader.shield
+        try:
+            with self.data_loader.shield.active():
+                Workflow.run(self)  # not Trainer.run, which would replace the scaler
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise OutOfMemoryError(self._memory_advice()) from error
+            raise
+        finally:
+            self.data_loader.close()
 
     def recompute_loss(self) -> Tensor:
         """The current batch's loss again, for the diagnosis of a skipped step."""
@@ -205,7 +217,8 @@ class DetectionTrainer(SupervisedTrainer):
         output |= losses
         self.fire_event(IterationEvents.LOSS_COMPLETED)
         # Even a NaN loss goes backward: the other ranks are waiting for this one's gradients.
-        output["gradient_norm"] = optimization.backward(output["loss"])
+        with without_tf32(state.device):
+            output["gradient_norm"] = optimization.backward(output["loss"])
         self.fire_event(IterationEvents.BACKWARD_COMPLETED)
         output["skipped"] = state.skipped = state.skipped or output.get("skipped")
         if state.skipped is None:
@@ -225,7 +238,7 @@ class DetectionTrainer(SupervisedTrainer):
 
     def _predict(self, batch: Batch, network: nn.Module) -> Predictions:
         with autocast(self.state.device, self.optimization.precision):
-            output = self.inferer(batch.images.to(self.state.device), network)
+            output = self.inferer(batch.images.to(self.state.device, non_blocking=True), network)
         return Predictions.of(output, self.network.recipe.grids(batch.images.shape[2:]))
 
     def _losses(self, batch: Batch, predictions: Predictions) -> dict[str, Tensor]:
@@ -234,6 +247,16 @@ class DetectionTrainer(SupervisedTrainer):
             return {"loss": terms.mean()}
         terms = {name: term.mean() for name, term in terms.items()}
         return {"loss": sum(terms.values()), **terms}
+
+    def _memory_advice(self) -> str:
+        dataset, device, precision = self.dataset, self.state.device, self.optimization.precision
+        remedies = [f"--batch_size (now {dataset.batch_size})"] if dataset.batch_size > 1 else []
+        remedies.append(f"--patch_size (now {' x '.join(map(str, dataset.patch_size))})")
+        half = ", use --precision auto" if precision != choose_precision("auto", device) and precision == "fp32" else ""
+        return (
+            f"Memory ran out on {device} in step {max(self.state.iteration, 1)}. Lower {' or '.join(remedies)}{half}, "
+            "or end other programs that use the memory. --resume True then continues from the last checkpoint."
+        )
 
     def _seed_step(self) -> None:
         torch.manual_seed(self.seed + self.state.iteration + _RANK_SEED_STEP * distributed.rank())

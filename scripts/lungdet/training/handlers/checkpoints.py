@@ -1,18 +1,18 @@
 """checkpoint.pt: everything that a run needs to continue as if it had never stopped."""
 
 import logging
-import signal
 import threading
 import time
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from ignite.engine import Events
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from lungdet import distributed
 from lungdet.errors import LungdetError, StoppedBySignalError
@@ -72,22 +72,6 @@ class CheckpointHandler:
         elif self.resume:
             log.warning("There is no %s to resume, so training starts from the beginning.", self.path)
 
-    @contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        """Within this, SIGTERM and Ctrl-C end training after a checkpoint. A second signal ends it at once."""
-        signals = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-
-        def request_stop(number: int, _frame: object) -> None:
-            self.stop_requested.set()
-            signal.signal(number, signal.SIG_DFL)
-
-        before = {number: signal.signal(number, request_stop) for number in signals}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-
     def _after_step(self, trainer: DetectionTrainer) -> None:
         state = trainer.state
         stop = distributed.on_any_rank(self.stop_requested.is_set(), state.device)
@@ -123,7 +107,7 @@ class CheckpointHandler:
             "scaler": optimization.scaler.state_dict(),
             "handlers": {name: get_state(part) for name, part in stateful_parts(trainer.handlers).items()},
         }
-        save_tensors(self.path, content)
+        save_tensors(self.path, tree_map_only(Tensor, Tensor.cpu, content))  # so that it loads without a GPU
         self._owns_file = True
 
     def _describe_run(self, trainer: DetectionTrainer) -> dict[str, Any]:
