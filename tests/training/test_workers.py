@@ -24,9 +24,10 @@ class SignalGroup:
     step: int
 
     def attach(self, trainer):
-        trainer.add_event_handler(
-            Events.ITERATION_STARTED(once=self.step), lambda: os.killpg(0, signal.Signals[self.name])
-        )
+        for _ in range(2 if self.name == "SIGTERM" else 1):  # from Slurm, and again from torchrun
+            trainer.add_event_handler(
+                Events.ITERATION_STARTED(once=self.step), lambda: os.killpg(0, signal.Signals[self.name])
+            )
 
 
 def train_in_own_group(keys):

@@ -47,40 +47,50 @@ class RandAcquisitiond:
     uneven_hu: float = 30
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        patch = Patch.from_dict(data)
-        return {**data, **patch.with_hu(self.apply(patch.hu, patch.spacing_mm, patch.rng)).to_dict()}
+        return {**data, **self.on_patch(Patch.from_dict(data)).to_dict()}
+
+    def on_patch(self, patch: Patch) -> Patch:
+        return patch.with_hu(self.apply(patch.hu, patch.spacing_mm, patch.rng))
 
     def apply(self, hu: Tensor, spacing_mm: np.ndarray, rng: np.random.Generator) -> Tensor:
+        """On any device, without waiting for it."""
         if rng.random() < self.noise_prob:  # first, so that the kernel filters it too
             deviation = rng.uniform(*self.noise_hu) * rng.random() ** 0.5
-            hu = hu + deviation * torch.from_numpy(rng.standard_normal(hu.shape, np.float32))
+            hu = hu + deviation * _noise_like(hu, rng)
         if rng.random() < self.kernel_prob:
             weight = rng.uniform(*self.kernel_weight)
-            hu = torch.einsum("ai,ijk->ajk", _three_tap_filter(hu.shape[0], weight), hu)
-            hu = _three_tap_filter(hu.shape[1], weight) @ hu
+            hu = torch.einsum("ai,ijk->ajk", _three_tap_filter(_distances(hu, 0), weight), hu)
+            hu = _three_tap_filter(_distances(hu, 1), weight) @ hu
         if rng.random() < self.thickness_prob:
-            hu = hu @ _triangle_filter(hu.shape[2], rng.uniform(*self.thickness_mm) / spacing_mm[2]).T
+            hu = hu @ _triangle_filter(_distances(hu, 2), rng.uniform(*self.thickness_mm) / spacing_mm[2]).T
         if rng.random() < self.density_prob:
             lung: float | Tensor = rng.uniform(*self.lung_shift_hu)
             tissue = rng.uniform(*self.tissue_shift_hu)
             if rng.random() < self.uneven_prob:
                 coarse = torch.from_numpy(rng.normal(lung, self.uneven_hu, (1, 1, 3, 3, 3)).astype(np.float32))
-                lung = interpolate(coarse, hu.shape, mode="trilinear")[0, 0]
+                lung = interpolate(coarse.to(hu.device, non_blocking=True), hu.shape, mode="trilinear")[0, 0]
             hu = hu + lung + (tissue - lung) * (hu - _LUNG_HU) / (_TISSUE_HU - _LUNG_HU)
         return hu
 
 
-def _distances(size: int) -> Tensor:
-    return (torch.arange(size)[:, None] - torch.arange(size)).abs()
+def _noise_like(hu: Tensor, rng: np.random.Generator) -> Tensor:
+    if hu.is_cpu:
+        return torch.from_numpy(rng.standard_normal(hu.shape, np.float32))
+    generator = torch.Generator(hu.device).manual_seed(int(rng.integers(2**63)))
+    return torch.empty_like(hu).normal_(generator=generator)
 
 
-def _three_tap_filter(size: int, neighbour: float) -> Tensor:
-    distance = _distances(size)
+def _distances(hu: Tensor, axis: int) -> Tensor:
+    indices = torch.arange(hu.shape[axis], device=hu.device)
+    return (indices[:, None] - indices).abs()
+
+
+def _three_tap_filter(distance: Tensor, neighbour: float) -> Tensor:
     weights = (distance == 0) * (1 - 2 * neighbour) + (distance == 1) * neighbour
     return weights / weights.sum(1, keepdim=True)
 
 
-def _triangle_filter(size: int, width: float) -> Tensor:
+def _triangle_filter(distance: Tensor, width: float) -> Tensor:
     """`width` is the full width at half maximum, in voxels."""
-    weights = (1 - _distances(size) / max(width, 1)).clamp_min(0)
+    weights = (1 - distance / max(width, 1)).clamp_min(0)
     return weights / weights.sum(1, keepdim=True)

@@ -1,14 +1,21 @@
 """Pasting nodules, and decoys, into a patch of lung."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from scipy import ndimage
-from scipy.spatial.transform import Rotation
 
-from lungdet.augment.stamps import LUNG_HU, Stamp, cut_out
-from lungdet.augment.synthetic import direction, gas_pocket, synthetic_band, synthetic_nodule, synthetic_vessel
+from lungdet.augment.resampling import StampSampler
+from lungdet.augment.stamps import LUNG_HU, Stamp, centroid, cut_out
+from lungdet.augment.synthetic import (
+    decoy_stock,
+    direction,
+    gas_pocket,
+    synthetic_band,
+    synthetic_nodule,
+    synthetic_vessel,
+)
 from lungdet.geometry import ellipsoid
 from lungdet.preprocess.resampling import sample
 
@@ -44,6 +51,7 @@ class Host:
     taken: list[np.ndarray]  # centre-and-size boxes to keep clear of
     boxes: list[np.ndarray] = field(default_factory=list)  # of the pasted nodules
     labels: list[int] = field(default_factory=list)
+    quick: bool = False  # take decoys from a stock, and interpolate in the quicker way
 
 
 class Inserter:
@@ -86,8 +94,12 @@ def _can_fade(stamp: Stamp) -> bool:
 def _decoy(host: Host, rng: np.random.Generator) -> Stamp | None:
     kind = rng.random()
     if kind < _VESSEL_DECOY_PROB:
-        return synthetic_vessel(rng)
-    return synthetic_band(rng) if kind < _VESSEL_DECOY_PROB + _BAND_DECOY_PROB else _parenchyma(host, rng)
+        return _drawn(synthetic_vessel, host, rng)
+    return _drawn(synthetic_band, host, rng) if kind < _VESSEL_DECOY_PROB + _BAND_DECOY_PROB else _parenchyma(host, rng)
+
+
+def _drawn(draw: Callable[[np.random.Generator], Stamp], host: Host, rng: np.random.Generator) -> Stamp:
+    return (stock := decoy_stock(draw))[rng.integers(len(stock))] if host.quick else draw(rng)
 
 
 def _place(stamp: Stamp, host: Host, noise: float, rng: np.random.Generator) -> None:
@@ -99,21 +111,21 @@ def _place(stamp: Stamp, host: Host, noise: float, rng: np.random.Generator) -> 
     on_wall = rng.random() < (_WALL_PROB + radius_mm / _ALWAYS_ON_WALL_MM if stamp.wall is None else _BACK_TO_WALL_PROB)
     for _ in range(_ATTEMPTS):
         centre = host.lung_voxels[rng.integers(len(host.lung_voxels))] + rng.uniform(-2, 2, 3)
-        turn = Rotation.from_euler("zx", [rng.uniform(0, 2 * np.pi), rng.normal(0, 0.3) + np.pi * rng.integers(2)])
+        turn = _turn(rng.uniform(0, 2 * np.pi), rng.normal(0, 0.3) + np.pi * rng.integers(2))
         if on_wall and (wall := _nearest_wall(host, centre, rng)) is not None:
             surface, normal = wall
             centre = surface - normal * radius_mm * rng.uniform(0.3, 1.0) / host.spacing_mm
             if stamp.wall is not None:
-                turn = Rotation.align_vectors(normal, turn.apply(stamp.wall))[0] * turn
+                turn = _aligning(turn @ stamp.wall, normal) @ turn
         elif rng.random() < _ON_VESSEL_PROB:
             centre = _densest(host, centre) + direction(rng) * radius_mm * rng.uniform(0.3, 1.1) / host.spacing_mm
         taken = np.reshape(host.taken, (-1, 6))
         clear = (np.abs(centre - taken[:, :3]) > taken[:, 3:] / 2 + (radius_mm + 3) / host.spacing_mm).any(1).all()
-        if clear and paste(stamp, host, centre, turn.as_matrix() * scale, noise, rng):
+        if clear and paste(stamp, host, centre, turn * scale, noise, rng):
             # Real tumours pull in vessels and scars, which a stamp's outline cuts off.
             has_tails = radius_mm > _TAILS_MIN_RADIUS_MM and rng.random() < _TAILS_PROB
             for _ in range(rng.integers(1, 4) if has_tails else 0):
-                tail = synthetic_vessel(rng) if rng.random() < _VESSEL_TAIL_PROB else synthetic_band(rng)
+                tail = _drawn(synthetic_vessel if rng.random() < _VESSEL_TAIL_PROB else synthetic_band, host, rng)
                 root = centre + direction(rng) * 0.6 * radius_mm / host.spacing_mm
                 paste(tail, host, root, np.eye(3) * np.clip(radius_mm / 9, 0.6, 1.4), noise, rng)
             return
@@ -124,7 +136,7 @@ def paste(
 ) -> bool:
     """Paste `stamp`, turned and scaled by `warp`, if enough of it would show. Its box joins the host's."""
     to_host = warp * stamp.spacing_mm / host.spacing_mm[:, None]
-    middle = _centroid(stamp.core)
+    middle = stamp.middle
     half = (
         np.sqrt(to_host**2 @ np.maximum(middle, stamp.core.shape - middle) ** 2) + host.resolution_mm / host.spacing_mm
     )
@@ -136,11 +148,14 @@ def paste(
     to_stamp[:3, :3] = np.linalg.inv(to_host)
     to_stamp[:3, 3] = middle + to_stamp[:3, :3] @ (low - centre)
 
-    visible = sample(stamp.core, to_stamp, region.shape, outside=0)[0].numpy() * (region < _AERATED_HU)
-    whole = stamp.core.sum() * abs(np.linalg.det(to_host))
+    aerated, whole = region < _AERATED_HU, stamp.voxels * abs(np.linalg.det(to_host))
+    if np.count_nonzero(aerated) < 0.99 * _MIN_VISIBLE * whole:  # known without sampling
+        return False
+    sampled = _sampler(to_stamp, stamp, region.shape, quick=host.quick)
+    visible = sampled(stamp.core) * aerated
     if visible.sum() < _MIN_VISIBLE * whole:
         return False
-    excess = sample(stamp.excess, to_stamp, region.shape, outside=0)[0].numpy()
+    excess = sampled(stamp.excess)
     # A scanner blurs by a little more than its voxel. A real stamp has had part of that blur already.
     missing = ((1.4 * host.resolution_mm) ** 2 - (1.4 * stamp.resolution_mm) ** 2).clip(0)
     excess = ndimage.gaussian_filter(excess, np.sqrt(missing) / _FWHM / host.spacing_mm * rng.uniform(0.6, 1.1))
@@ -149,7 +164,7 @@ def paste(
     region[:] = np.minimum(region + excess, np.maximum(region, full))
 
     volume_mm3 = (visible.sum() + whole) / 2 * host.spacing_mm.prod()
-    box = np.r_[low + _centroid(visible), np.cbrt(6 / np.pi * volume_mm3) / host.spacing_mm]
+    box = np.r_[low + centroid(visible), np.cbrt(6 / np.pi * volume_mm3) / host.spacing_mm]
     host.taken.append(box)
     if stamp.label is not None:
         host.boxes.append(box)
@@ -157,14 +172,30 @@ def paste(
     return True
 
 
-def _centroid(mass: np.ndarray) -> np.ndarray:
-    profiles = (mass.sum(others) for others in ((1, 2), (0, 2), (0, 1)))
-    return np.array([profile @ np.arange(len(profile)) / profile.sum() for profile in profiles])
+def _sampler(
+    to_stamp: np.ndarray, stamp: Stamp, shape: Sequence[int], *, quick: bool
+) -> Callable[[np.ndarray], np.ndarray]:
+    if quick:
+        return StampSampler(to_stamp, stamp.core.shape, shape)
+    return lambda values: sample(values, to_stamp, shape, outside=0)[0].numpy()
+
+
+def _turn(about_z: float, about_x: float) -> np.ndarray:
+    """SciPy's Rotation takes as long for this as a small nodule takes to paste."""
+    (cos_z, cos_x), (sin_z, sin_x) = np.cos([about_z, about_x]), np.sin([about_z, about_x])
+    return np.array([[cos_z, -sin_z, 0], [cos_x * sin_z, cos_x * cos_z, -sin_x], [sin_x * sin_z, sin_x * cos_z, cos_x]])
+
+
+def _aligning(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """The smallest rotation from one unit vector to another, by Rodrigues' formula."""
+    skew = np.outer(end, start) - np.outer(start, end)
+    return np.eye(3) + skew + skew @ skew / (1 + start @ end)
 
 
 def _at(host: Host, places: np.ndarray) -> np.ndarray:
     """The HU nearest to each of (..., 3) places."""
-    return host.hu[tuple(np.moveaxis(places.round().astype(int).clip(0, np.array(host.hu.shape) - 1), -1, 0))]
+    voxels = np.rint(places).astype(int)
+    return host.hu.take(np.ravel_multi_index((voxels[..., 0], voxels[..., 1], voxels[..., 2]), host.hu.shape, "clip"))
 
 
 def _noise_hu(host: Host) -> float:
@@ -182,7 +213,9 @@ def _nearest_wall(host: Host, start: np.ndarray, rng: np.random.Generator) -> tu
     rays = rng.normal(size=(48, 3))
     rays /= np.linalg.norm(rays, axis=1, keepdims=True)
     places = start + rays[:, None] * np.arange(48)[:, None] / host.spacing_mm
-    thick = np.lib.stride_tricks.sliding_window_view(_at(host, places) > _SOLID_HU, 8, axis=1).all(2)
+    thick = _at(host, places) > _SOLID_HU
+    for run in (1, 2, 4):
+        thick = thick[:, :-run] & thick[:, run:]
     if not thick.any():
         return None
     depth, ray = np.argwhere(thick.T)[0]
@@ -193,6 +226,8 @@ def _room_air(host: Host, rng: np.random.Generator) -> np.ndarray:
     """Some voxels outside the body: amid plain air, and far from the lungs, whose emphysema can be as dark."""
     places = rng.uniform(6, np.array(host.hu.shape) - 6, (16, 3))
     plain = (_at(host, places[:, None] + rng.uniform(-5, 5, (12, 3))) < -950).all(1)
+    if not plain.any():
+        return places[plain]
     distances_mm = np.linalg.norm((places[:, None] - host.lung_voxels) * host.spacing_mm, axis=2)
     return places[plain & (distances_mm.min(1, initial=np.inf) > 20)]
 

@@ -54,11 +54,12 @@ class RandPasteNodulesd:
             self.inserter = Inserter(stamps, synthetic=synthetic, nodules=self.nodules)
 
     def __call__(self, data: Mapping[str, Any]) -> Mapping[str, Any]:
+        return data if self.inserter is None else {**data, **self.on_patch(Patch.from_dict(data)).to_dict()}
+
+    def on_patch(self, patch: Patch) -> Patch:
         if self.inserter is None:
-            return data
-        patch = Patch.from_dict(data)
+            return patch
         hu, taken = patch.hu.clone(), [*from_corners(patch.boxes.double().numpy()), *patch.excluded]
-        host = Host(hu.numpy(), patch.spacing_mm, patch.resolution_mm, patch.lung_voxels, taken)
+        host = Host(hu.numpy(), patch.spacing_mm, patch.resolution_mm, patch.lung_voxels, taken, quick=patch.quick)
         self.inserter(host, patch.rng)
-        patch = patch.with_hu(hu).with_nodules(np.reshape(host.boxes, (-1, 6)), np.array(host.labels, int))
-        return {**data, **patch.to_dict()}
+        return patch.with_hu(hu).with_nodules(np.reshape(host.boxes, (-1, 6)), np.array(host.labels, int))

@@ -47,6 +47,7 @@ class Patch:
     window_hu: tuple[float, float]
     rng: np.random.Generator  # seeded by the step, and shared by our transforms
     rescaled: Tensor | None = None  # the image, if a stock transform was the last to change it
+    quick: bool = False  # see `PatchDataset.for_gpu`
 
     @cached_property
     def image(self) -> Tensor:
@@ -127,9 +128,26 @@ def cut_patch(
     rng: np.random.Generator,
     seams: np.ndarray | None = None,
 ) -> Patch:
-    """A patch that holds the voxel `focus`. `pose` is the 3 x 3 matrix from the patch's voxels to the scan's.
+    """The patch that `frame_patch` places, with its voxels."""
+    patch, values, to_values = frame_patch(case, prepared, focus, pose, size, window_hu, rng, seams)
+    hu, valid = sample(values, to_values, size)
+    return replace(patch, hu=hu, valid=valid)
 
-    With `seams`, the patch shows only that box of the scan, and its mirror images.
+
+def frame_patch(
+    case: Case,
+    prepared: Prepared,
+    focus: np.ndarray,
+    pose: np.ndarray,
+    size: Sequence[int],
+    window_hu: tuple[float, float],
+    rng: np.random.Generator,
+    seams: np.ndarray | None = None,
+) -> tuple[Patch, np.ndarray, np.ndarray]:
+    """A blank patch around the voxel `focus` with its labels, the array to sample it from, and the affine to that.
+
+    `pose` is the 3 x 3 matrix from the patch's voxels to the scan's. With `seams`, the patch shows only that box of
+    the scan, and its mirror images.
     """
     sides = np.array(size)
     to_scan = np.eye(4)
@@ -141,11 +159,10 @@ def cut_patch(
         case, prepared = mirror_scan(case, prepared, seams, wanted)
         to_scan[:3, 3] -= wanted[0]
     scan = prepared.scan
-    hu, valid = sample(scan.hu, to_scan, size)
     from_world = np.linalg.inv(scan.affine @ to_scan)
     empty = Patch(
-        hu=hu,
-        valid=valid,
+        hu=torch.zeros(()).expand(*size),
+        valid=torch.ones(0, dtype=torch.bool),
         boxes=torch.zeros(0, 6),
         labels=torch.zeros(0, dtype=torch.long),
         excluded=transform_boxes(case.excluded.boxes, from_world),
@@ -155,11 +172,13 @@ def cut_patch(
         window_hu=window_hu,
         rng=rng,
     )
-    return empty.with_nodules(transform_boxes(case.nodules.boxes, from_world), case.nodules.labels)
+    return empty.with_nodules(transform_boxes(case.nodules.boxes, from_world), case.nodules.labels), scan.hu, to_scan
 
 
 def _inside(voxels: np.ndarray, sides: np.ndarray) -> np.ndarray:
-    return voxels[((voxels > 3) & (voxels < sides - 4)).all(1)]
+    for axis, side in enumerate(sides):  # each axis leaves few for the next
+        voxels = voxels[(voxels[:, axis] > 3) & (voxels[:, axis] < side - 4)]
+    return voxels
 
 
 def _plain(values: Any) -> Tensor:

@@ -2,6 +2,7 @@
 
 import zipfile
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -30,9 +31,22 @@ class Stamp:
     patient: frozenset[str] = frozenset()  # see `Source.identities`
     weight: float = 1.0  # how often it is drawn
 
-    @property
+    @cached_property
+    def voxels(self) -> np.floating:
+        return self.core.sum()
+
+    @cached_property
     def diameter_mm(self) -> float:
-        return float(np.cbrt(6 / np.pi * self.core.sum() * self.spacing_mm.prod()))
+        return float(np.cbrt(6 / np.pi * self.voxels * self.spacing_mm.prod()))
+
+    @cached_property
+    def middle(self) -> np.ndarray:
+        return centroid(self.core)
+
+
+def centroid(mass: np.ndarray) -> np.ndarray:
+    profiles = (mass.sum(others) for others in ((1, 2), (0, 2), (0, 1)))
+    return np.array([profile @ np.arange(len(profile)) / profile.sum() for profile in profiles])
 
 
 def cut_out(

@@ -1,5 +1,8 @@
 """Nodules and decoys that are drawn, not cut from a scan."""
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
 from scipy import ndimage
 
@@ -15,6 +18,7 @@ KINDS = {
     "cavitary": 0.08,
 }
 MIN_MM, MAX_MM = 3.0, 30.0
+_STOCKED = 128  # decoys of each kind
 
 
 def direction(rng: np.random.Generator) -> np.ndarray:
@@ -73,6 +77,13 @@ def synthetic_band(rng: np.random.Generator) -> Stamp:
     height = points @ direction(rng) + 1.5 * _texture(rng, taper.shape, 5)
     filled = (rng.uniform(0.7, 1.6) * taper**0.5 - np.abs(height) + 0.5).clip(0, 1) * (4 * taper).clip(0, 1)
     return Stamp(*trimmed(filled * rng.uniform(400, 900), filled > 0.3), np.ones(3), np.zeros(3), label=None)
+
+
+@functools.cache
+def decoy_stock(draw: Callable[[np.random.Generator], Stamp]) -> list[Stamp]:
+    """Decoys that are drawn once. Pasting turns and stretches them, so they seldom look the same twice."""
+    rng = np.random.default_rng(0)
+    return [draw(rng) for _ in range(_STOCKED)]
 
 
 def gas_pocket(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:

@@ -4,10 +4,10 @@ import logging
 import math
 import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,10 +16,13 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from lungdet import distributed
+from lungdet.augment.acquisition import RandAcquisitiond
 from lungdet.augment.pasting import RandPasteNodulesd
-from lungdet.augment.patches import Patch, cut_patch
+from lungdet.augment.patches import Patch, frame_patch
 from lungdet.augment.pose import RandPosed
+from lungdet.augment.resampling import needed_block, sample_quickly
 from lungdet.augment.seams import draw_seams
+from lungdet.augment.synthetic import decoy_stock, synthetic_band, synthetic_vessel
 from lungdet.errors import LungdetError, WriteError
 from lungdet.geometry import to_indices, transform_boxes, voxel_spacing
 from lungdet.inference.cohort import as_cases
@@ -29,7 +32,9 @@ from lungdet.model.loss import Targets
 from lungdet.model.network import DetectionNetwork
 from lungdet.output.health import HealthLog
 from lungdet.preprocess.cache import Prepared, ScanCache
+from lungdet.preprocess.resampling import sample
 from lungdet.records import Case, Event
+from lungdet.training.batch_forms import Batch, RawBatch, RawPatch
 from lungdet.training.crops import Sizes
 from lungdet.training.intake import TrainingCases, usable_cases
 
@@ -47,21 +52,6 @@ _DEFORMATIONS = {
     "GridDistortiond",
     "RandSmoothDeformd",
 }  # they keep the affine
-
-
-@dataclass(frozen=True)
-class Batch:
-    images: Tensor  # (B, 1, X, Y, Z)
-    targets: list[Targets]
-    scan_ids: list[str]
-    events: list[Event]  # scans that could no longer be read
-
-    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
-        return replace(self, images=function(self.images), targets=[one.map(function) for one in self.targets])
-
-    def pin_memory(self) -> Self:
-        """A DataLoader calls this."""
-        return self.map(Tensor.pin_memory)
 
 
 class PatchDataset(Dataset):
@@ -117,7 +107,10 @@ class PatchDataset(Dataset):
         for paster in pasters:
             scans = ((case, self.prepared(n)) for n, case in enumerate(self.cases) if len(case.nodules))
             paster.collect(scans, len(self.recipe.classes), getattr(data, "held_out", set()))
-        pastes = any(paster.inserter for paster in pasters)
+        self._for_gpu = False
+        self._in_worker = [step for step in self.transforms if type(step) is not RandPasteNodulesd or step.inserter]
+        self._acquisition: RandAcquisitiond | None = None  # where the GPU applies it
+        self._pastes = pastes = any(paster.inserter for paster in pasters)
         if self.cases and not self.nodules and not pastes:
             log.warning("No training scan has a nodule and none is pasted, so the network will learn to find nothing.")
         # Where nodules are pasted, a few real ones need not fill half of all patches.
@@ -132,8 +125,19 @@ class PatchDataset(Dataset):
 
     @property
     def batch_bytes(self) -> int:
-        """A float and a mask for each voxel."""
-        return 5 * self.batch_size * math.prod(self.patch_size)
+        """A float and a mask for each voxel or, for a GPU to resample, a block that is larger than the patch."""
+        return (12 if self._for_gpu and not self._in_worker else 5) * self.batch_size * math.prod(self.patch_size)
+
+    def for_gpu(self) -> None:
+        """From now on items are `RawBatch`es, unless a stock transform comes last, and pasting is quicker.
+
+        The patches are of the same kind as before, but not the same ones.
+        """
+        if self._in_worker and type(self._in_worker[-1]) is RandAcquisitiond and not self._for_gpu:
+            self._acquisition = self._in_worker.pop()
+        self._for_gpu = True
+        for draw in (synthetic_vessel, synthetic_band) if self._pastes else ():
+            decoy_stock(draw)  # once, for all workers
 
     def treat_crops_as_scans(self) -> None:
         """For a resumed run that began that way."""
@@ -142,10 +146,10 @@ class PatchDataset(Dataset):
     def __len__(self) -> int:
         return self.steps_per_epoch
 
-    def __getitem__(self, step: int) -> Batch:
+    def __getitem__(self, step: int) -> Batch | RawBatch:
         rng = np.random.default_rng([self.seed, self.rank, step])
         self._seed_stock_transforms(step)
-        patches: list[Patch] = []
+        patches: list[Any] = []
         scan_ids: list[str] = []
         events: list[Event] = []
         while len(patches) < self.batch_size:
@@ -161,8 +165,14 @@ class PatchDataset(Dataset):
             focus = self._draw_focus(index, prepared, nodule, rng) if mined is None else mined
             patches.append(self._patch(case, prepared, focus, self._draw_seams(index, prepared, focus, rng), rng))
             scan_ids.append(case.source.scan_id)
+        if self._is_raw:
+            return RawBatch(patches, scan_ids, events, self.patch_size, self.recipe.window_hu, self._acquisition)
         images = torch.stack([patch.image.masked_fill(~patch.valid, 0) for patch in patches])[:, None]
-        return Batch(images, [Targets(p.boxes, p.labels, p.ignored, p.valid) for p in patches], scan_ids, events)
+        return Batch(images, [_targets(patch) for patch in patches], scan_ids, events)
+
+    @property
+    def _is_raw(self) -> bool:
+        return self._for_gpu and (self._acquisition is not None or not self._in_worker)
 
     @lru_cache(_OPEN_SCANS)  # noqa: B019
     def prepared(self, index: int) -> Prepared:
@@ -170,14 +180,17 @@ class PatchDataset(Dataset):
 
     def _patch(
         self, case: Case, prepared: Prepared, focus: np.ndarray, seams: np.ndarray | None, rng: np.random.Generator
-    ) -> Patch:
+    ) -> Patch | RawPatch:
         pose = self.pose.matrix(rng, voxel_spacing(prepared.scan.affine)) if self.pose else np.eye(3)
-        data = cut_patch(case, prepared, focus, pose, self.patch_size, self.recipe.window_hu, rng, seams).to_dict()
-        for transform in self.transforms:
-            data = transform(data)
-            if not isinstance(data, Mapping):
-                break
-        return Patch.from_dict(data)
+        patch, values, to_values = frame_patch(
+            case, prepared, focus, pose, self.patch_size, self.recipe.window_hu, rng, seams
+        )
+        if self._for_gpu and not self._in_worker:  # nothing here needs the voxels
+            block, to_block = needed_block(values, to_values, self.patch_size)
+            return _raw(patch, torch.from_numpy(block.copy()), to_block)
+        hu, valid = (sample_quickly if self._for_gpu else sample)(values, to_values, self.patch_size)
+        patch = _transformed(replace(patch, hu=hu, valid=valid, quick=self._for_gpu), self._in_worker)
+        return _raw(patch, patch.hu, None) if self._is_raw else patch
 
     def _seed_stock_transforms(self, step: int) -> None:
         """From a stream of their own, so that adding one does not change what ours draw."""
@@ -230,6 +243,29 @@ class PatchDataset(Dataset):
             bounds = np.array([low.clip(0, shape - 1), high.clip(low.clip(0) + 1).clip(max=shape)])
         nodules = transform_boxes(self.cases[index].nodules.boxes, np.linalg.inv(prepared.scan.affine))
         return draw_seams(focus, bounds, nodules, rng)
+
+
+def _transformed(patch: Patch, transforms: Sequence[Any]) -> Patch:
+    """Ours need no dictionary, so one is made only from the first other transform on."""
+    remaining = list(transforms)
+    while remaining and type(remaining[0]) in (RandPasteNodulesd, RandAcquisitiond):
+        patch = remaining.pop(0).on_patch(patch)
+    if not remaining:
+        return patch
+    data = patch.to_dict()
+    for transform in remaining:
+        data = transform(data)
+        if not isinstance(data, Mapping):
+            break
+    return Patch.from_dict(data)
+
+
+def _targets(patch: Patch) -> Targets:
+    return Targets(patch.boxes, patch.labels, patch.ignored, patch.valid)
+
+
+def _raw(patch: Patch, hu: Tensor, to_block: np.ndarray | None) -> RawPatch:
+    return RawPatch(hu, to_block, _targets(patch), patch.spacing_mm, int(patch.rng.integers(2**63)))
 
 
 def _split_off_pose(transforms: Any) -> tuple[RandPosed | None, list[Any]]:

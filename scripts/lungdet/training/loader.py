@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader, Sampler, get_worker_info
 from lungdet.devices import choose_device
 from lungdet.errors import LungdetError
 from lungdet.training import workers
-from lungdet.training.batches import Batch, PatchDataset
+from lungdet.training.batch_forms import Batch, RawBatch
+from lungdet.training.batches import PatchDataset
 
 _PREFETCH = 2
 
@@ -39,6 +40,8 @@ class PatchLoader(DataLoader):
             cores, up to 16 and as far as shared memory allows.
         prefetch_factor: Batches that each worker makes ahead.
         device: The trainer's. Batches for a GPU are in pinned memory.
+        augment_on_device: Leave the last of the augmentation to `device`, and paste in a quicker way. By default
+            only for a GPU.
     """
 
     dataset: PatchDataset
@@ -50,6 +53,7 @@ class PatchLoader(DataLoader):
         num_workers: int | None = None,
         prefetch_factor: int | None = None,
         device: str | torch.device = "auto",
+        augment_on_device: bool | None = None,
     ) -> None:
         if not isinstance(dataset, PatchDataset):
             raise LungdetError(
@@ -58,6 +62,8 @@ class PatchLoader(DataLoader):
             )
         self.device, prefetch = choose_device(device), prefetch_factor or _PREFETCH
         on_gpu = self.device.type == "cuda"
+        if self.device.type != "cpu" if augment_on_device is None else augment_on_device:
+            dataset.for_gpu()
         count = workers.choose_workers(num_workers, on_gpu=on_gpu, batch_bytes=dataset.batch_bytes, prefetch=prefetch)
         self.shield = workers.SignalShield()
         self.steps_done: Callable[[], int] = lambda: 0
@@ -84,7 +90,7 @@ class PatchLoader(DataLoader):
             batch, self._next_step = next(self._batches), step + 1
             if isinstance(batch, LungdetError):
                 raise batch
-            yield batch
+            yield batch.finished(self.device) if isinstance(batch, RawBatch) else batch
 
     def close(self) -> None:
         """End the workers. The next iteration starts new ones."""
@@ -103,7 +109,7 @@ class PatchLoader(DataLoader):
         return now.keys() != self._mined.keys() or any(now[case] is not self._mined[case] for case in now)
 
 
-def _shared(batch: Batch) -> Batch | LungdetError:
+def _shared(batch: Batch | RawBatch) -> Batch | RawBatch | LungdetError:
     """Torch would move the batch to shared memory in a thread, whose failure leaves the trainer waiting for ever."""
     if get_worker_info() is None:
         return batch

@@ -8,12 +8,16 @@ from contextlib import contextmanager
 
 @contextmanager
 def catching_signals(stop_requested: threading.Event) -> Iterator[None]:
-    """Within this, the first signal only sets `stop_requested`. A second one ends the process at once."""
+    """Within this, a signal only sets `stop_requested`. A second Ctrl-C ends the process at once.
+
+    A second SIGTERM does not: a rank gets one from Slurm, and another that torchrun passes on.
+    """
     signals = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
 
     def request_stop(number: int, _frame: object) -> None:
         stop_requested.set()
-        signal.signal(number, signal.SIG_DFL)
+        if number == signal.SIGINT:
+            signal.signal(number, signal.SIG_DFL)
 
     before = {number: signal.signal(number, request_stop) for number in signals}
     try:

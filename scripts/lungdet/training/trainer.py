@@ -22,7 +22,8 @@ from lungdet.inference.evaluator import DetectionEvaluator, engine_log, flat_han
 from lungdet.model.heads import Predictions
 from lungdet.model.network import DetectionNetwork, backbone
 from lungdet.output.health import HealthLog
-from lungdet.training.batches import Batch, PatchDataset
+from lungdet.training.batch_forms import Batch
+from lungdet.training.batches import PatchDataset
 from lungdet.training.events import TrainingEvents
 from lungdet.training.handlers.scheduling import scheduling_handlers
 from lungdet.training.loader import PatchLoader

@@ -1,0 +1,85 @@
+"""Trilinear resampling for training on a GPU. It equals `preprocess.resampling.sample` up to rounding."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import grid_sample
+
+from lungdet.geometry import grid_corners
+from lungdet.preprocess.resampling import AIR_HU, sample
+
+
+def needed_block(values: np.ndarray, to_source: np.ndarray, shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """The part of `values` that a patch is interpolated from, and `to_source` for that part."""
+    ends, last = grid_corners(shape, to_source), np.array(values.shape) - 1
+    low, high = np.floor(ends.min(0)).clip(0, last).astype(int), np.ceil(ends.max(0)).clip(0, last).astype(int)
+    to_block = to_source.copy()
+    to_block[:3, 3] -= low
+    return values[tuple(map(slice, low, high + 1))], to_block
+
+
+def sample_on_device(block: Tensor, to_block: np.ndarray, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """A patch in HU and its mask, on the device of `block`. It never waits for that device."""
+    # In grid_sample's frame -1 and 1 are the block's outer faces, and the last axis comes first.
+    matrix = (to_block[:3] + np.array([0, 0, 0, 0.5])) * 2 / np.array(block.shape)[:, None] - [0, 0, 0, 1]
+    columns = torch.from_numpy(matrix[::-1].T.astype(np.float32)).to(block.device, non_blocking=True)
+    x, y, z = (torch.arange(side, device=block.device)[:, None] * columns[axis] for axis, side in enumerate(shape))
+    points = (x + columns[3])[:, None, None] + (y[:, None] + z)
+    hu = grid_sample(block.float()[None, None], points[None], padding_mode="border", align_corners=False)[0, 0]
+    inside = (points.abs() <= 1).all(3)
+    return hu.masked_fill(~inside, AIR_HU), inside
+
+
+def sample_quickly(values: np.ndarray, to_source: np.ndarray, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """A patch in HU and its mask, on the CPU."""
+    block, to_block = needed_block(values, to_source, shape)
+    if np.count_nonzero(to_source[:3, :3]) == 3 or min(block.shape) < 2:  # not rotated, which is quick already
+        return sample(block, to_block, shape)
+    points = _points(to_block, shape)
+    inside = np.ones(points[0].shape, bool)
+    ends = grid_corners(shape, to_block)
+    for along, side, least, most in zip(points, block.shape, ends.min(0), ends.max(0), strict=True):
+        if least < -0.5 or most > side - 0.5:
+            inside &= (along >= -0.5) & (along <= side - 0.5)
+    hu = _interpolate(block.astype(np.float32), points)
+    hu[~inside] = AIR_HU
+    return torch.from_numpy(hu), torch.from_numpy(inside)
+
+
+class StampSampler:
+    """Samples several arrays of one shape at the same places. Their outermost voxels must be 0, as is all outside."""
+
+    def __init__(self, to_source: np.ndarray, source_shape: Sequence[int], shape: Sequence[int]) -> None:
+        self._grid, self._weight = _plane_grid(_points(to_source, shape), source_shape)
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        return _between_planes(values, self._grid, self._weight)
+
+
+def _points(to_source: np.ndarray, shape: Sequence[int]) -> list[np.ndarray]:
+    x, y, z = (np.arange(side, dtype=np.float32) for side in shape)
+    return [(a * x + d)[:, None, None] + (b * y[:, None] + c * z) for a, b, c, d in to_source[:3].tolist()]
+
+
+def _interpolate(values: np.ndarray, points: list[np.ndarray]) -> np.ndarray:
+    return _between_planes(values, *_plane_grid(points, values.shape))
+
+
+def _plane_grid(points: list[np.ndarray], source_shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Torch vectorises only 2D interpolation on a CPU. So the planes along x are laid end to end as one image, and
+    this gives each point's place in that image, and the weight of the next plane. It overwrites `points`."""
+    (x, y, z), (planes, rows, columns) = map(torch.from_numpy, points), source_shape
+    plane = x.clamp_(0, planes - 1).floor().clamp_(max=planes - 2)
+    row = y.clamp_(0, rows - 1).add_(plane, alpha=rows).mul_(2 / ((planes - 1) * rows - 1)).sub_(1)
+    grid = torch.complex(z.mul_(2 / (columns - 1)).sub_(1), row)  # the quickest way to interleave them
+    return torch.view_as_real(grid).view(1, 1, -1, 2), x.sub_(plane)
+
+
+def _between_planes(values: np.ndarray, grid: Tensor, weight: Tensor) -> np.ndarray:
+    (planes, rows, columns), flat = values.shape, torch.from_numpy(np.ascontiguousarray(values))
+    # The second channel is the same image, one plane further on.
+    image = flat.as_strided((1, 2, (planes - 1) * rows, columns), (0, rows * columns, columns, 1))
+    below, above = grid_sample(image, grid, padding_mode="border", align_corners=True).view(2, *weight.shape)
+    return below.lerp_(above, weight).numpy()

@@ -1,0 +1,32 @@
+"""The way that batches are made for a GPU, here on the CPU."""
+
+import pytest
+import torch
+
+from tests.running import build_trainer
+
+ON_DEVICE = {"train#dataloader#augment_on_device": True}
+POSE = {"_target_": "lungdet.RandPosed"}
+DENSER = {"_target_": "lungdet.RandAcquisitiond", "noise_prob": 0, "kernel_prob": 0, "thickness_prob": 0}
+DENSER |= {"density_prob": 1, "uneven_prob": 0, "lung_shift_hu": [90, 90], "tissue_shift_hu": [90, 90]}
+STOCK = {"_target_": "RandShiftIntensityd", "keys": "image", "offsets": 0.1, "prob": 1.0}
+
+
+@pytest.mark.parametrize("transforms", [[POSE, DENSER], [POSE, STOCK, DENSER], [POSE, DENSER, STOCK]])
+def test_without_pasting_a_patch_is_the_one_that_a_cpu_gets(tiny, transforms):
+    keys = tiny | {"val_share": 0, "batch_size": 1, "patch_size": [48] * 3, "train#random_transforms": transforms}
+    loaders = [build_trainer(keys | more).data_loader for more in ({}, ON_DEVICE)]
+    for expected, batch in zip(*loaders, strict=True):
+        torch.testing.assert_close(batch.images, expected.images, atol=1e-3, rtol=0)
+        torch.testing.assert_close(vars(batch.targets[0]), vars(expected.targets[0]))
+
+
+def test_batches_depend_on_the_step_alone_also_with_workers_and_pasting(tiny):
+    keys = tiny | ON_DEVICE | {"val_share": 0}
+    expected = list(build_trainer(keys).data_loader)
+    resumed = build_trainer(keys | {"train#dataloader#num_workers": 1}).data_loader
+    resumed.steps_done = lambda: 2
+    for batch, same in zip(resumed, expected[2:], strict=True):
+        torch.testing.assert_close(batch.images, same.images)
+    resumed.close()
+    assert not torch.equal(expected[2].images, expected[3].images)
