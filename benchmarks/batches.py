@@ -8,36 +8,41 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 
-# It runs in either checkout, with that checkout's package and configs.
+# It runs in either checkout, with that checkout's package and configs, and makes the batch of each step that it reads.
 PROGRAM = """
-import json, sys, time, zlib
+import copy, json, sys, time, zlib
 import lungdet, torch
 from monai.bundle import ConfigWorkflow
-keys, steps = json.loads(sys.argv[1]), int(sys.argv[2])
 torch.set_num_threads(1)
-workflow = ConfigWorkflow("configs/train.json", workflow_type="train", logging_file=False, **keys)
+workflow = ConfigWorkflow("configs/train.json", workflow_type="train", logging_file=False, **json.loads(sys.argv[1]))
 workflow.initialize()
-dataset = workflow.parser.get_parsed_content("train#dataset")
-def timed():
-    dataset[steps]
-    start = time.process_time()
-    batches = [dataset[step] for step in range(steps)]
-    return (time.process_time() - start) / steps, batches
-seconds, batches = timed()
-results = {"for a CPU": seconds, "checksums": [zlib.crc32(batch.images.numpy()) for batch in batches]}
-if hasattr(dataset, "for_gpu"):
-    dataset.for_gpu()
-    results["for a GPU"] = timed()[0]
-print(json.dumps(results))
+datasets = {"CPU": workflow.parser.get_parsed_content("train#dataset")}
+if hasattr(datasets["CPU"], "for_gpu"):
+    datasets["GPU"] = copy.copy(datasets["CPU"])
+    datasets["GPU"].for_gpu()
+for line in sys.stdin:
+    seconds, batches = {}, {}
+    for name, dataset in datasets.items():
+        start = time.process_time()
+        batches[name] = dataset[int(line)]
+        seconds[name] = time.process_time() - start
+    print("batch", json.dumps([seconds, zlib.crc32(batches["CPU"].images.numpy())]), flush=True)
 """
+WARM_UP_STEPS = 3
 
 
-def measure(checkout: Path, keys: dict, steps: int) -> dict:
-    command = [sys.executable, "-c", PROGRAM, json.dumps(keys), str(steps)]
-    done = subprocess.run(command, cwd=checkout, stdout=subprocess.PIPE, text=True, check=True)
-    return json.loads(done.stdout.splitlines()[-1])
+def make_batch(process: subprocess.Popen, step: int) -> tuple[dict[str, float], int]:
+    assert process.stdin
+    assert process.stdout
+    print(step, file=process.stdin, flush=True)
+    for line in process.stdout:
+        if line.startswith("batch "):
+            return json.loads(line.removeprefix("batch "))
+    raise SystemExit("The batch could not be made. See the error above.")
 
 
 def main() -> None:
@@ -47,16 +52,27 @@ def main() -> None:
     arguments, rest = parser.parse_known_args()
     keys = {name.removeprefix("--"): value for name, value in zip(rest[::2], rest[1::2], strict=True)}
     keys = {name: str(Path(value).resolve()) if Path(value).exists() else value for name, value in keys.items()}
-    with tempfile.TemporaryDirectory() as folder:
-        keys |= {"bundle_root": folder, "device": "cpu", "val_share": 0}
-        ours = measure(Path(__file__).parents[1], keys, arguments.steps)
-        theirs = measure(arguments.against, keys, arguments.steps) if arguments.against else None
-    if theirs:
-        same = sum(a == b for a, b in zip(ours["checksums"], theirs["checksums"], strict=True))
-        print(f"{arguments.against}: {theirs['for a CPU']:.3f} s a batch; {same} of {arguments.steps} are bit-equal")
-    for name in ("for a CPU", "for a GPU"):
-        ratio = f", {theirs['for a CPU'] / ours[name]:.1f} times as fast" if theirs else ""
-        print(f"This checkout, {name}: {ours[name]:.3f} s a batch{ratio}")
+    checkouts = [Path(__file__).parents[1], *filter(None, [arguments.against])]
+    totals, equal = [Counter[str]() for _ in checkouts], 0
+    with ExitStack() as stack:
+        keys |= {"bundle_root": stack.enter_context(tempfile.TemporaryDirectory()), "device": "cpu", "val_share": "0"}
+        command, pipe = [sys.executable, "-c", PROGRAM, json.dumps(keys)], subprocess.PIPE
+        processes = [
+            stack.enter_context(subprocess.Popen(command, cwd=folder, stdin=pipe, stdout=pipe, text=True))
+            for folder in checkouts
+        ]
+        for step in range(WARM_UP_STEPS + arguments.steps):  # in turns, so that all meet the same load
+            results = [make_batch(process, step) for process in processes]
+            if step >= WARM_UP_STEPS:
+                equal += results[0][1] == results[-1][1]
+                for total, (seconds, _) in zip(totals, results, strict=True):
+                    total.update(seconds)
+    if arguments.against:
+        print(f"{arguments.against}: {totals[1]['CPU'] / arguments.steps:.3f} s a batch.")
+        print(f"{equal} of its {arguments.steps} batches are bit-equal to this checkout's for a CPU.")
+    for name, seconds in totals[0].items():
+        ratio = f", {totals[1]['CPU'] / seconds:.1f} times as fast" if arguments.against else ""
+        print(f"This checkout, for a {name}: {seconds / arguments.steps:.3f} s a batch{ratio}.")
 
 
 if __name__ == "__main__":

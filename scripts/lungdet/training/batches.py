@@ -134,7 +134,7 @@ class PatchDataset(Dataset):
         The patches are of the same kind as before, but not the same ones.
         """
         if self._in_worker and type(self._in_worker[-1]) is RandAcquisitiond and not self._for_gpu:
-            self._acquisition = self._in_worker.pop()
+            *self._in_worker, self._acquisition = self._in_worker
         self._for_gpu = True
         for draw in (synthetic_vessel, synthetic_band) if self._pastes else ():
             decoy_stock(draw)  # once, for all workers
