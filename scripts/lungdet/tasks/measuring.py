@@ -12,16 +12,15 @@ from lungdet.devices import choose_device
 from lungdet.inference.pipeline import Pipeline
 from lungdet.measurement.findings import FindingMeasurer, unmeasured
 from lungdet.measurement.measurer import load_measurer
+from lungdet.measurement.weights import SHIPPED
 from lungdet.model.weights import file_sha256
 from lungdet.records import Measurement
-from lungdet.settings import BUNDLE, OFF, ON, Settings, check_value
+from lungdet.settings import OFF, ON, Settings, check_value
 
 if TYPE_CHECKING:
     from lungdet.config.bundle import BundleConfig
 
 log = logging.getLogger(__name__)
-
-SHIPPED = BUNDLE / "models" / "measurement.pt"
 
 
 @dataclass(frozen=True)
