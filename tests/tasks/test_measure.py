@@ -115,6 +115,12 @@ def test_a_mask_is_measured_as_it_was_drawn(study, tmp_path):
     assert float(row["volume_mm3"]) == pytest.approx(mask.sum() * np.linalg.det(scan.affine), abs=0.1)
 
 
+def test_a_class_without_a_name_is_measured(study, tmp_path):
+    (tmp_path / "a.csv").write_text("x,y,z,d,label\n170,-10,-175,12,2\n")
+    (row,) = findings("measure", tmp_path, input=str(study[0]), annotations=str(tmp_path / "a.csv"), export="slicer")
+    assert (row["label"], float(row["diameter_mm"])) == ("2", pytest.approx(12, abs=1.5))
+
+
 def test_labels_that_cannot_be_measured_fail_the_run_and_name_nobody_under_pseudonyms(study, tmp_path, capfd):
     (labels := tmp_path / "labels").mkdir()
     (labels / "a_nodule.mrk.json").write_text('{"markups": [{"type": "ROI"}]}')

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_MOST_CLASSES = 1000
+
 
 def run(settings: Settings, config: "BundleConfig | None") -> None:
     measurer = config.build_engine() if config else make_measurer(settings.measurement, settings.device)
@@ -29,13 +31,7 @@ def run(settings: Settings, config: "BundleConfig | None") -> None:
     cases, problems = cases_to_measure(settings)
     if excluded := sum(len(case.excluded) for case in cases):
         log.info("Not measured: %s.", counted(excluded, "excluded finding"))
-    highest = max((label for case in cases for label in case.nodules.labels.tolist()), default=0)
-    classes = settings.classes or ("nodule",)
-    if highest >= len(classes):
-        raise LungdetError(
-            f"The labels have the class {highest}, which has no name. Name every class, from 0, with --classes a,b, "
-            "or choose the labels that are nodules with --structures."
-        )
+    classes = _class_names(cases, settings.classes or ("nodule",))
     overridden = {"overridden": parts["overridden"]} if parts.get("overridden") else {}
     about = {"version": __version__, **measurement_origin(measuring)}
     about["settings"] = {"task": "measure", "classes": list(classes), **overridden}
@@ -44,6 +40,14 @@ def run(settings: Settings, config: "BundleConfig | None") -> None:
     if problems:
         cause = "`lungdet check` lists them." if settings.pseudonyms else problems[0].message
         raise LungdetError(f"Some labels were not measured; the results of the others are written. {cause}")
+
+
+def _class_names(cases: Sequence[Case], given: tuple[str, ...]) -> tuple[str, ...]:
+    """A class needs no name to be measured, but the exports show one."""
+    highest = max((label for case in cases for label in case.nodules.labels.tolist()), default=0)
+    if highest >= _MOST_CLASSES:
+        raise LungdetError(f"The labels have the class {highest}. Count the classes from 0, or remove their column.")
+    return (*given, *(f"class {label}" for label in range(len(given), highest + 1)))
 
 
 class _AnnotatedScans(ScanDataset):
