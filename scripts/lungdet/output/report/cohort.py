@@ -49,7 +49,8 @@ def scan_entries(
     while limit > 1 and np.minimum(counts, limit).sum() > FINDINGS_PER_PAGE:
         limit -= 1
     entries = []
-    for result, count, match in zip(results, counts, matches or [None] * len(results), strict=True):
+    for index, (result, count) in enumerate(zip(results, counts, strict=True)):
+        match = matches[index] if matches else None
         findings = locations.findings(result, min(count, limit), match)
         best = [] if count or match or annotated else locations.best_detection(result)
         outcomes = [Outcome(outcome) for outcome in match.outcomes[: len(findings)]] if match else []

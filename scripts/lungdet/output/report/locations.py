@@ -80,7 +80,7 @@ def warned_places(result: Result) -> list[Location]:
     """A ball for each event whose details hold a `centre_mm`, of its `volume_ml` where that is given."""
     places = []
     for event in result.events:
-        if np.shape(event.details.get("centre_mm")) == (3,):
+        if np.shape(event.details.get("centre_mm", ())) == (3,):
             volume_ml = event.details.get("volume_ml", 0)
             diameter = 10 * (6 * volume_ml / math.pi) ** (1 / 3)
             note = event.kind.replace("_", " ").capitalize() + (f", about {volume_ml:,g} ml" if volume_ml else "")
