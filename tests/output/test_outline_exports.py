@@ -14,6 +14,7 @@ from scipy.spatial.transform import Rotation
 
 from lungdet.labels.masks import read_mask
 from lungdet.output.ownership import written_by_lungdet
+from lungdet.output.pseudonyms import Pseudonyms
 from lungdet.output.viewers.exports import write_exports
 from lungdet.records import Event, Findings, Measurement, Result
 from lungdet.scans.discovery import find_scans
@@ -207,6 +208,17 @@ def test_an_empty_file_carries_its_scans_warning(tmp_path, series):
     assert nibabel.load(mask).header["descrip"].item().startswith(b"WARNING")
     assert seg.SeriesDescription.startswith("WARNING")
     assert seg.ImageComments == "WARNING: This scan has a large opacity."
+
+
+def test_with_pseudonyms_a_mask_is_on_the_real_grid_and_no_message_names_the_scan(tmp_path, caplog):
+    SimpleITK.WriteImage(itk_image(chest()), scan := tmp_path / "Roe.nii")
+    result = found(scan)
+    shown = Pseudonyms(tmp_path / "key.json", [result.source]).result(result)
+    write_exports(tmp_path, [shown], ["masks"], ["nodule"], None, sources=[result.source])
+    assert itk_shapes(tmp_path / "masks/scan-00001.nii.gz")[1][0] == pytest.approx(MARK_MM, abs=0.15)
+    scan.unlink()
+    write_exports(tmp_path, [shown], ["masks"], ["nodule"], None, sources=[result.source])
+    assert "can no longer be read" in caplog.text and "Roe" not in caplog.text
 
 
 def test_a_scan_that_is_not_dicom_gets_a_mask_and_is_told_why_no_seg(tmp_path, caplog):

@@ -36,7 +36,10 @@ class LabelMap:
 def scan_grid(result: Result) -> Grid:
     if not result.usable:
         raise LungdetError(f"the scan is {result.status}, and an empty outline would look healthy. See scans.csv.")
-    return open_scan(result.source).grid
+    try:
+        return open_scan(result.source).grid
+    except (LungdetError, OSError):  # the cause would name its path, which pseudonyms forbid
+        raise LungdetError("the scan's header can no longer be read. Restore it, then use --resume True.") from None
 
 
 def place_outlines(result: Result, grid: Grid) -> dict[int, Patch]:
