@@ -43,9 +43,11 @@ def test_a_box_follows_its_ball_to_a_tenth_of_a_voxel(seed):
     assert (patch.hu[~patch.valid] == -1024).all()
 
 
+@pytest.mark.parametrize("quick", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_pasted_nodule_lies_in_its_box(kind):
+def test_a_pasted_nodule_lies_in_its_box(kind, quick):
     rng, lung = np.random.default_rng(1), host()
+    lung.quick = quick
     assert paste(synthetic_nodule(rng, kind, 14), lung, np.array([20.4, 25.2, 23.7]), np.eye(3), 0, rng)
     shows = ndimage.binary_fill_holes(lung.hu > LUNG + 0.4 * (min(lung.hu.max(), 50) - LUNG))
     if kind == "part-solid":

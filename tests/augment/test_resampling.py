@@ -5,7 +5,7 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from lungdet.augment.insertion import _aligning, _turn
-from lungdet.augment.resampling import StampSampler, needed_block, sample_on_device, sample_quickly
+from lungdet.augment.resampling import StampSampler, blur_quickly, needed_block, sample_on_device, sample_quickly
 
 VALUES = np.random.default_rng(0).uniform(-1000, 400, (21, 18, 15)).astype(np.float32)
 SHAPE = (12, 14, 10)
@@ -28,7 +28,7 @@ def on_device(values, affine, shape):
 @pytest.mark.parametrize("seed", range(4))
 def test_a_patch_is_scipys_with_air_outside(sampler, seed):
     affine, places = placed(seed)
-    inside = ((places.T >= -0.5) & (places.T <= np.array(VALUES.shape) - 0.5)).all(3).T
+    inside = (np.abs(places.T + 0.5 - (half := np.array(VALUES.shape) / 2)) <= half).all(3).T
     hu, valid = sampler(VALUES, affine, SHAPE)
     assert 0 < inside.mean() < 1
     assert np.array_equal(valid, inside)
@@ -40,6 +40,11 @@ def test_a_stamp_is_scipys_with_nothing_outside():
     (affine, places), stamp = placed(1), np.asfortranarray(np.pad(VALUES[1:-1, 1:-1, 1:-1], 1))
     expected = ndimage.map_coordinates(stamp, places, order=1, mode="grid-constant")
     np.testing.assert_allclose(StampSampler(affine, stamp.shape, SHAPE)(stamp), expected, atol=0.2)
+
+
+def test_the_quick_blur_is_scipys():
+    expected = ndimage.gaussian_filter(VALUES, (0.4, 0, 1.3), mode="constant")
+    np.testing.assert_allclose(blur_quickly(VALUES, np.array([0.4, 0, 1.3])), expected, atol=0.01)
 
 
 def test_rotations_are_scipys():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from scipy import ndimage
 
-from lungdet.augment.resampling import StampSampler
+from lungdet.augment.resampling import StampSampler, blur_quickly
 from lungdet.augment.stamps import LUNG_HU, Stamp, centroid, cut_out
 from lungdet.augment.synthetic import (
     decoy_stock,
@@ -37,6 +37,7 @@ _ENLARGE_PROB, _ENLARGE_FROM_MM, _ENLARGE_FACTOR = 0.12, (7, 16), (1.2, 1.7)
 # A nodule that came from the wall mostly goes back to one. For others, the chance grows with the radius.
 _BACK_TO_WALL_PROB, _WALL_PROB, _ALWAYS_ON_WALL_MM = 0.85, 0.15, 30
 _ON_VESSEL_PROB = 0.35
+_REUSE_PROB = 0.8
 _TAILS_PROB, _TAILS_MIN_RADIUS_MM, _VESSEL_TAIL_PROB = 0.35, 4, 0.6
 
 
@@ -52,6 +53,7 @@ class Host:
     boxes: list[np.ndarray] = field(default_factory=list)  # of the pasted nodules
     labels: list[int] = field(default_factory=list)
     quick: bool = False  # take decoys from a stock, and interpolate in the quicker way
+    drawn: list[Stamp] = field(default_factory=list)  # if `quick`: the batch's drawn nodules, to be used again
 
 
 class Inserter:
@@ -68,18 +70,21 @@ class Inserter:
         if len(host.lung_voxels) >= _MIN_LUNG_POINTS:
             noise = _noise_hu(host)
             for _ in range(rng.integers(self.nodules[0], self.nodules[1] + 1)):
-                _place(self._nodule(rng), host, noise, rng)
+                _place(self._nodule(host, rng), host, noise, rng)
             # Decoys have the same seams as nodules, so that a seam alone predicts nothing.
             if (decoy := _decoy(host, rng)) is not None:
                 _place(decoy, host, noise, rng)
         # A few chests show too little bowel and skin to teach that a lump in plain air is no nodule.
         for find_air in (_room_air, _carve_gas):
             if rng.random() < _AIR_DECOY_PROB and len(air := find_air(host, rng)):
-                _place(replace(self._nodule(rng), label=None), replace(host, lung_voxels=air), _AIR_NOISE_HU, rng)
+                _place(replace(self._nodule(host, rng), label=None), replace(host, lung_voxels=air), _AIR_NOISE_HU, rng)
 
-    def _nodule(self, rng: np.random.Generator) -> Stamp:
+    def _nodule(self, host: Host, rng: np.random.Generator) -> Stamp:
         if rng.random() >= self.real_share:
-            return synthetic_nodule(rng)
+            if host.quick and host.drawn and rng.random() < _REUSE_PROB:
+                return host.drawn[rng.integers(len(host.drawn))]
+            host.drawn.append(synthetic_nodule(rng))
+            return host.drawn[-1]
         stamp = self.stamps[rng.choice(len(self.stamps), p=self.chances)]
         # Ground glass is rare and easily missed, so some solid nodules are faded to look like it.
         if self.synthetic and rng.random() < _FADE_PROB and _can_fade(stamp):
@@ -158,7 +163,8 @@ def paste(
     excess = sampled(stamp.excess)
     # A scanner blurs by a little more than its voxel. A real stamp has had part of that blur already.
     missing = ((1.4 * host.resolution_mm) ** 2 - (1.4 * stamp.resolution_mm) ** 2).clip(0)
-    excess = ndimage.gaussian_filter(excess, np.sqrt(missing) / _FWHM / host.spacing_mm * rng.uniform(0.6, 1.1))
+    sigmas = np.sqrt(missing) / _FWHM / host.spacing_mm * rng.uniform(0.6, 1.1)
+    excess = blur_quickly(excess, sigmas) if host.quick else ndimage.gaussian_filter(excess, sigmas)
     # Tissue replaces air, so density adds up only until the voxel is full. The host's noise shows through.
     full = np.maximum(excess + LUNG_HU, _TISSUE_HU) + noise * rng.standard_normal(region.shape, np.float32)
     region[:] = np.minimum(region + excess, np.maximum(region, full))

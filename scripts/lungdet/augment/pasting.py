@@ -60,6 +60,14 @@ class RandPasteNodulesd:
         if self.inserter is None:
             return patch
         hu, taken = patch.hu.clone(), [*from_corners(patch.boxes.double().numpy()), *patch.excluded]
-        host = Host(hu.numpy(), patch.spacing_mm, patch.resolution_mm, patch.lung_voxels, taken, quick=patch.quick)
+        host = Host(
+            hu.numpy(),
+            patch.spacing_mm,
+            patch.resolution_mm,
+            patch.lung_voxels,
+            taken,
+            quick=patch.quick,
+            drawn=patch.drawn,
+        )
         self.inserter(host, patch.rng)
         return patch.with_hu(hu).with_nodules(np.reshape(host.boxes, (-1, 6)), np.array(host.labels, int))

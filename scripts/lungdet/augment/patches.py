@@ -1,7 +1,7 @@
 """A training patch, and its form as the dictionary that MONAI's transforms work on."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ from monai.data import MetaTensor
 from torch import Tensor
 
 from lungdet.augment.seams import mirror_scan, mostly_inside
+from lungdet.augment.stamps import Stamp
 from lungdet.errors import LungdetError
 from lungdet.geometry import (
     corners,
@@ -48,6 +49,7 @@ class Patch:
     rng: np.random.Generator  # seeded by the step, and shared by our transforms
     rescaled: Tensor | None = None  # the image, if a stock transform was the last to change it
     quick: bool = False  # see `PatchDataset.for_gpu`
+    drawn: list[Stamp] = field(default_factory=list)  # the nodules that have been drawn for this batch
 
     @cached_property
     def image(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""Trilinear resampling for training on a GPU. It equals `preprocess.resampling.sample` up to rounding."""
+"""Resampling and blurring for training on a GPU: on that device, or in a quicker way on the CPU."""
 
 from collections.abc import Sequence
 
@@ -56,6 +56,17 @@ class StampSampler:
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         return _between_planes(values, self._grid, self._weight)
+
+
+def blur_quickly(values: np.ndarray, sigmas: np.ndarray) -> np.ndarray:
+    """A Gaussian filter with 0 outside, by matrix products. For a small array, SciPy's takes several times as long."""
+    for sigma in sigmas.tolist():
+        side = len(values)
+        offsets = np.arange(1 - side, side, dtype=np.float32)
+        taps = np.exp(-0.5 * (offsets / max(sigma, 1e-3)) ** 2) * (np.abs(offsets) <= 4 * sigma + 0.5)
+        weights = (taps / taps.sum())[np.arange(side - 1, 2 * side - 1)[:, None] - np.arange(side)]
+        values = (values.reshape(side, -1).T @ weights).reshape(*values.shape[1:], side)  # that axis moves to the end
+    return values
 
 
 def _points(to_source: np.ndarray, shape: Sequence[int]) -> list[np.ndarray]:

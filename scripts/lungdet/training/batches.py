@@ -22,6 +22,7 @@ from lungdet.augment.patches import Patch, frame_patch
 from lungdet.augment.pose import RandPosed
 from lungdet.augment.resampling import needed_block, sample_quickly
 from lungdet.augment.seams import draw_seams
+from lungdet.augment.stamps import Stamp
 from lungdet.augment.synthetic import decoy_stock, synthetic_band, synthetic_vessel
 from lungdet.errors import LungdetError, WriteError
 from lungdet.geometry import to_indices, transform_boxes, voxel_spacing
@@ -151,6 +152,7 @@ class PatchDataset(Dataset):
         self._seed_stock_transforms(step)
         patches: list[Any] = []
         scan_ids: list[str] = []
+        drawn: list[Stamp] = []
         events: list[Event] = []
         while len(patches) < self.batch_size:
             index, nodule, mined = self._draw_scan(rng)
@@ -163,7 +165,12 @@ class PatchDataset(Dataset):
                 events.append(Event("unreadable_scan", str(error), "failed", {"scan_id": case.source.scan_id}))
                 continue
             focus = self._draw_focus(index, prepared, nodule, rng) if mined is None else mined
-            patches.append(self._patch(case, prepared, focus, self._draw_seams(index, prepared, focus, rng), rng))
+            seams = self._draw_seams(index, prepared, focus, rng)
+            pose = self.pose.matrix(rng, voxel_spacing(prepared.scan.affine)) if self.pose else np.eye(3)
+            patch, *source = frame_patch(
+                case, prepared, focus, pose, self.patch_size, self.recipe.window_hu, rng, seams
+            )
+            patches.append(self._filled(replace(patch, quick=self._for_gpu, drawn=drawn), *source))
             scan_ids.append(case.source.scan_id)
         if self._is_raw:
             return RawBatch(patches, scan_ids, events, self.patch_size, self.recipe.window_hu, self._acquisition)
@@ -178,18 +185,12 @@ class PatchDataset(Dataset):
     def prepared(self, index: int) -> Prepared:
         return self.cache.load(self.cases[index].source)
 
-    def _patch(
-        self, case: Case, prepared: Prepared, focus: np.ndarray, seams: np.ndarray | None, rng: np.random.Generator
-    ) -> Patch | RawPatch:
-        pose = self.pose.matrix(rng, voxel_spacing(prepared.scan.affine)) if self.pose else np.eye(3)
-        patch, values, to_values = frame_patch(
-            case, prepared, focus, pose, self.patch_size, self.recipe.window_hu, rng, seams
-        )
+    def _filled(self, patch: Patch, values: np.ndarray, to_values: np.ndarray) -> Patch | RawPatch:
         if self._for_gpu and not self._in_worker:  # nothing here needs the voxels
             block, to_block = needed_block(values, to_values, self.patch_size)
             return _raw(patch, torch.from_numpy(block.copy()), to_block)
         hu, valid = (sample_quickly if self._for_gpu else sample)(values, to_values, self.patch_size)
-        patch = _transformed(replace(patch, hu=hu, valid=valid, quick=self._for_gpu), self._in_worker)
+        patch = _transformed(replace(patch, hu=hu, valid=valid), self._in_worker)
         return _raw(patch, patch.hu, None) if self._is_raw else patch
 
     def _seed_stock_transforms(self, step: int) -> None:
