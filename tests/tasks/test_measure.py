@@ -2,6 +2,7 @@
 
 import re
 
+import nibabel
 import numpy as np
 import pytest
 import torch
@@ -119,6 +120,14 @@ def test_a_class_without_a_name_is_measured(study, tmp_path):
     (tmp_path / "a.csv").write_text("x,y,z,d,label\n170,-10,-175,12,2\n")
     (row,) = findings("measure", tmp_path, input=str(study[0]), annotations=str(tmp_path / "a.csv"), export="slicer")
     assert (row["label"], float(row["diameter_mm"])) == ("2", pytest.approx(12, abs=1.5))
+
+
+def test_masks_are_written_under_pseudonyms(study, tmp_path):
+    points = points_file(tmp_path, ("a", *study[2].centres[1]))
+    keys = {"input": str(study[0]), "annotations": points, "pseudonyms": str(tmp_path / "key.json")}
+    (row,) = findings("measure", tmp_path / "out", **keys, export="masks")
+    voxels = nibabel.load(tmp_path / "out/masks/scan-00001.nii.gz").get_fdata().sum()
+    assert (row["scan_name"], voxels) == ("scan-00001", pytest.approx(float(row["volume_mm3"]), rel=0.02))
 
 
 def test_labels_that_cannot_be_measured_fail_the_run_and_name_nobody_under_pseudonyms(study, tmp_path, capfd):

@@ -100,7 +100,7 @@ def split_off_unreviewed(matches: Sequence[Match], path: Path) -> tuple[list[Mat
             f"No scan in {path} is reviewed (the first: {matches[0].labels.unreviewed}). Write accept, reject or "
             "unsure in the column verdict of each row."
         )
-    labelled, by_reason = by_scan(kept), defaultdict(list)
+    labelled, by_reason = by_scan(kept), defaultdict[str, list[str]](list)
     for match in matches:
         if match.labels.unreviewed:
             by_reason[match.labels.unreviewed] += [s.scan_id for s in match.candidates if s.scan_id not in labelled]

@@ -110,7 +110,7 @@ _RESULTS = {
     "bland_altman.pdf": _starts_with_and_is_beside(rb"%PDF-", "outlines.csv"),
     "report.html": _starts_with(rb"<!doctype html>.*<title>[^<]* \xc2\xb7 lungdet</title>"),
 }
-_EXPORTS = {
+_EXPORTS: dict[str, Callable[[Path], bool]] = {
     "slicer": _is_markups,
     "sr": partial(_is_dicom, "SR"),
     "seg": partial(_is_dicom, "SEG"),

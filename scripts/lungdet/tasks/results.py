@@ -79,7 +79,8 @@ def write_outputs(
         write_evaluation(folder, evaluation, about)
         write_evaluation_report(folder, evaluation, results, about, read, store=pictures)
         log.info("%s", summary(evaluation))
-    write_exports(folder, results, settings.export, settings.classes or (), settings.threshold, annotated=annotated)
+    classes = settings.classes or ()
+    write_exports(folder, results, settings.export, classes, settings.threshold, annotated=annotated, sources=sources)
 
 
 def _log_findings(results: Sequence[Result], path: Path) -> None:
