@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -144,7 +145,7 @@ def autocast(device: torch.device, precision: str) -> Iterator[None]:
 @contextmanager
 def without_tf32(device: torch.device) -> Iterator[None]:
     """By default a GPU's float32 convolutions keep only 10 bits of each input, as fp16 does."""
-    backends = (torch.backends.cudnn, torch.backends.cuda.matmul) if device.type == "cuda" else ()
+    backends: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.cuda.matmul) if device.type == "cuda" else ()
     changed = [backend for backend in backends if backend.allow_tf32]
     for backend in changed:
         backend.allow_tf32 = False

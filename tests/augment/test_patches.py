@@ -5,13 +5,13 @@ import pytest
 from scipy import ndimage
 
 from lungdet.augment.insertion import Host, Inserter, paste
-from lungdet.augment.patches import cut_patch
 from lungdet.augment.pose import RandPosed
 from lungdet.augment.stamps import library_stamps
 from lungdet.augment.synthetic import KINDS, synthetic_nodule
 from lungdet.errors import LungdetError
 from lungdet.preprocess.cache import Prepared
 from lungdet.records import Case, Findings, Scan, Source, text_hash
+from tests.augment.cutting import cut_patch
 
 LUNG = -850.0
 

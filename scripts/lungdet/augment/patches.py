@@ -120,22 +120,6 @@ class Patch:
         return replace(patch, boxes=boxes[:0], labels=labels[:0]).with_nodules(nodules[sized], labels.numpy()[sized])
 
 
-def cut_patch(
-    case: Case,
-    prepared: Prepared,
-    focus: np.ndarray,
-    pose: np.ndarray,
-    size: Sequence[int],
-    window_hu: tuple[float, float],
-    rng: np.random.Generator,
-    seams: np.ndarray | None = None,
-) -> Patch:
-    """The patch that `frame_patch` places, with its voxels."""
-    patch, values, to_values = frame_patch(case, prepared, focus, pose, size, window_hu, rng, seams)
-    hu, valid = sample(values, to_values, size)
-    return replace(patch, hu=hu, valid=valid)
-
-
 def frame_patch(
     case: Case,
     prepared: Prepared,

@@ -1,6 +1,6 @@
 """Training batches, and the unfinished form in which a loader worker leaves some of the work to a GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -44,7 +44,7 @@ class RawBatch:
     patches: list[RawPatch]
     scan_ids: list[str]
     events: list[Event]
-    patch_size: tuple[int, ...]
+    patch_size: Sequence[int]
     window_hu: tuple[float, float]
     acquisition: RandAcquisitiond | None
 

@@ -74,7 +74,7 @@ def usable_cases(cases: Sequence[Case], cache: ScanCache, classes: Sequence[str]
         found = [
             (scan_id, event, rank) for scan_id, event, rank in found if event.kind != "crop" or scan_id not in crops
         ]
-        message = f"{len(crops)} of the {len(cases)} scans are crops. They are drawn by volume, and mirrored."
+        message = f"{len(crops)} of the {len(cases)} scans are crops, not whole chests. See docs/training.md."
         health.add(Event("crop", message, details={"crops": len(crops)}))
     with health.grouping_warnings():
         for scan_id, event, rank in found:

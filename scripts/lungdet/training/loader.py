@@ -109,7 +109,7 @@ class PatchLoader(DataLoader):
         return now.keys() != self._mined.keys() or any(now[case] is not self._mined[case] for case in now)
 
 
-def _shared(batch: Batch | RawBatch) -> Batch | RawBatch | LungdetError:
+def _shared(batch: Any) -> Batch | RawBatch | LungdetError:
     """Torch would move the batch to shared memory in a thread, whose failure leaves the trainer waiting for ever."""
     if get_worker_info() is None:
         return batch
