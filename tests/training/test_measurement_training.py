@@ -99,6 +99,13 @@ def test_no_patient_is_on_both_sides():
     assert split_by_patient(Study(cases[1:], cases[:1], listed=True), 0.3, 0)[:2] == (cases[2:], cases[:1])
 
 
+def test_stray_voxels_are_not_nodules():
+    case = outlined_case("a", centres=[(0, 0, 0), (4, 0, 0)])
+    case = replace(case, outlines=(case.outlines[0], Outline(np.ones((1, 1, 2)), np.eye(4))))
+    (kept,), _, _ = split_by_patient(Study([case], [], listed=True), 0, 0)
+    assert kept.outlines == (case.outlines[0], None)
+
+
 @pytest.mark.parametrize("kind", ["real", "enlarged", "library", "ellipsoid", "mass"])
 def test_each_kind_of_crop_shows_its_nodule_where_its_target_is(kind):
     lung = replace(drawn(MM * 3, (0, MM, -850), margin_mm=100), lung_points=CENTRE[None])

@@ -15,7 +15,7 @@ from lungdet.labels.names import ScanNames
 from lungdet.labels.search import find_labels
 from lungdet.labels.split import hold_out
 from lungdet.labels.study import Study
-from lungdet.measurement.outlines import outline_on_grid
+from lungdet.measurement.outlines import outline_on_grid, volume_mm3
 from lungdet.measurement.outlining import MAX_LENGTH_MM
 from lungdet.records import Case, Outline, Scan
 from lungdet.scans.reading import read_scan
@@ -24,6 +24,7 @@ from lungdet.training.measurement.examples import Background, Example, backgroun
 log = logging.getLogger(__name__)
 
 _MAX_CHESTS = 24  # each takes up to 40 MB of memory
+_SPECK_MM3 = 8.0  # a ball of 2.5 mm
 
 
 def has_outlines(case: Case) -> bool:
@@ -52,7 +53,7 @@ def with_masks(study: Study, masks: Path, root: Path, options: LabelOptions) -> 
 
 def split_by_patient(study: Study, val_share: float, seed: int) -> tuple[list[Case], list[Case], set[str]]:
     """(training, validation, the hashes of all held-out patients). A study's own validation section comes first."""
-    training, validation = study.training, [case for case in study.validation if has_outlines(case)]
+    training, validation = _without_specks(study.training), [*filter(has_outlines, _without_specks(study.validation))]
     if not any(map(has_outlines, training)):
         raise LungdetError(
             "No training scan has an outlined nodule; boxes and points are not enough. Give masks, a DICOM SEG or an "
@@ -107,6 +108,18 @@ def read_examples(
     for message in errors:
         log.warning("%s", message)
     return examples, backgrounds
+
+
+def _without_specks(cases: Sequence[Case]) -> list[Case]:
+    """A few stray voxels beside a nodule's mask are read as a nodule of their own."""
+    cleaned, specks = [], 0
+    for case in cases:
+        kept = tuple(one if one and volume_mm3(one) >= _SPECK_MM3 else None for one in case.outlines)
+        specks += kept.count(None) - case.outlines.count(None)
+        cleaned.append(case if kept == case.outlines else replace(case, outlines=kept))
+    if specks:
+        log.info("%d pieces of masks are under %g mm3, and are left out.", specks, _SPECK_MM3)
+    return cleaned
 
 
 def _usable_scan(case: Case) -> Scan:
