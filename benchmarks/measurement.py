@@ -93,7 +93,7 @@ def interval(statistic, patients, rng):
 
 
 def balanced(right, classes):
-    return (right[classes].mean() + right[~classes].mean()) / 2
+    return (right[classes].mean() + right[~classes].mean()) / 2 if 0 < classes.sum() < len(classes) else np.nan
 
 
 def agreement(found, dices, errors, right, rows, rng):

@@ -69,6 +69,7 @@ def test_a_size_is_never_invented(measurer):
     scan = drawn(MM, (0, MM * 6, 30), margin_mm=30, noise_hu=20, parts=1)
     assert_empty(measure(measurer, scan, 6, 20), "no nodule")
     assert_empty(measure(measurer, scan, 6, 20, is_point=[True]), "no nodule")
+    assert_empty(measure(measurer, scan, 3.2), "past its box")
     assert_empty(measure(measurer, scan, 6, 100), "outside the scan")
     assert_empty(measure(measurer, scan, 6, np.nan), "not a number")
     assert_empty(measure(measurer, Scan(scan.hu[..., :39], scan.affine), 12), "runs out of the scan")
@@ -78,7 +79,7 @@ def test_a_size_is_never_invented(measurer):
 def test_thick_slices_and_a_wrong_box_are_noted_beside_the_size(measurer):
     thick = measure(measurer, drawn(np.diag([0.7, 0.7, 6]), (0, MM * 4, 30)), 8)
     assert thick.volume_mm3 and "too thick" in thick.note
-    large = measure(measurer, drawn(MM, (0, MM * 12, 30)), 8)
+    large = measure(measurer, drawn(MM, (0, MM * 12, 30)), 10)
     assert large.diameter_mm == pytest.approx(24, abs=0.5)
     assert "its box" in large.note
 

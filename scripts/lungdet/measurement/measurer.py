@@ -9,11 +9,12 @@ import numpy as np
 import torch
 
 from lungdet.geometry import ellipsoid, voxel_spacing
+from lungdet.measurement.crops import centre_and_length
 from lungdet.measurement.outlines import volume_mm3
-from lungdet.measurement.outlining import NOT_FINITE, Found, NoOutlineError, find_outline
+from lungdet.measurement.outlining import NOT_FINITE, NoOutlineError, find_outline
 from lungdet.measurement.sizes import measure_outline
 from lungdet.measurement.weights import MeasurementWeights, read_measurement_weights
-from lungdet.records import Measurement, Scan
+from lungdet.records import Measurement, Outline, Scan
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +46,8 @@ class Measurer:
         centre = np.full(3, 20.0)
         ball = ellipsoid((40, 40, 40), centre, np.full(3, _BALL_MM / 2))
         try:
-            found = find_outline(self.network, Scan(np.where(ball, 30, -850), np.eye(4)), centre + 1, 0.8 * _BALL_MM)
-            if 1 / _BALL_TOLERANCE < volume_mm3(found.outline) / ball.sum() < _BALL_TOLERANCE:
+            outline = find_outline(self.network, Scan(np.where(ball, 30, -850), np.eye(4)), centre + 1, 0.8 * _BALL_MM)
+            if 1 / _BALL_TOLERANCE < volume_mm3(outline) / ball.sum() < _BALL_TOLERANCE:
                 return None
             fault = BROKEN
         except NoOutlineError as error:
@@ -61,13 +62,13 @@ class Measurer:
             return Measurement(note="Its position is not a number.")
         side_mm = float(box[3:].max()) if not is_point and 0 < box[3:].max() < np.inf else None
         try:
-            found = find_outline(self.network, scan, box[:3], side_mm)
+            outline = find_outline(self.network, scan, box[:3], side_mm)
         except NoOutlineError as error:
             return Measurement(note=error.note)
-        measurement = measure_outline(scan, found.outline, self.rule)
+        measurement = measure_outline(scan, outline, self.rule)
         if measurement.diameter_mm is None:
             return measurement
-        return replace(measurement, note=_doubts(found, measurement.diameter_mm, side_mm, scan))
+        return replace(measurement, note=_doubts(outline, measurement.diameter_mm, side_mm, scan))
 
 
 def load_measurer(path: Path, device: torch.device | str = "cpu") -> Measurer:
@@ -75,11 +76,9 @@ def load_measurer(path: Path, device: torch.device | str = "cpu") -> Measurer:
     return Measurer(read_measurement_weights(Path(path)), device)
 
 
-def _doubts(found: Found, diameter_mm: float, side_mm: float | None, scan: Scan) -> str | None:
+def _doubts(outline: Outline, diameter_mm: float, side_mm: float | None, scan: Scan) -> str | None:
     doubts = []
-    if not found.settled:
-        doubts.append("The outline changed from one pass to the next: check it.")
-    if side_mm and not found.length_mm * _BOX_TOLERANCE > side_mm > diameter_mm / _BOX_TOLERANCE:
+    if side_mm and not centre_and_length(outline)[1] * _BOX_TOLERANCE > side_mm > diameter_mm / _BOX_TOLERANCE:
         doubts.append("The outline's size is far from that of its box: check it.")
     if diameter_mm < _MIN_SLICES * voxel_spacing(scan.affine).max():
         doubts.append("The slices are too thick for a reliable size and type.")

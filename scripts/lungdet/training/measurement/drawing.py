@@ -14,7 +14,7 @@ from lungdet.measurement.crops import CROP_SHAPE, CROP_SIDE, centred_affine, gri
 from lungdet.training.measurement.examples import TISSUE_HU
 
 _ORIGIN = np.zeros(3)
-_INTERIORS = {"solid": 0.58, "ground-glass": 0.17, "part-solid": 0.15, "calcified": 0.05, "cavitary": 0.05}
+_INTERIORS = {"solid": 0.44, "ground-glass": 0.22, "part-solid": 0.24, "calcified": 0.05, "cavitary": 0.05}
 _ROUND_PROB, _UPRIGHT_PROB, _OBLIQUE_PROB, _BLUR_PROB, _BINARY_PROB = 0.2, 0.4, 0.3, 0.5, 0.5
 _WALL_PROB, _VESSEL_PROB = 0.2, 0.2
 _HALO_PROB, _NECROSIS_PROB, _CAVITY_PROB, _FAINT_PROB, _INVASION_PROB = 0.5, 0.25, 0.15, 0.08, 0.3

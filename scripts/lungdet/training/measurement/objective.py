@@ -17,7 +17,7 @@ from lungdet.training.measurement import drawing
 from lungdet.training.measurement.examples import TISSUE_HU, Background, Example
 
 _BATCH = 8
-_KINDS = {"real": 0.53, "enlarged": 0.04, "library": 0.11, "ellipsoid": 0.18, "mass": 0.09, "nothing": 0.05}
+_KINDS = {"real": 0.56, "enlarged": 0.03, "library": 0.1, "ellipsoid": 0.2, "mass": 0.07, "nothing": 0.04}
 # Most crops fit their nodule, as a measurement's last pass does. The others are as far off as a first guess can be.
 _GUESS_PROB, _FITTED, _GUESSED = 0.3, (0.035, 0.1), (0.14, 0.4)  # deviations: of the centre per length, of log length
 _TILT, _STRETCH, _ZOOM = 0.2, 0.07, 0.08
@@ -26,7 +26,7 @@ _NOISE_HU, _LUNG_SHIFT_HU, _TISSUE_SHIFT_HU = 70.0, 25.0, 25.0
 _FAINT_HU, _LARGE_MM = -450, 18.0
 _ELLIPSOID_MM, _MASS_MM = (4.0, 90.0), (25.0, 130.0)  # their lengths
 _ATTEMPTS, _MIN_IN_LUNG = 5, 0.65
-_BCE_WEIGHT, _VOLUME_WEIGHT = 5.0, 0.15
+_BCE_WEIGHT, _VOLUME_WEIGHT = 5.0, 0.35
 
 
 class Sample(NamedTuple):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import nn
 
 from lungdet.errors import LungdetError
 from lungdet.labels.study import Study
@@ -26,7 +27,8 @@ from lungdet.training.measurement.type_rule import MIN_OF_EACH, SOLID_TEXTURE, f
 log = logging.getLogger(__name__)
 
 CHECKPOINT_FILE = "measurement_checkpoint.pt"
-_FROM_SCRATCH, _FINE_TUNING = (4000, 4e-3), (500, 5e-4)  # steps and learning rate
+_FROM_SCRATCH, _FINE_TUNING = (7000, 3e-3), (500, 5e-4)  # steps and learning rate
+_STATISTICS_BATCHES = 100
 
 
 class MeasurementTrainer:
@@ -36,8 +38,8 @@ class MeasurementTrainer:
         study: Scans with outlined nodules. Whole scans, also without outlines, are where masses are drawn.
         ckpt_dir: Where the checkpoint goes.
         start: The weights to fine-tune; None to train from scratch.
-        steps: Of 8 crops each: 500 to fine-tune, else 4000. With 0, only the type rule is fitted.
-        learning_rate: The peak: 0.0005 to fine-tune, else 0.004.
+        steps: Of 8 crops each: 500 to fine-tune, else 7000. With 0, only the type rule is fitted.
+        learning_rate: The peak: 0.0005 to fine-tune, else 0.003.
         types: A table of the nodules' types. Without one, the type rule is kept.
         library: A folder of more real nodules. Those of held-out patients are left out.
         val_share: The share of patients to validate on, if the study has no validation scans with outlines.
@@ -98,8 +100,9 @@ class MeasurementTrainer:
             log.info("Before training: %s", validate(Measurer(start, self.device), validation))
         network = start.network.to(self.device, memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
         if self.steps:
+            objective = OutlineObjective(network, examples, library, backgrounds)
             fit(
-                OutlineObjective(network, examples, library, backgrounds),
+                objective,
                 steps=self.steps,
                 seed=self.seed,
                 checkpoint=self.checkpoint,
@@ -107,6 +110,8 @@ class MeasurementTrainer:
                 resume=self.resume,
                 learning_rate=self.learning_rate,
             )
+            if self.steps >= _STATISTICS_BATCHES:
+                update_batch_norm(objective, np.random.default_rng(self.seed))
         rule = fit_type_rule(examples, start.rule)
         if self.types and rule is None:
             log.warning("The type rule is kept: fitting needs %d solid and as many subsolid nodules.", MIN_OF_EACH)
@@ -117,6 +122,22 @@ class MeasurementTrainer:
         else:
             log.warning("Nothing was validated, as no patient was held out. Add patients, or raise --val_share.")
         return weights
+
+
+@torch.no_grad()
+def update_batch_norm(objective: OutlineObjective, rng: np.random.Generator) -> None:
+    """Average the statistics over many batches. Those of the last few would shift every volume by chance."""
+    norms = [module for module in objective.modules() if isinstance(module, nn.BatchNorm3d)]
+    momenta = [norm.momentum for norm in norms]
+    for norm in norms:
+        norm.reset_running_stats()
+        norm.momentum = None
+    objective.train()
+    for _ in range(_STATISTICS_BATCHES):
+        objective(rng)
+    objective.eval()
+    for norm, momentum in zip(norms, momenta, strict=True):
+        norm.momentum = momentum
 
 
 def validate(measurer: Measurer, examples: Sequence[Example]) -> str:
