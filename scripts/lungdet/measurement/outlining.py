@@ -1,5 +1,7 @@
 """Runs the outline network on one finding, moving and resizing the crop until it fits the outline."""
 
+import math
+
 import numpy as np
 import torch
 from scipy import ndimage
@@ -85,7 +87,7 @@ def _settle(network: nn.Module, scan: Scan, place_mm: np.ndarray, length_mm: flo
         outline = trimmed(Outline(_with_soft_edge(probabilities, inside), affine))
 
         new_centre, new_length = centre_and_length(outline)
-        change = max(np.linalg.norm(new_centre - centre), abs(crop_side_mm(new_length) - side)) / side
+        change = max(math.dist(new_centre, centre), abs(crop_side_mm(new_length) - side)) / side
         if inside[1:-1, 1:-1, 1:-1].sum() < inside.sum():  # it touches the crop's faces
             new_length = max(new_length, _GROWTH * length_mm)
         elif change < (_SETTLED if passes_left else _NEARLY_SETTLED):
