@@ -19,6 +19,7 @@ from lungdet.records import Case, Findings, Outline, Scan, Source, patient_hash
 from lungdet.scans.phantoms import save_nifti
 from lungdet.scans.reading import read_scan
 from lungdet.tasks import train_measurement
+from lungdet.training.measurement import calibration
 from lungdet.training.measurement.examples import background, library_examples, nodule_example
 from lungdet.training.measurement.intake import split_by_patient
 from lungdet.training.measurement.objective import OutlineObjective
@@ -127,6 +128,16 @@ def test_the_library_gives_its_readers_mean_volume_and_no_held_out_patient(tmp_p
     (tmp_path / "nodules.csv").write_text("name,patient,pixel_mm,dz_mm\na,first,0.5,2\nb,second,0.5,2\n")
     (example,) = library_examples(tmp_path, outlined_case("second").source.identities)
     assert volume_mm3(example.outline) == pytest.approx((16 + 4) / 2)
+
+
+@pytest.mark.parametrize("factor", [0.8, 1.3])
+def test_calibration_moves_volumes_towards_the_masks(monkeypatch, factor):
+    monkeypatch.setattr(calibration, "_MIN_NODULES", 1)
+    network, example = read_measurement_weights(SHIPPED).network, ball(9, 30)
+    example = replace(example, outline=Outline(example.outline.fraction * factor, example.outline.affine))
+    small, _ = network.logit_shifts
+    calibration.calibrate(network, [example])
+    assert network.logit_shifts == (small, 0.5 if factor > 1 else -0.5)
 
 
 def test_the_type_rule_follows_the_ratings():

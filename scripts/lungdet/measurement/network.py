@@ -1,5 +1,6 @@
 """The outline network: a small 3D U-Net that segments the nodule at the centre of a crop."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
@@ -7,6 +8,7 @@ from torch.nn.functional import interpolate
 from lungdet.measurement.crops import CROP_SIDE
 
 _WIDTHS = (24, 48, 80)
+_SHIFT_VOXELS_MM = (0.65, 1.2, 2.6)  # in the crops of a small nodule, a large nodule and a mass
 
 
 def _block(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
@@ -37,6 +39,11 @@ class OutlineNetwork(nn.Module):
         squares = torch.linspace(-1, 1, CROP_SIDE) ** 2
         radius = (squares[:, None, None] + squares[:, None] + squares).sqrt()
         self.register_buffer("radius", radius, persistent=False)
+        self.logit_shifts = (0.0, 0.0)  # for small and large nodules; calibration sets them after training
+
+    def logit_shift(self, voxel_mm: float) -> float:
+        """What to add to the logits, so that volumes are unbiased. There are too few real masses to set theirs."""
+        return float(np.interp(voxel_mm, _SHIFT_VOXELS_MM, (*self.logit_shifts, 0.0)))
 
     def forward(self, crops_hu: Tensor, voxel_mm: Tensor) -> Tensor:
         lung_window = (crops_hu.clamp(-1100, 200) + 500) / 350

@@ -5,7 +5,6 @@ import math
 import numpy as np
 import torch
 from scipy import ndimage
-from torch import nn
 
 from lungdet.geometry import to_indices, transform_points
 from lungdet.measurement.crops import (
@@ -17,6 +16,7 @@ from lungdet.measurement.crops import (
     grid_points,
     resample,
 )
+from lungdet.measurement.network import OutlineNetwork
 from lungdet.measurement.outlines import trimmed, volume_mm3
 from lungdet.records import Outline, Scan
 
@@ -47,7 +47,7 @@ class NoOutlineError(Exception):
         self.note = note
 
 
-def find_outline(network: nn.Module, scan: Scan, place_mm: np.ndarray, side_mm: float | None) -> Outline:
+def find_outline(network: OutlineNetwork, scan: Scan, place_mm: np.ndarray, side_mm: float | None) -> Outline:
     """The outline of the nodule at `place_mm`. `side_mm` is the longest side of its box, or None for a bare point."""
     indices = to_indices(place_mm, scan.affine)
     if (indices < -0.5).any() or (indices > np.array(scan.hu.shape) - 0.5).any():
@@ -72,26 +72,23 @@ def find_outline(network: nn.Module, scan: Scan, place_mm: np.ndarray, side_mm: 
     raise errors[0]
 
 
-def _settle(network: nn.Module, scan: Scan, place_mm: np.ndarray, length_mm: float, reach_mm: float) -> Outline:
+def _settle(network: OutlineNetwork, scan: Scan, place_mm: np.ndarray, length_mm: float, reach_mm: float) -> Outline:
     centre = place_mm
     for passes_left in reversed(range(_PASSES)):
         side = crop_side_mm(length_mm)
         affine = centred_affine(centre, np.eye(3) * side / CROP_SIDE)
-        probabilities = _probabilities(network, resample(scan.hu, scan.affine, affine), side / CROP_SIDE)
+        crop, voxel_mm = resample(scan.hu, scan.affine, affine), side / CROP_SIDE
         distances = (grid_points(CROP_SHAPE, affine) - torch.from_numpy(place_mm)).norm(dim=-1).numpy()
-        near = distances <= reach_mm + side / CROP_SIDE
-        if (peak := probabilities[near].max(initial=0)) < _MIN_PEAK:
-            raise NoOutlineError(NOTHING)
-        probabilities = (probabilities / peak).clip(max=1)  # doubt that it is a nodule must not make it smaller
-        inside = _part_with_most(probabilities > 0.5, near)
-        outline = trimmed(Outline(_with_soft_edge(probabilities, inside), affine))
+        near, probabilities = distances <= reach_mm + voxel_mm, _probabilities(network, crop, voxel_mm)
+        outline, fits = _outline(probabilities, near, affine)
 
         new_centre, new_length = centre_and_length(outline)
         change = max(math.dist(new_centre, centre), abs(crop_side_mm(new_length) - side)) / side
-        if inside[1:-1, 1:-1, 1:-1].sum() < inside.sum():  # it touches the crop's faces
+        if not fits:
             new_length = max(new_length, _GROWTH * length_mm)
         elif change < (_SETTLED if passes_left else _NEARLY_SETTLED):
-            return outline
+            turned = _probabilities(network, crop.rot90(), voxel_mm)  # two more views steady the last pass
+            return _outline((probabilities + np.rot90(turned, -1)) / 2, near, affine)[0]
         if new_length > MAX_LENGTH_MM:
             break
         centre, length_mm = new_centre, new_length
@@ -99,15 +96,25 @@ def _settle(network: nn.Module, scan: Scan, place_mm: np.ndarray, length_mm: flo
 
 
 @torch.inference_mode()
-def _probabilities(network: nn.Module, crop: torch.Tensor, voxel_mm: float) -> np.ndarray:
+def _probabilities(network: OutlineNetwork, crop: torch.Tensor, voxel_mm: float) -> np.ndarray:
     """The mean for the crop and its mirror image. Two crops cost no more than one, for which torch has slower code."""
     device = next(network.parameters()).device
     crops = torch.stack([crop, crop.flip(0, 1, 2)]).to(device)
     with torch.autocast(device.type, enabled=False):
-        logits = network(crops, torch.full((2,), voxel_mm, device=device)).cpu()
+        logits = network(crops, torch.full((2,), voxel_mm, device=device)).cpu() + network.logit_shift(voxel_mm)
     if not logits.isfinite().all():
         raise NoOutlineError(NOT_FINITE)
     return ((logits[0].sigmoid() + logits[1].sigmoid().flip(0, 1, 2)) / 2).numpy()
+
+
+def _outline(probabilities: np.ndarray, near: np.ndarray, affine: np.ndarray) -> tuple[Outline, bool]:
+    """The outline that reaches into the mask `near`, and whether it stays clear of the crop's faces."""
+    if (peak := probabilities[near].max(initial=0)) < _MIN_PEAK:
+        raise NoOutlineError(NOTHING)
+    probabilities = (probabilities / peak).clip(max=1)  # doubt that it is a nodule must not make it smaller
+    inside = _part_with_most(probabilities > 0.5, near)
+    fits = inside[1:-1, 1:-1, 1:-1].sum() == inside.sum()
+    return trimmed(Outline(_with_soft_edge(probabilities, inside), affine)), bool(fits)
 
 
 def _part_with_most(mask: np.ndarray, near: np.ndarray) -> np.ndarray:

@@ -28,7 +28,8 @@ class MeasurementWeights:
             for name, value in self.network.state_dict().items()
         }
         content = {"network": state, "type_rule": self.rule._asdict(), "patients": sorted(self.patients)}
-        return serialized({"format": FORMAT, "format_version": FORMAT_VERSION, **content})
+        shifts = list(self.network.logit_shifts)
+        return serialized({"format": FORMAT, "format_version": FORMAT_VERSION, **content, "logit_shifts": shifts})
 
 
 def read_measurement_weights(path: Path) -> MeasurementWeights:
@@ -45,7 +46,9 @@ def read_measurement_weights(path: Path) -> MeasurementWeights:
     try:
         network.load_state_dict(content["network"])
         rule = TypeRule(*(float(content["type_rule"][name]) for name in TypeRule._fields))
-        if not torch.tensor(rule).isfinite().all():
+        small, large = map(float, content["logit_shifts"])
+        network.logit_shifts = small, large
+        if not torch.tensor([*rule, small, large]).isfinite().all():
             raise ValueError
         return MeasurementWeights(network.eval(), rule, frozenset(content["patients"]))
     except (KeyError, RuntimeError, TypeError, ValueError) as error:

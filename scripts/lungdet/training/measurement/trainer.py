@@ -18,6 +18,7 @@ from lungdet.measurement.outlines import volume_mm3
 from lungdet.measurement.weights import MeasurementWeights
 from lungdet.scoring.agreement import dice
 from lungdet.training.loop import fit, seeded
+from lungdet.training.measurement.calibration import calibrate
 from lungdet.training.measurement.examples import Example, library_examples
 from lungdet.training.measurement.intake import read_examples, split_by_patient
 from lungdet.training.measurement.objective import OutlineObjective
@@ -112,6 +113,7 @@ class MeasurementTrainer:
             )
             if self.steps >= _STATISTICS_BATCHES:
                 update_batch_norm(objective, np.random.default_rng(self.seed))
+            calibrate(network, examples)
         rule = fit_type_rule(examples, start.rule)
         if self.types and rule is None:
             log.warning("The type rule is kept: fitting needs %d solid and as many subsolid nodules.", MIN_OF_EACH)
