@@ -166,7 +166,48 @@ def test_two_reviewers_may_each_take_some_of_the_scans(tmp_path):
 def test_an_id_that_a_spreadsheet_has_changed_still_names_its_scan(tmp_path, scan_id, retyped):
     scans, path = review(tmp_path, {scan_id: ["accept", "reject", "reject"], "case7": ["reject"] * 3})
     write(path, re.sub(f"(?m)^'?{re.escape(scan_id)},", f"{retyped},", path.read_text(encoding="utf-8")))
-    assert boxes(load(scans, path).training) == {scan_id: [FIRST], "case7": []}
+    study = load(scans, path)
+    assert boxes(study.training) == {scan_id: [FIRST], "case7": []}
+    assert (f"{retyped} is read as {scan_id}" in messages(study.warnings)) == (scan_id != "-a")
+
+
+@pytest.mark.parametrize("time", ["", " 00:00:00"])
+def test_an_id_like_a_date_does_not_name_one_with_its_numbers_in_another_order(tmp_path, time):
+    scans, path = review(tmp_path, {"2024-01-05": ["accept", "reject", "reject"], "01-02-03": ["accept"] * 3})
+    write(path, path.read_text().replace("2024-01-05,", f"2024-01-05{time},"))
+    write_volume(scans / "2024-05-01.nii")
+    (scans / "01-02-03.nii").rename(scans / "01-03-02.nii")
+    study = load(scans, path)
+    assert boxes(study.training) == {"2024-01-05": [FIRST]}
+    assert [problem.kind for problem in study.problems] == ["unmatched_labels"]
+
+
+def test_a_finding_whose_score_is_hidden_still_needs_a_verdict(tmp_path):
+    scans, path = review(tmp_path, {"a": [""] * 3, **CONFIRMED})
+    rows = list(csv.DictReader(path.read_text().splitlines()))
+    with path.open("w", newline="") as stream:
+        csv.writer(stream).writerows([rows[0], *((row | {"score": ""}).values() for row in rows)])
+    assert boxes(load(scans, path).training) == {"clean": []}
+
+
+def test_a_nodule_that_another_reviewer_rejects_is_excluded(tmp_path):
+    duplicate = {"scan_id": "a", "coordX": "42.5", "coordY": "41", "coordZ": "-83", "verdict": "reject"}
+    scans, first = review(tmp_path, {"a": ["accept", "accept", "reject"]}, [duplicate])
+    (folder := tmp_path / "reviews").mkdir()
+    write(folder / "anna.csv", first.read_text())
+    write(folder / "ben.csv", first.read_text().replace("accept", "reject", 1))
+    study = load(scans, folder)
+    assert (boxes(study.training), study.training[0].excluded.centres.tolist()) == ({"a": [SECOND]}, [FIRST[:3]])
+    assert [warning.kind for warning in study.warnings] == ["reviewers_disagree"]
+
+
+def test_a_table_without_verdicts_is_known_as_ours_by_its_statuses(tmp_path):
+    scans, path = review(tmp_path, {"a": [""] * 3, "failed": [""]})
+    text = "scan_id,status,finding,coordX,coordY,coordZ,diameter_mm\na,ok,1,42,41,-83,6\nfailed,failed,,,,,\n"
+    with pytest.raises(LungdetError, match="has no column verdict"):
+        load(scans, write(path, text))
+    text = "seriesuid,coordX,coordY,coordZ,diameter_mm,finding,status,confidence\na,42,41,-83,6,1,confirmed,5\n"
+    assert boxes(load(scans, write(path, text)).training)["a"] == [SECOND]
 
 
 def test_two_ids_that_a_spreadsheet_has_made_one_are_a_problem(tmp_path):

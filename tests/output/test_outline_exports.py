@@ -12,7 +12,9 @@ import pytest
 import SimpleITK
 from scipy.spatial.transform import Rotation
 
+from lungdet.labels.common import LabelOptions
 from lungdet.labels.masks import read_mask
+from lungdet.labels.reference import read_reference
 from lungdet.output.ownership import written_by_lungdet
 from lungdet.output.pseudonyms import Pseudonyms
 from lungdet.output.viewers.exports import write_exports
@@ -149,6 +151,18 @@ def test_an_export_serves_as_labels(tmp_path, series, kind, boxes):
     export(tmp_path, found(series, boxes), kind)
     case = only_case(load(series, tmp_path / kind))
     np.testing.assert_allclose(case.nodules.centres, Findings.of(boxes).centres, atol=0.5)
+
+
+@pytest.mark.parametrize("kind", ["masks", "seg"])
+def test_a_scan_that_got_no_export_is_not_healthy_in_the_labels(tmp_path, kind, caplog):
+    write_series(series := tmp_path / "scans/ct", ct_slices())
+    SimpleITK.WriteImage(itk_image(chest()), tmp_path / "scans/broken.nii")
+    (source,) = (source for source in find_scans(series.parent) if source.files)
+    export(tmp_path, found(series, source=source), kind)
+    assert len(only_case(load(series.parent, tmp_path / kind)).nodules) == 2
+    assert "1 of 2 scans have no annotation and are left out" in caplog.text
+    reference = read_reference(tmp_path / kind, None, [source.scan_id, "broken"], LabelOptions())
+    assert reference.is_review
 
 
 def test_a_finding_on_one_slice_refers_to_that_slice(tmp_path, series):

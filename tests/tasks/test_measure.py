@@ -122,6 +122,13 @@ def test_a_class_without_a_name_is_measured(study, tmp_path):
     assert (row["label"], float(row["diameter_mm"])) == ("2", pytest.approx(12, abs=1.5))
 
 
+def test_a_scan_with_only_an_unsure_finding_gets_a_warning(study, tmp_path):
+    (tmp_path / "a.csv").write_text("x,y,z,d,verdict\n170,-10,-175,12,unsure\n")
+    (row,) = findings("measure", tmp_path, input=str(study[0]), annotations=str(tmp_path / "a.csv"), measurement=False)
+    assert (row["status"], row["finding"]) == ("ok", "")
+    assert "has 1 excluded finding" in (tmp_path / "scans.csv").read_text()
+
+
 def test_masks_are_written_under_pseudonyms(study, tmp_path):
     points = points_file(tmp_path, ("a", *study[2].centres[1]))
     keys = {"input": str(study[0]), "annotations": points, "pseudonyms": str(tmp_path / "key.json")}

@@ -86,8 +86,8 @@ def split_off_excluded(matches: Sequence[Match], path: Path) -> tuple[list[Match
 
 
 def has_review(matches: Sequence[Match]) -> bool:
-    """If so, a scan without labels is one that nobody has read, whatever `unlisted` says."""
-    return any(match.labels.is_review for match in matches)
+    """Or our own exports. If so, a scan without labels is one that nobody has read, whatever `unlisted` says."""
+    return any(match.labels.is_review or match.labels.is_export for match in matches)
 
 
 def split_off_unreviewed(matches: Sequence[Match], path: Path) -> tuple[list[Match], list[Event]]:
@@ -109,7 +109,13 @@ def split_off_unreviewed(matches: Sequence[Match], path: Path) -> tuple[list[Mat
         for reason, ids in by_reason.items()
         if ids
     ]
-    return kept, [Event("unreviewed_scans", message) for message in messages]
+    return kept, [*(Event("unreviewed_scans", message) for message in messages), *_retyped_ids(kept, path)]
+
+
+def _retyped_ids(matches: Sequence[Match], path: Path) -> list[Event]:
+    pairs = [f"{m.labels.name} is read as {m.retyped[0].scan_id}" for m in matches if len(m.retyped) == 1]
+    message = f"{len(pairs)} id(s) in {path} seem to be changed by a spreadsheet: {listed(pairs, 5)}. Check them."
+    return [Event("retyped_ids", message)] if pairs else []
 
 
 def assign(cases: Sequence[Case], matches: Sequence[Match], labeller: Labeller, unlisted: str) -> dict[str, Case]:
@@ -153,6 +159,8 @@ def assign(cases: Sequence[Case], matches: Sequence[Match], labeller: Labeller, 
         is_doubtful = any(m.labels.path.parent.name == "final" or m.labels.rank == "original" for m in matches)
         level = logging.WARNING if is_doubtful and unlisted == "healthy" else logging.INFO
         hint = "a review never makes such a scan healthy" if has_review(matches) else "see --unlisted"
+        if any(match.labels.is_export for match in matches):
+            level, hint = logging.WARNING, "lungdet exports no file for a scan that it could not search or outline"
         logger.log(level, "%d of %d scans have no annotation and are %s (%s).", len(without), len(cases), fate, hint)
     if not_for_training:
         logger.info("Left out %d file(s) without a mask: scans in imagesTs, or further channels.", not_for_training)

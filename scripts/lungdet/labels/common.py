@@ -82,6 +82,7 @@ class Labels:
     form: str = ""  # the name of its format
     error: str = ""  # why the file cannot be read, where that is known already
     is_review: bool = False  # rows of a table of detections with verdicts, such as findings.csv
+    is_export: bool = False  # a mask or SEG that lungdet wrote. It writes none for a scan without a usable result
     unreviewed: str = ""  # why those rows say nothing about their scan
 
     def __str__(self) -> str:

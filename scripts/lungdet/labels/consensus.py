@@ -73,6 +73,12 @@ def _groups(annotations: Sequence[Annotation]) -> list[list[int]]:
     return [sorted(group) for index, group in group_of.items() if index == min(group)]
 
 
+def coincide(a: Annotation, b: Annotation) -> bool:
+    """Whether two annotations are at one place and of a similar size, whatever their readers and classes."""
+    distance = float(np.linalg.norm(a.box[:3] - b.box[:3]))
+    return _is_same(Annotation(a.box, a.measured), Annotation(b.box, b.measured), distance)
+
+
 def _is_same(a: Annotation, b: Annotation, distance: float) -> bool:
     if a.nodule and b.nodule:
         return a.nodule == b.nodule

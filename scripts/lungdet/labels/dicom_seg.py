@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,8 @@ Patch = tuple[np.ndarray, np.ndarray]  # a frame's pixels within their bounding 
 def open_seg(path: Path, options: LabelOptions) -> list[Labels]:
     with reading(path, WHAT) as dataset:
         is_lidc = any(LIDC_LABEL.fullmatch(str(item.get("SegmentLabel"))) for item in items(dataset, "SegmentSequence"))
-        return [Labels(path, lambda _: _content(path), rank="copy" if is_lidc else "ordinary", **references(dataset))]
+        labels = Labels(path, lambda _: _content(path), rank="copy" if is_lidc else "ordinary", **references(dataset))
+        return [replace(labels, is_export=dataset.get("Manufacturer") == "lungdet")]
 
 
 def _content(path: Path) -> Content:

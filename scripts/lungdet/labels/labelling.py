@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from lungdet.errors import LungdetError, suggest
 from lungdet.labels.common import (
@@ -18,7 +19,7 @@ from lungdet.labels.common import (
     joined,
     listed,
 )
-from lungdet.labels.consensus import LUNA16_MIN_READERS, Consensus, default_min_readers, merge
+from lungdet.labels.consensus import LUNA16_MIN_READERS, Consensus, coincide, default_min_readers, merge
 from lungdet.labels.contours import join_slices
 from lungdet.labels.structures import all_names, chosen, matches
 from lungdet.records import Case, Event, Findings, Source
@@ -32,6 +33,17 @@ def _drawn(nodule: Annotation) -> Annotation:
     return replace(nodule, draw=lambda: outline)
 
 
+def _rejections(nodule: Annotation, path: Path, contents: Sequence[tuple[Labels, Content]]) -> list[Annotation]:
+    """The rows in which reviews other than `path` reject this nodule."""
+    rows = []
+    for labels, content in contents:
+        if labels.is_review and labels.path != path and nodule.role == "nodule":
+            same = [one for one in content.annotations if coincide(nodule, one)]
+            if not any(one.role == "nodule" for one in same):  # or else only a duplicate of it is rejected
+                rows += [one for one in same if one.role == "rejected"]
+    return rows
+
+
 class Labeller:
     """Reads the labels of one study, and keeps what the user should be told about them."""
 
@@ -43,6 +55,7 @@ class Labeller:
         self._left_out: set[str] = set()
         self._counts: Counter[str] = Counter()
         self._hidden: list[str] = []
+        self._disputed: list[str] = []
         self._point_lists: list[str] = []
 
     def label(self, scans: Sequence[tuple[Case, Sequence[Labels]]]) -> list[Case]:
@@ -107,11 +120,18 @@ class Labeller:
                 f"{files[0]} has over {MOST_ANNOTATIONS} labels for one scan. Check that it is the right file."
             )
         self._left_out |= left_out
-        self._counts["rejected"] += sum(a.role == "rejected" for _, content in contents for a in content.annotations)
+        disputed: set[Annotation] = set()
         for (labels, _), own in zip(contents, kept, strict=True):
+            for index, one in enumerate(own):
+                if rows := _rejections(one, labels.path, contents):
+                    own[index] = replace(one, role="excluded")
+                    disputed.update(rows)
             self._hidden += [str(labels)] if any(one.role == "hidden" for one in own) else []
             self._point_lists += [str(labels)] if own and labels.path.suffix.lower() == ".fcsv" else []
             self._counts["measured"] += sum(one.measured and one.role == "nodule" for one in own)
+        self._disputed += [source.scan_id] if disputed else []
+        rejected = sum(a.role == "rejected" for _, content in contents for a in content.annotations)
+        self._counts["rejected"] += rejected - len(disputed)
         # One of LIDC-IDRI's SEG files holds a single outline. Given alone, it is not meant to be outvoted.
         readers = [content.readers for _, content in contents if not (only_one_file and content.naming == "segments")]
         scan = merge(join_slices(kept), max(readers, default=0), {content.reader for _, content in contents})
@@ -162,6 +182,11 @@ class Labeller:
         if count := counts["unmeasured"]:
             warnings["assumed_size"] = (
                 f"{count} nodule(s) have no size, so a diameter of {ASSUMED_DIAMETER_MM:g} mm is assumed."
+            )
+        if self._disputed:
+            warnings["reviewers_disagree"] = (
+                f"The reviewers disagree in {len(self._disputed)} scan(s): {listed(self._disputed, 5)}. A nodule that "
+                "another file rejects is an excluded finding. Agree on one verdict."
             )
         if self._hidden:
             warnings["hidden_labels"] = (

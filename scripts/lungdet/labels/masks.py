@@ -30,6 +30,7 @@ from lungdet.scans.grid import Grid
 from lungdet.scans.storage import exists
 
 EXPORTED_MASK = rb"\x1f\x8b\x08\x10.{6}lungdet\x00"  # a gzip comment, which is lost when a viewer saves the mask
+EXPORT_DESCRIPTION = "lungdet finding numbers"  # ends its description, which most programs keep
 _NIFTI_DESCRIPTION = slice(148, 228)
 
 
@@ -43,7 +44,18 @@ def read_mask(path: Path) -> Findings:
 
 
 def open_mask(path: Path, options: LabelOptions) -> list[Labels]:
-    return [Labels(path, lambda _: _content(path, options.value_names))]
+    return [
+        Labels(path, lambda _: _content(path, options.value_names), is_export=EXPORT_DESCRIPTION in _description(path))
+    ]
+
+
+def _description(path: Path) -> str:
+    """That of a compressed NIfTI file, or else nothing."""
+    try:
+        header = zlib.decompressobj(wbits=31).decompress(first_bytes(path), _NIFTI_DESCRIPTION.stop)
+    except zlib.error:
+        return ""
+    return header[_NIFTI_DESCRIPTION].decode("latin-1")
 
 
 def instance_file(mask: Path) -> Path:
@@ -95,9 +107,8 @@ def _content(path: Path, value_names: Mapping[int, str]) -> Content:
     image = open_layers(path)
     if broken := [event.message for event in image.events if event.is_error]:
         raise LungdetError(broken[0])
-    if re.match(EXPORTED_MASK, start := first_bytes(path), re.DOTALL):
-        header = zlib.decompressobj(wbits=31).decompress(start, _NIFTI_DESCRIPTION.stop)
-        require_complete(header[_NIFTI_DESCRIPTION].decode("latin-1"), path)
+    if re.match(EXPORTED_MASK, first_bytes(path), re.DOTALL):
+        require_complete(_description(path), path)
     if any(re.match(r"Segment\d+_", key) for key in image.fields):
         return _segmentation(path, image)
     layers, instances = image.read(), _instances(path)

@@ -25,9 +25,16 @@ class RetypedIds:
     def find(self, cell: str) -> list[Source]:
         """Every scan whose id a spreadsheet may have turned into `cell`."""
         found = self._sources.get(_key(cell), [])
+        if _DATE.fullmatch(cell):  # a retyped date changes its form, so other digits in the same form are another id
+            date = cell.removesuffix(" 00:00:00")
+            return [s for s in found if s.scan_id == date or _form(s.scan_id) != _form(date)]
         if (number := _number(cell)) is None or "e" in cell.lower():
             return found
         return [s for s in found if math.isclose(_number(s.scan_id) or 0, number, rel_tol=_STORED_PRECISION)]
+
+
+def _form(text: str) -> str:
+    return re.sub(r"\d", "9", text)
 
 
 def _number(text: str) -> float | None:

@@ -1,10 +1,12 @@
 """Verdicts in a table. In a table of detections, such as findings.csv, a scan has labels only once it is reviewed."""
 
 from collections.abc import Sequence
+from typing import get_args
 
 from lungdet.errors import LungdetError, suggest
 from lungdet.labels.common import Role
 from lungdet.labels.tables import Table, plain
+from lungdet.records import Status
 
 VERDICTS: dict[str, Role] = {
     **dict.fromkeys(["accept", "accepted", "confirmed", "approved", "keep", "tp"], "nodule"),
@@ -29,7 +31,8 @@ def verdict(table: Table, row: int) -> Role | None:
 
 def is_review(table: Table) -> bool:
     """Whether the table lists detections for someone to judge. Raises for a findings.csv that has lost its verdicts."""
-    if "verdict" not in table and all(name in table for name in ("finding", "status", "probability")):
+    statuses = {cell.lower() for cell in table.cells.get("status", ())} - {""}
+    if "verdict" not in table and "finding" in table and statuses and statuses <= set(get_args(Status)):
         raise LungdetError(
             f"{table.path} lists findings, but has no column verdict, so it holds detections, not labels. "
             "Add that column, with accept, reject or unsure in each row."
@@ -76,6 +79,8 @@ def require_whole_review(table: Table, rows: Sequence[int], placed: Sequence[int
 
 def _is_detection(table: Table, row: int) -> bool:
     """Any other row with a position was added by the reviewer, and needs no verdict."""
+    if _cell(table, "finding", row) and _cell(table, "box_mm", row):  # its score may be hidden from the reviewer
+        return True
     return bool(_cell(table, "probability" if "probability" in table else "finding", row))
 
 

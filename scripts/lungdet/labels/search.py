@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -40,6 +40,7 @@ MOST_MASK_VALUES = 64
 class Match:
     labels: Labels
     candidates: list[Source]  # more than one makes it ambiguous
+    retyped: Sequence[Source] = ()  # the candidates, where they fit only if a spreadsheet has changed the name
 
 
 def files_at(path: Path) -> list[Path]:
@@ -137,7 +138,8 @@ def _unless_proposal(labels: Labels) -> Labels:
 
 def _matched(labels: Labels, folder: Path, names: ScanNames, options: LabelOptions) -> Match:
     if labels.name and labels.is_review and (found := names.find(labels.name) or names.retyped.find(labels.name)):
-        return Match(labels, found)
+        is_exact = names.find(labels.name) or labels.name.removeprefix("'") == found[0].scan_id
+        return Match(labels, found, () if is_exact else found)
     if labels.name:
         return Match(labels, names.find_row(labels.name))
     if labels.names_slice and (slices := names.find_slice(labels.series[0])):
@@ -165,7 +167,7 @@ def _with_lookalikes(matches: list[Match], names: ScanNames) -> list[Match]:
     def lost(labels: Labels) -> list[Source]:
         return [s for s in names.retyped.find(labels.name) if s.scan_id not in named] if labels.is_review else []
 
-    return [Match(match.labels, match.candidates + lost(match.labels)) for match in matches]
+    return [replace(match, candidates=match.candidates + lost(match.labels)) for match in matches]
 
 
 def _not_another_series(candidates: Iterable[Source], named: Collection[Source]) -> list[Source]:

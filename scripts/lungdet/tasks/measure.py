@@ -10,7 +10,7 @@ from lungdet.errors import LungdetError
 from lungdet.inference.cohort import Item, ScanDataset, ScanLoader, ScanLoop, identity_collate
 from lungdet.labels.common import Unlabelled
 from lungdet.measurement.findings import FindingMeasurer
-from lungdet.records import Case, Result, Scan
+from lungdet.records import Case, Event, Result, Scan
 from lungdet.scoring.wording import counted
 from lungdet.settings import Settings
 from lungdet.tasks.inputs import cases_to_measure
@@ -67,4 +67,8 @@ class _Annotations(ScanLoop):
         self._measuring, self._classes = measuring, classes
 
     def _result(self, case: Case, data: dict[str, Any]) -> tuple[Result, str]:
-        return self._measuring.annotated(case, data["scan"], self._classes), "from the annotations"
+        result = self._measuring.annotated(case, data["scan"], self._classes)
+        if count := len(case.excluded):  # or else a scan with nothing but these would pass for one without nodules
+            message = f"{case.source.path} has {counted(count, 'excluded finding')}. Such findings are not measured."
+            result = replace(result, events=(*result.events, Event("excluded_not_measured", message)))
+        return result, "from the annotations"

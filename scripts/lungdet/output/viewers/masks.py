@@ -14,6 +14,7 @@ from lungdet.errors import LungdetError
 from lungdet.files import atomic
 from lungdet.geometry import RAS_TO_LPS
 from lungdet.labels.common import INCOMPLETE
+from lungdet.labels.masks import EXPORT_DESCRIPTION
 from lungdet.measurement.outlines import outline_on_grid
 from lungdet.records import Result
 from lungdet.scans.grid import Grid
@@ -79,7 +80,7 @@ def write_mask(path: Path, result: Result, classes: Sequence[str], annotated: bo
     grid = scan_grid(result)
     labels = label_map(result, place_outlines(result, grid), grid.shape)
     header = _header(grid, labels.voxels.dtype, is_dicom=bool(result.source.files))
-    header["descrip"] = f"{caveat(result, labels, path)}lungdet finding numbers"
+    header["descrip"] = f"{caveat(result, labels, path)}{EXPORT_DESCRIPTION}"
     if not np.allclose(header.get_qform(), header.get_sform(), atol=1e-3):
         log.warning(
             "%s is on a sheared grid, as from a tilted gantry. It fits its scan voxel for voxel, but programs that "
