@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 MIN_MM, MAX_MM = 22.0, 110.0
-_MIN_IN_LUNG = 0.4  # of a mass's volume
-_MIN_FREE_SURFACE = 0.2  # a mass with less lung around it looks like the liver or the heart
+_MIN_IN_LUNG = 0.3  # of a mass's volume
+_MIN_FREE_SURFACE = 0.17  # a mass with less lung around it looks like the liver or the heart
 _ATTEMPTS = 6
 _WALL_PROB, _SMOOTH_PROB, _INVASION_PROB = 0.5, 0.25, 0.4
 _HALO_PROB, _NECROSIS_PROB, _CAVITY_PROB = 0.45, 0.25, 0.1
 _BAND_PROB, _BAND_LENGTH_MM, _BAND_THICKNESS_MM = 0.3, (15.0, 60.0), (3.0, 14.0)
+_HILUM_PROB, _HILUM_REACH_VOXELS, _FISSURE_PROB = 0.35, 4, 0.35
+_AORTA_RADIUS_MM, _AORTA_BEND_MM, _AORTA_HU = (11.0, 21.0), 14.0, (30.0, 250.0)
 _GAS_CLEARANCE_MM = 8.0
 _TISSUE_HU, _AIR_HU = (0.0, 70.0), -950.0
 _ROOM_AIR_HU, _DECOY_CLEARANCE_MM = -900.0, 12.0
@@ -35,10 +37,13 @@ class Canvas:
 def draw_mass(canvas: Canvas, rng: np.random.Generator, diameter_mm: float | None = None) -> bool:
     """A ball or a lobulated, ragged mass: free, or against the wall, the hilum or the diaphragm. False if none fits."""
     radius = (diameter_mm or MIN_MM + (MAX_MM - MIN_MM) * rng.random() ** 1.4) / 2 / canvas.voxel_mm
-    places = np.argwhere(canvas.lungs[::2, ::2, ::2].numpy() > 0.5) * 2
-    if not len(places):
+    in_lung = canvas.lungs[::2, ::2, ::2].numpy() > 0.5
+    if rng.random() < _HILUM_PROB:
+        central = in_lung & ndimage.maximum_filter(_mediastinum(in_lung), (_HILUM_REACH_VOXELS + 1, 1, 1))
+        in_lung = central if central.any() else in_lung
+    if not len(places := np.argwhere(in_lung) * 2):
         return False
-    side = 2 * int(1.65 * radius + 3)
+    side = 2 * int(1.75 * radius + 3)
     depth = _blob_depth(side, radius, rng)
     solid = (depth / rng.uniform(1, 1.6) + 0.5).clamp(0, 1)
     shell, fits = ((depth > -2.5) & (depth < -1)).float(), []
@@ -82,6 +87,32 @@ def _draw_band(canvas: Canvas, centre: np.ndarray, radius: float, rng: np.random
     fading = 1 - ((x - along_x) ** 2 + (y - along_y) ** 2 + (z - along_z) ** 2) / (0.8 * length) ** 2
     inside = (rng.uniform(*_BAND_THICKNESS_MM) / 2 / canvas.voxel_mm * fading - across + 0.5).clamp(0, 1) * (fading > 0)
     canvas.hu += inside * canvas.lungs * (-canvas.hu).clamp(min=0)
+
+
+def draw_aorta(canvas: Canvas, rng: np.random.Generator) -> None:
+    """A wide, winding descending aorta that bulges into a lung. It is common in old age, and is no mass."""
+    lungs = canvas.lungs.numpy() > 0.5
+    border = np.argwhere(_mediastinum(lungs) & ndimage.maximum_filter(lungs, (3, 1, 1)))
+    if not len(border):
+        return
+    candidates = border[rng.integers(len(border), size=4)]
+    start = candidates[candidates[:, 1].argmin()]  # the second axis runs from the back to the front
+    x, y, z = ((torch.arange(side) - float(at)) * canvas.voxel_mm for side, at in zip(lungs.shape, start, strict=True))
+    path_x, path_y = (
+        rng.uniform(0, _AORTA_BEND_MM) * torch.sin(z / rng.uniform(30, 60) + rng.uniform(0, 2 * np.pi)) for _ in "xy"
+    )
+    distance = ((x[:, None, None] - path_x) ** 2 + (y[:, None] - path_y) ** 2).sqrt()
+    inside = ((rng.uniform(*_AORTA_RADIUS_MM) - distance) / canvas.voxel_mm + 0.5).clamp(0, 1)
+    blood_hu = _AORTA_HU[0] if rng.random() < 0.7 else rng.uniform(*_AORTA_HU)
+    canvas.hu += inside * (blood_hu - canvas.hu) * (canvas.hu < _AORTA_HU[1])
+    canvas.lungs = canvas.lungs * (1 - inside)
+
+
+def _mediastinum(lungs: np.ndarray) -> np.ndarray:
+    """What has lung on its left and on its right, and is thicker than a vessel."""
+    before = lungs.cumsum(0)
+    between = (before > 0) & (before < before[-1]) & ~lungs
+    return between & ndimage.maximum_filter(ndimage.minimum_filter(between, (3, 1, 3)), (3, 1, 3))
 
 
 def draw_gas(canvas: Canvas, rng: np.random.Generator) -> None:
@@ -139,12 +170,16 @@ def smooth_noise(shape: tuple[int, ...], grain: float, rng: np.random.Generator)
 def _blob_depth(side: int, radius: float, rng: np.random.Generator) -> Tensor:
     """For each voxel of a cube, about how many voxels it lies under the surface of a blob at the centre."""
     irregularity = rng.uniform(0, 0.3) if rng.random() < _SMOOTH_PROB else rng.uniform(0.3, 1)
-    axes = np.exp(rng.normal(0, 0.32 * irregularity, 3)).clip(0.65, 1.5)
+    axes = np.exp(rng.normal(0, 0.42 * irregularity, 3)).clip(0.55, 1.6)
     matrix = torch.from_numpy(Rotation.random(random_state=rng).as_matrix() / axes * np.cbrt(axes.prod())).float()
     along = (torch.arange(side) - side / 2 + torch.from_numpy(rng.random((3, 1))).float())[..., None] * matrix[:, None]
-    distance = (along[0, :, None, None] + along[1, :, None] + along[2]).square().sum(-1).sqrt()
+    points = along[0, :, None, None] + along[1, :, None] + along[2]
+    distance = points.square().sum(-1).sqrt()
     lobes = smooth_noise(distance.shape, max(2, radius * rng.uniform(0.5, 0.9)), rng)
-    return radius - distance + irregularity * (0.16 * radius * lobes + 0.4 * smooth_noise(distance.shape, 1.6, rng))
+    depth = radius - distance + irregularity * (0.16 * radius * lobes + 0.4 * smooth_noise(distance.shape, 1.6, rng))
+    if rng.random() < _FISSURE_PROB:  # it ends flat at a fissure
+        return torch.minimum(depth, radius * rng.uniform(0.2, 0.7) - points[..., 0])
+    return depth
 
 
 def _overlap(low: np.ndarray, side: int, shape: tuple[int, ...]) -> tuple[tuple[slice, ...], tuple[slice, ...]]:

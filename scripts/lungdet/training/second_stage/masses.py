@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, grid_sample, interpolate
 
-from lungdet.augment.masses import MIN_MM, Canvas, draw_decoy, draw_gas, draw_mass, draw_opacity
+from lungdet.augment.masses import MIN_MM, Canvas, draw_aorta, draw_decoy, draw_gas, draw_mass, draw_opacity
 from lungdet.geometry import ellipsoid, from_corners, to_voxels
 from lungdet.model.mass_network import COARSE_MM
 from lungdet.preprocess.volume import scaled
@@ -22,7 +22,7 @@ from lungdet.training.second_stage.classification import thicker_slices, vary_in
 
 _PATCH, _BATCH = (48, 48, 40), 4
 _LUNG_PATCH_PROB, _OPACITY_PROB, _THICK_PROB, _DENSE_LUNG_PROB, _SOFT_PROB = 0.85, 0.17, 0.4, 0.3, 0.5
-_DECOY_PROB, _GAS_PROB = 0.12, 0.3
+_DECOY_PROB, _GAS_PROB, _AORTA_PROB = 0.12, 0.3, 0.55
 _MASSES_PROBS = (0.2, 0.5, 0.3)  # of no, one and two masses in a patch
 _TURN, _STRETCH, _ZOOM, _WARP_MM = 0.15, 0.12, 0.1, 11.0
 _AIR_HU = -1000.0
@@ -67,6 +67,8 @@ class MassObjective(nn.Module):
         centre = centre.clip(inset, chest.shape[1:] - inset)
         above_air, lungs, masses = _warped(chest, centre, rng)
         canvas = Canvas(above_air + _AIR_HU, lungs, COARSE_MM, masses, masses.clone())
+        if rng.random() < _AORTA_PROB:
+            draw_aorta(canvas, rng)
         if rng.random() < _DENSE_LUNG_PROB:  # breathed out
             canvas.hu -= rng.uniform(0, 0.3) * lungs * canvas.hu.clamp(max=0)
         if rng.random() < _SOFT_PROB:  # more or less contrast agent, and less difference between fat and muscle
