@@ -1,5 +1,6 @@
 """What MONAI Label's bundle task needs beyond the parts that every run uses."""
 
+import logging
 from typing import Any
 
 from monai.data import MetaTensor
@@ -19,6 +20,8 @@ from lungdet.model.recipe import Recipe
 from lungdet.preprocess.volume import Volume
 from lungdet.records import Result
 from lungdet.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 class MonaiLabelDetector:
@@ -50,10 +53,15 @@ class MonaiLabelDetector:
         network = as_detection_network(self.network, self.recipe)
         precision = choose_precision(self.precision, next(network.parameters()).device)
         volume = Volume(images.as_tensor()[0, 0], lps_affine(images), (), "")
-        found = Pipeline(network, precision, Compose(), self._inferer).find_boxes(UNNAMED, volume)
+        pipeline = Pipeline(network, precision, Compose(), self._inferer, threshold=self.threshold)
+        found = pipeline.find_boxes(UNNAMED, volume)
         if error := Result(UNNAMED, events=found.events).error:
             raise LungdetError(error)
         shown = found.scores >= (network.operating_threshold(self.threshold) or 0)
+        for event in found.events:
+            if event.kind == "unexplained_opacity" and not shown.any():  # no boxes would look like a healthy scan
+                raise LungdetError(event.message)
+            log.warning("%s", event.message)
         data = {"box": found.boxes[shown], "label": found.labels[shown], "label_scores": found.scores[shown]}
         if self._converts:
             data |= {"box": BoxesToWorldd()({**data, "volume": volume})["box"], "box_space": "world"}  # type: ignore[dict-item]

@@ -50,7 +50,7 @@ def test_zoo_weights_are_fine_tuned_with_their_recipe_and_still_fit_monais_netwo
     assert (misfits.missing_keys, misfits.unexpected_keys) == ([], ["lungdet_recipe"])
 
 
-def test_the_download_is_cached_and_explains_itself_when_it_fails(zoo_weights, tmp_path, monkeypatch):
+def test_the_download_is_cached_and_explains_itself_when_it_fails(zoo_weights, tmp_path, monkeypatch, caplog):
     content, downloads, status = zoo_weights.read_bytes(), [], 403
 
     class Hub(BaseHTTPRequestHandler):
@@ -75,7 +75,10 @@ def test_the_download_is_cached_and_explains_itself_when_it_fails(zoo_weights, t
             lungdet.load_model("zoo")
         status = 200
         assert lungdet.load_model("zoo").classes == ("nodule",)
+        assert caplog.text.count(f"md5 {hashlib.md5(content).hexdigest()}, but the model zoo publishes b2e732a7") == 1
         status = 403
+        monkeypatch.setattr("lungdet.model.weights.ZOO_MD5", hashlib.md5(content).hexdigest())
         assert download_zoo_weights().read_bytes() == content
+        assert caplog.text.count("md5") == 1
         server.shutdown()
     assert len(downloads) == 1

@@ -127,11 +127,12 @@ def test_a_real_fp16_overflow_is_rerun_in_fp32(network):
     assert np.array_equal(result.findings.scores, exact.findings.scores)
 
 
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("GET was unable to find an engine")])
 @pytest.mark.parametrize(("longest", "status"), [(200, "recovered"), (50, "failed")])
-def test_running_out_of_memory_is_retried_with_smaller_windows(network, longest, status):
+def test_running_out_of_memory_is_retried_with_smaller_windows(network, longest, status, error):
     def limit(_module, inputs):
         if inputs[0].shape[2] > longest:
-            raise torch.OutOfMemoryError
+            raise error
 
     detect = pipeline(network)
     detect.detector.network.feature_extractor.register_forward_pre_hook(limit)

@@ -119,7 +119,7 @@ def test_a_scan_without_detections_still_gets_its_mass():
         stage_of([Formula(lambda crops: crops.mean((1, 2, 3, 4)) * np.nan)]),
         stage_of([Formula(lambda crops: torch.full((len(crops),), -9.0))]),
         stage_of([], Formula(lambda images: images.repeat(1, 2, 1, 1, 1) * np.nan)),
-        stage_of([], Formula(lambda images: images.repeat(1, 2, 1, 1, 1) * 0 - 9)),
+        stage_of([], Formula(lambda images: images * 0 - torch.tensor([8, 9]).view(2, 1, 1, 1))),
     ],
 )
 def test_a_broken_second_stage_never_looks_like_a_healthy_scan(stage):

@@ -85,6 +85,9 @@ def test_a_repeated_run_gives_the_same_weights_and_keeps_the_earlier_file(traine
     assert (tmp_path / "models/model.1.pt").read_text() == "earlier work"
     with pytest.raises(SystemExit, match="different steps"):
         run("train_second_stage", keys, bundle_root=str(tmp_path), steps=3, resume=True)
+    run("train_second_stage", keys, bundle_root=str(tmp_path), steps=0)
+    names = {path.name for path in tmp_path.glob("models/second_stage/*.pt")}
+    assert names == {"classifier0.1.pt", "classifier1.1.pt", "masses.1.pt", "masses.pt"}
 
 
 def test_fine_tuning_a_stage_keeps_its_mass_network(trained, keys, tmp_path):

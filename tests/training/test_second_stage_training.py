@@ -6,7 +6,7 @@ import pytest
 import torch
 from scipy.special import expit, logit
 
-from lungdet.augment.masses import Canvas, draw_decoy, draw_gas, draw_mass
+from lungdet.augment.masses import Canvas, draw_aorta, draw_decoy, draw_gas, draw_mass
 from lungdet.errors import LungdetError
 from lungdet.geometry import ellipsoid
 from lungdet.model.classifier import CropClassifier
@@ -177,3 +177,13 @@ def test_gas_is_drawn_only_below_the_lungs():
     draw_gas(canvas, np.random.default_rng(0))
     changed = (canvas.hu != 40 - 900 * lungs).nonzero()
     assert len(changed) and changed[:, 2].max() < 22
+
+
+def test_an_aorta_is_an_unlabelled_tube_through_every_slice():
+    lungs = torch.zeros(48, 48, 40)
+    lungs[2:18, 4:44] = lungs[30:46, 4:44] = 1
+    canvas = Canvas(40 - 900 * lungs, lungs, 4.0, torch.zeros_like(lungs), torch.zeros_like(lungs))
+    draw_aorta(canvas, np.random.default_rng(0))
+    taken = (lungs - canvas.lungs) > 0.9
+    assert taken.any((0, 1)).float().mean() > 0.5 and canvas.hu[taken].min() > -100
+    assert not canvas.mass.any() and not canvas.opacity.any()

@@ -11,13 +11,13 @@ from torch.nn.functional import interpolate
 
 MIN_MM, MAX_MM = 22.0, 110.0
 _MIN_IN_LUNG = 0.3  # of a mass's volume
-_MIN_FREE_SURFACE = 0.17  # a mass with less lung around it looks like the liver or the heart
+_MIN_FREE_SURFACE = 0.15  # a mass with less lung around it looks like the liver or the heart
 _ATTEMPTS = 6
-_WALL_PROB, _SMOOTH_PROB, _INVASION_PROB = 0.5, 0.25, 0.4
+_WALL_PROB, _SMOOTH_PROB, _INVASION_PROB = 0.65, 0.25, 0.4
 _HALO_PROB, _NECROSIS_PROB, _CAVITY_PROB = 0.45, 0.25, 0.1
 _BAND_PROB, _BAND_LENGTH_MM, _BAND_THICKNESS_MM = 0.3, (15.0, 60.0), (3.0, 14.0)
-_HILUM_PROB, _HILUM_REACH_VOXELS, _FISSURE_PROB = 0.35, 4, 0.35
-_AORTA_RADIUS_MM, _AORTA_BEND_MM, _AORTA_HU = (11.0, 21.0), 14.0, (30.0, 250.0)
+_HILUM_PROB, _HILUM_REACH_VOXELS, _FISSURE_PROB = 0.5, 4, 0.4
+_AORTA_RADIUS_MM, _AORTA_BEND_MM, _AORTA_HU = (12.0, 22.0), 12.0, (30.0, 250.0)
 _GAS_CLEARANCE_MM = 8.0
 _TISSUE_HU, _AIR_HU = (0.0, 70.0), -950.0
 _ROOM_AIR_HU, _DECOY_CLEARANCE_MM = -900.0, 12.0
@@ -101,8 +101,10 @@ def draw_aorta(canvas: Canvas, rng: np.random.Generator) -> None:
     path_x, path_y = (
         rng.uniform(0, _AORTA_BEND_MM) * torch.sin(z / rng.uniform(30, 60) + rng.uniform(0, 2 * np.pi)) for _ in "xy"
     )
+    radius_mm, towards_lung = rng.uniform(*_AORTA_RADIUS_MM), -1 if lungs[start[0] - 1, start[1], start[2]] else 1
+    path_x += towards_lung * rng.uniform(0, 1.1) * radius_mm
     distance = ((x[:, None, None] - path_x) ** 2 + (y[:, None] - path_y) ** 2).sqrt()
-    inside = ((rng.uniform(*_AORTA_RADIUS_MM) - distance) / canvas.voxel_mm + 0.5).clamp(0, 1)
+    inside = ((radius_mm - distance) / canvas.voxel_mm + 0.5).clamp(0, 1)
     blood_hu = _AORTA_HU[0] if rng.random() < 0.7 else rng.uniform(*_AORTA_HU)
     canvas.hu += inside * (blood_hu - canvas.hu) * (canvas.hu < _AORTA_HU[1])
     canvas.lungs = canvas.lungs * (1 - inside)
@@ -153,7 +155,7 @@ def draw_opacity(canvas: Canvas, rng: np.random.Generator) -> None:
         beyond_mm = normal[0] * x + normal[1] * y + normal[2] * z - rng.uniform(0, 30)
         inside_mm = rng.uniform(45, 100) - (x**2 + y**2 + z**2).sqrt() + 12 * smooth_noise(shape, 4, rng)
         filled = (-beyond_mm / canvas.voxel_mm).clamp(0, 1) * (inside_mm / rng.uniform(10, 30)).clamp(0, 1)
-        density = filled * (rng.uniform(0.65, 1.1) + 0.22 * smooth_noise(shape, rng.uniform(1.2, 3), rng)).clamp(0, 1)
+        density = filled * (rng.uniform(0.55, 0.9) + 0.22 * smooth_noise(shape, rng.uniform(1.2, 3), rng)).clamp(0, 1)
     near_lungs = (3 * canvas.lungs).clamp(max=1)
     canvas.hu += density * near_lungs * (rng.uniform(0, 40) - canvas.hu).clamp(min=0)
     canvas.opacity = torch.maximum(canvas.opacity, filled * canvas.lungs)

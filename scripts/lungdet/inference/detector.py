@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from lungdet.devices import autocast
+from lungdet.devices import autocast, is_out_of_memory
 from lungdet.inference.inferer import LevelOutput, WindowInferer, run_monai_inferer
 from lungdet.inference.winograd import use_winograd
 from lungdet.model.degeneracy import MIN_SIDE, ScoreSummary, box_faults, input_response_faults, score_faults
@@ -70,8 +70,10 @@ class Detector:
         for shrink in _SHRINKS if isinstance(self.inferer, WindowInferer) else (1,):
             try:
                 found = self._detect(image, precision, shrink)
-            except torch.OutOfMemoryError:
-                continue
+            except Exception as error:
+                if is_out_of_memory(error):
+                    continue
+                raise
             if shrink == 1:
                 return found
             message = f"Memory ran out, so the windows' sides were divided by {shrink}. Lower the window size to match."

@@ -56,7 +56,8 @@ def find_opacities(network: nn.Module, volume: Volume, lungs: LungDistance | Non
         maps = np.zeros((2, *coarse.shape), np.float32)
     else:
         maps = probabilities(network, coarse.to(next(network.parameters()).device)).float().cpu().numpy()
-        if np.ptp(maps) < 1e-9 < coarse.std():
+        # Each of a cell's eight voxels has its own bias, so like is compared with like.
+        if np.ptp(maps[:, ::2, ::2, ::2], axis=(1, 2, 3)).max() < 1e-9 < coarse.std():
             raise FloatingPointError("the same probability of a mass everywhere")
     if not np.isfinite(maps).all():
         raise FloatingPointError("NaN or infinity")

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lungdet.devices import without_tf32
 from lungdet.geometry import from_corners, to_world, voxel_spacing
 from lungdet.inference.detector import SCORE_THRESHOLD, Detections
 from lungdet.inference.lung_distance import LungDistance
@@ -101,5 +102,6 @@ def _crops(volume: Volume, boxes: Tensor) -> Tensor:
 
 def _classify(classifier: nn.Module, flips: tuple[int, ...], crops: Tensor) -> Tensor:
     device = next(classifier.parameters()).device
-    logits = [classifier(batch.flip(flips).to(device)).flatten() for batch in crops.split(_BATCH)]
+    with without_tf32(device):
+        logits = [classifier(batch.flip(flips).to(device)).flatten() for batch in crops.split(_BATCH)]
     return torch.cat(logits).float().cpu()

@@ -15,6 +15,11 @@ from lungdet.tasks import inputs
 
 log = logging.getLogger(__name__)
 
+# These keys describe the first labels, and would misread an extra data list.
+_FOR_THE_FIRST_DATA: dict[str, Any] = dict.fromkeys(
+    ("dataset_dir", "annotations", "excluded", "coordinates", "min_readers", "structures")
+)
+
 
 def training_study(settings: Settings, network: DetectionNetwork) -> Study:
     """The labelled scans to train on.
@@ -29,9 +34,8 @@ def training_study(settings: Settings, network: DetectionNetwork) -> Study:
 
 def with_extra_data_lists(study: Study, settings: Settings) -> Study:
     for name in settings.extra_data_lists:
-        # Without --excluded, which would be refused for naming none of this list's scans.
-        keys = replace(settings, data_list_file_path=Path(name).expanduser(), dataset_dir=None, annotations=None)
-        study = _joined(study, inputs.study(replace(keys, excluded=None)), name)
+        keys = replace(settings, data_list_file_path=Path(name).expanduser(), **_FOR_THE_FIRST_DATA)
+        study = _joined(study, inputs.study(keys), name)
     return study
 
 
@@ -41,6 +45,8 @@ def _joined(first: Study, second: Study, name: str) -> Study:
         raise LungdetError(
             f"{name} repeats {len(shared)} earlier scan ids, such as {min(shared)}. Remove or rename them."
         )
+    if second.validation and not first.listed:
+        log.warning("The validation section of %s is not used: the test set is split from the training scans.", name)
     parts = ("training", "validation", "testing", "problems", "warnings")
     joined: dict[str, Any] = {part: getattr(first, part) + getattr(second, part) for part in parts}
     return Study(listed=first.listed, **joined)

@@ -21,8 +21,8 @@ from lungdet.training.second_stage.chests import Chest
 from lungdet.training.second_stage.classification import thicker_slices, vary_intensity
 
 _PATCH, _BATCH = (48, 48, 40), 4
-_LUNG_PATCH_PROB, _OPACITY_PROB, _THICK_PROB, _DENSE_LUNG_PROB, _SOFT_PROB = 0.85, 0.17, 0.4, 0.3, 0.5
-_DECOY_PROB, _GAS_PROB, _AORTA_PROB = 0.12, 0.3, 0.55
+_LUNG_PATCH_PROB, _OPACITY_PROB, _THICK_PROB, _DENSE_LUNG_PROB, _SOFT_PROB = 0.9, 0.13, 0.4, 0.3, 0.5
+_DECOY_PROB, _GAS_PROB, _AORTA_PROB = 0.12, 0.3, 0.65
 _MASSES_PROBS = (0.2, 0.5, 0.3)  # of no, one and two masses in a patch
 _TURN, _STRETCH, _ZOOM, _WARP_MM = 0.15, 0.12, 0.1, 11.0
 _AIR_HU = -1000.0

@@ -14,6 +14,7 @@ from torch import nn
 from lungdet.augment.stamps import Stamp, library_stamps
 from lungdet.devices import choose_precision
 from lungdet.errors import LungdetError
+from lungdet.files import unused_name
 from lungdet.model.classifier import CropClassifier
 from lungdet.model.mass_network import MassNetwork
 from lungdet.model.network import DetectionNetwork
@@ -101,6 +102,9 @@ class SecondStageTrainer:
 
     def run(self) -> SecondStage:
         recipe, start = self.recipe, self.start
+        for path in () if self.resume else sorted(self.folder.glob("*.pt")):
+            if not Path(path.stem).suffix:  # or resuming this run would meet an earlier run's later checkpoints
+                path.rename(unused_name(path))
         sources = find_scans(Path(restore_hashes(str(self.background)))) if self.background else []
         background, stamps = [Case(source) for source in sources], self._stamps()
 
