@@ -50,7 +50,10 @@ def describe(model, source):
     scan = read_scan(source)
     result = model.detect(scan.hu, scan.affine)
     found = result.findings[result.findings.scores >= model.threshold]
-    findings = [f"{b[3:].mean():.0f} mm at {b[:3].round().tolist()}, {s:.2f}" for b, s in zip(found.boxes, found.scores, strict=True)]
+    findings = [
+        f"{b[3:].mean():.0f} mm at {b[:3].round().tolist()}, {s:.2f}"
+        for b, s in zip(found.boxes, found.scores, strict=True)
+    ]
     warnings = [event.details for event in result.events if event.kind == "unexplained_opacity"]
     print(f"{source.scan_id[-24:]}: findings {findings}, unexplained opacities {warnings}")
 

@@ -4,6 +4,7 @@ import torch
 
 import lungdet
 from benchmarks.sabotage import overlay
+from lungdet.model.weights import read_weights
 from tests.running import SHIPPED, documented_overlay, events, identical, read_json, run, weights_of, write_overlay
 
 UNET = {"_target_": "tests.custom_parts.SmallUNet"}
@@ -36,7 +37,7 @@ def test_a_custom_network_trains_through_a_nan_and_detects_only_with_its_overlay
     poison = overlay(tmp_path, "nan_input", [2])
     run("train", tiny, preset=f"{preset},{poison}", val_share=0, mining_interval=1)
     assert [event["step"] for event in events(tmp_path / "eval", "skipped_step")] == [2]
-    assert weights_of(tmp_path / "models/model.pt").keys() != weights_of(SHIPPED).keys()
+    assert weights_of(tmp_path / "models/model.pt").keys() != read_weights(SHIPPED).state.keys()
 
     run("detect", bundle_root=str(tmp_path), input=str(scan), preset=preset)
     (entry,) = read_json(tmp_path / "eval/detections.json")
@@ -73,7 +74,7 @@ def test_a_network_with_dropout_resumes_exactly_and_other_layers_are_refused(tin
 def test_the_detector_calls_forward_of_a_wrapper_around_the_shipped_network(phantoms, tmp_path, network, shift):
     scan, preset = phantoms.parent / "phantom-05.nii.gz", write_overlay(tmp_path, {"network": network})
     plain, wrapped = (
-        lungdet.load_model(SHIPPED, precision="fp32", **keys).detect(scan).findings[:3]
+        lungdet.load_model(SHIPPED, precision="fp32", second_stage=False, **keys).detect(scan).findings[:3]
         for keys in ({}, {"preset": preset})
     )
     np.testing.assert_allclose(wrapped.boxes, plain.boxes, atol=1e-3)

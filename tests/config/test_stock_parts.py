@@ -62,7 +62,7 @@ def test_stock_handlers_log_stop_early_and_save_weights_that_load(tiny, phantoms
     assert curve(tmp_path / "eval/stock", "loss") == pytest.approx(curve(tmp_path / "eval", "train/loss"))
     saved = lungdet.load_model(tmp_path / "models/best.pt").detect(phantoms.parent / "phantom-05.nii.gz")
     assert saved.findings.scores[0] > 0.9
-    assert identical(weights_of(tmp_path / "models/best.pt").keys(), weights_of(SHIPPED).keys())
+    assert weights_of(tmp_path / "models/best.pt").keys() == load_network(SHIPPED).state_dict().keys()
 
     # The CPM never rises, so the third validation ends the run, if the handler remembers the first two.
     run("train", keys, epochs=9, resume=True)

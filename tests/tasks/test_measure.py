@@ -81,7 +81,7 @@ def test_training_does_not_measure(tiny):
 
 
 def test_weights_without_a_threshold_have_every_detection_as_a_finding_in_every_file(study, tmp_path):
-    state = {name: value for name, value in torch.load(SHIPPED).items() if not name.startswith("lungdet")}
+    state = {name: value for name, value in torch.load(SHIPPED).items() if not name.startswith(("lungdet", "second"))}
     torch.save(state, tmp_path / "bare.pt")
     keys = {"input": str(study[0]), "weights": str(tmp_path / "bare.pt"), "export": "slicer", "measurement": False}
     rows = findings("detect", tmp_path, **keys)

@@ -28,7 +28,7 @@ _MIN_SCAN_MM = 170.0  # a volume whose sides are all shorter is a crop: too smal
 _INSIDE = 0.5
 _NEAR_LUNG_MM = 20.0
 _CORE_PERCENTILE = 75  # a mass's score is this percentile of its voxels' probabilities
-_MIN_SCORE = 0.8
+_CLEAR_SCORE, _MIN_SCORE, _MIN_MASS_SHARE = 0.9, 0.6, 0.25
 _EXPLAINED_REACH = 1.4  # a finding explains what lies within this many of its radii
 _DEFAULT_THRESHOLD = 0.5
 
@@ -41,6 +41,10 @@ class Opacities:
     opacity: np.ndarray
     to_volume: np.ndarray  # from its voxels to the volume's
     affine: np.ndarray  # from its voxels to LPS mm
+
+    @property
+    def dense(self) -> np.ndarray:
+        return np.maximum(self.opacity, self.mass)
 
     @property
     def voxel_ml(self) -> float:
@@ -71,12 +75,7 @@ def find_opacities(network: nn.Module, volume: Volume, lungs: LungDistance | Non
 
 def merge_masses(found: Detections, opacities: Opacities) -> Detections:
     """Each mass replaces the detections on it, and takes the class of the best of them. The result is not sorted."""
-    parts, count = ndimage.label(opacities.mass > _INSIDE)
-    sizes_mm = np.cbrt(6000 / np.pi * np.bincount(parts.ravel(), minlength=count + 1) * opacities.voxel_ml)
-    for number in np.flatnonzero((sizes_mm >= MIN_MASS_MM) & (sizes_mm <= MAX_MASS_MM)):
-        inside = parts == number
-        if not number or (score := np.percentile(opacities.mass[inside], _CORE_PERCENTILE)) < _MIN_SCORE:
-            continue
+    for inside, score in _masses(opacities):
         voxels = np.argwhere(inside)
         # The box of the ellipsoid with the same spread, which a thin spur does not stretch.
         box = transform_boxes(np.r_[voxels.mean(0), 2 * np.sqrt(5 * voxels.var(0))][None], opacities.to_volume)
@@ -84,7 +83,7 @@ def merge_masses(found: Detections, opacities: Opacities) -> Detections:
         nearest = centres.round().astype(int).clip(0, np.array(inside.shape) - 1)
         on_it = torch.from_numpy(ndimage.binary_dilation(inside)[tuple(nearest.T)])
         label = found.labels[on_it][found.scores[on_it].argmax()] if on_it.any() else 0
-        best = max([float(score), *found.scores[on_it].tolist()])
+        best = max([score, *found.scores[on_it].tolist()])
         found = replace(
             found,
             boxes=torch.cat([found.boxes[~on_it], found.boxes.new_tensor(corners(box))]),
@@ -94,8 +93,31 @@ def merge_masses(found: Detections, opacities: Opacities) -> Detections:
     return found
 
 
+def _masses(opacities: Opacities) -> list[tuple[np.ndarray, float]]:
+    """Each mass's voxels and score. A cancer that blends into collapsed lung has no edge, so all is taken."""
+    mass, dense = opacities.mass, opacities.dense
+    masses = [(inside, _score(mass[inside])) for inside in _mass_sized_parts(mass, opacities.voxel_ml)]
+    clear = [(inside, score) for inside, score in masses if score >= _CLEAR_SCORE]
+    blended = []
+    for inside in _mass_sized_parts(dense, opacities.voxel_ml):
+        score, share = _score((mass + dense)[inside] / 2), mass[inside].sum() / dense[inside].sum()
+        if score >= _MIN_SCORE and share >= _MIN_MASS_SHARE and not any(inside[part].any() for part, _ in clear):
+            blended.append((inside, score))
+    return clear + blended
+
+
+def _mass_sized_parts(probability: np.ndarray, voxel_ml: float) -> list[np.ndarray]:
+    parts, count = ndimage.label(probability > _INSIDE)
+    sizes_mm = np.cbrt(6000 / np.pi * np.bincount(parts.ravel(), minlength=count + 1)[1:] * voxel_ml)
+    return [parts == 1 + index for index in np.flatnonzero((sizes_mm >= MIN_MASS_MM) & (sizes_mm <= MAX_MASS_MM))]
+
+
+def _score(probabilities: np.ndarray) -> float:
+    return float(np.percentile(probabilities, _CORE_PERCENTILE))
+
+
 def unexplained_opacities(found: Detections, opacities: Opacities, threshold: float | None) -> list[Event]:
-    dense = np.maximum(opacities.opacity, opacities.mass) > _INSIDE
+    dense = opacities.dense > _INSIDE
     findings = found.boxes[found.scores >= (_DEFAULT_THRESHOLD if threshold is None else threshold)]
     for box in transform_boxes(from_corners(findings.double().numpy()), np.linalg.inv(opacities.to_volume)):
         dense &= ~ellipsoid(dense.shape, box[:3], _EXPLAINED_REACH * box[3:] / 2)

@@ -25,7 +25,7 @@ from lungdet.settings import BUNDLE, CHECKPOINT_FILE, OFF, ON, WEIGHTS_FILE, Set
 log = logging.getLogger(__name__)
 
 # Known by content, because training in a clone puts other weights in their place.
-SHIPPED_SHA256 = "3d7f84adcee3f3371e5e5d470ef396c05e641d5e27fd31b7ca52737f984ba6cc"
+SHIPPED_SHA256 = "a49f9d3bc58195134252b6bc51a7345a894e2a32b942b8957a7beff1350dc41a"
 
 
 def find_weights(settings: Settings, *, for_training: bool) -> Weights | None:

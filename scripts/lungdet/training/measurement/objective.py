@@ -107,7 +107,7 @@ class OutlineObjective(nn.Module):
         voxel_mm = crop_side_mm(_log_uniform(_ELLIPSOID_MM, rng)) / CROP_SIDE
         hosts = self.chests if voxel_mm * CROP_SIDE > crop_side_mm(_LARGE_MM) else self.backgrounds
         if hosts and rng.random() < 0.85:
-            host = hosts[rng.integers(len(hosts))]
+            host = hosts[int(rng.integers(len(hosts)))]
             hu = _surroundings(host, host.anywhere_mm, voxel_mm, rng)
         else:
             hu = torch.full(CROP_SHAPE, rng.choice([rng.uniform(-1000, -700), rng.uniform(-100, 100)]))
@@ -117,7 +117,7 @@ class OutlineObjective(nn.Module):
         """A crop without a nodule, whose middle is mostly lung."""
         middle, tried = (slice(CROP_SIDE // 4, -CROP_SIDE // 4),) * 3, []
         for _ in range(_ATTEMPTS):
-            host = hosts[rng.integers(len(hosts))]
+            host = hosts[int(rng.integers(len(hosts)))]
             hu = _surroundings(host, host.lung_mm, voxel_mm, rng)
             tried.append((float((hu[middle] < TISSUE_HU).float().mean()), hu))
             if tried[-1][0] > (_MIN_IN_LUNG if voxel_mm > 1.3 else 0.85):
