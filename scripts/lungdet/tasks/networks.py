@@ -25,7 +25,7 @@ from lungdet.settings import BUNDLE, CHECKPOINT_FILE, OFF, ON, WEIGHTS_FILE, Set
 log = logging.getLogger(__name__)
 
 # Known by content, because training in a clone puts other weights in their place.
-SHIPPED_SHA256 = "a49f9d3bc58195134252b6bc51a7345a894e2a32b942b8957a7beff1350dc41a"
+SHIPPED_SHA256 = "e6a320df6fe87b910d1f1773c410c1b6465255129b77dfb3920a7d6b3af16abc"
 
 
 def find_weights(settings: Settings, *, for_training: bool) -> Weights | None:
