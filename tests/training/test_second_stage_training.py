@@ -10,7 +10,7 @@ from lungdet.augment.masses import Canvas, draw_aorta, draw_decoy, draw_gas, dra
 from lungdet.errors import LungdetError
 from lungdet.geometry import ellipsoid
 from lungdet.model.classifier import CropClassifier
-from lungdet.model.second_stage import SecondStage
+from lungdet.model.second_stage import Calibration, SecondStage
 from lungdet.records import Case, Findings, Source
 from lungdet.training import loop
 from lungdet.training.second_stage import calibration
@@ -129,6 +129,11 @@ def test_the_threshold_allows_one_false_positive_for_each_whole_scan():
     assert choose_threshold(cases, (2.0, -1.0)) == 0.5  # the logit midway between 1 and 0
     assert choose_threshold(cases[:1], (1.0, 0.0)) == choose_threshold(cases[3:], (1.0, 0.0)) == 0.3  # too few scans
     assert choose_threshold([held_out([], [0.9]), held_out([], []), held_out([], [])], (1.0, 0.0)) == 0.02
+
+
+def test_too_few_nodules_keep_the_calibration_that_training_started_from():
+    stage = SecondStage((), None, WINDOW, Calibration(1.5, -2.0))
+    assert calibrated(stage, [held_out([0.9], [0.5, 0.4, 0.3])]).calibration == (1.5, -2.0)
 
 
 def test_a_second_stage_that_loses_nodules_is_named_and_one_that_loses_all_is_refused(caplog):

@@ -32,6 +32,8 @@ _CLEAR_SCORE, _MIN_SCORE, _MIN_MASS_SHARE = 0.9, 0.6, 0.25
 _EXPLAINED_REACH = 1.4  # a finding explains what lies within this many of its radii
 _DEFAULT_THRESHOLD = 0.5
 
+Mass = tuple[np.ndarray, float]  # its voxels and its score
+
 
 @dataclass(frozen=True, eq=False)
 class Opacities:
@@ -75,7 +77,8 @@ def find_opacities(network: nn.Module, volume: Volume, lungs: LungDistance | Non
 
 def merge_masses(found: Detections, opacities: Opacities) -> Detections:
     """Each mass replaces the detections on it, and takes the class of the best of them. The result is not sorted."""
-    for inside, score in _masses(opacities):
+    clear, blended = _masses(opacities)
+    for inside, score in (*clear, *blended):
         voxels = np.argwhere(inside)
         # The box of the ellipsoid with the same spread, which a thin spur does not stretch.
         box = transform_boxes(np.r_[voxels.mean(0), 2 * np.sqrt(5 * voxels.var(0))][None], opacities.to_volume)
@@ -93,8 +96,8 @@ def merge_masses(found: Detections, opacities: Opacities) -> Detections:
     return found
 
 
-def _masses(opacities: Opacities) -> list[tuple[np.ndarray, float]]:
-    """Each mass's voxels and score. A cancer that blends into collapsed lung has no edge, so all is taken."""
+def _masses(opacities: Opacities) -> tuple[list[Mass], list[Mass]]:
+    """Those with a clear edge, and those that blend into collapsed lung, which is then taken with them."""
     mass, dense = opacities.mass, opacities.dense
     masses = [(inside, _score(mass[inside])) for inside in _mass_sized_parts(mass, opacities.voxel_ml)]
     clear = [(inside, score) for inside, score in masses if score >= _CLEAR_SCORE]
@@ -103,7 +106,7 @@ def _masses(opacities: Opacities) -> list[tuple[np.ndarray, float]]:
         score, share = _score((mass + dense)[inside] / 2), mass[inside].sum() / dense[inside].sum()
         if score >= _MIN_SCORE and share >= _MIN_MASS_SHARE and not any(inside[part].any() for part, _ in clear):
             blended.append((inside, score))
-    return clear + blended
+    return clear, blended
 
 
 def _mass_sized_parts(probability: np.ndarray, voxel_ml: float) -> list[np.ndarray]:
@@ -121,15 +124,21 @@ def unexplained_opacities(found: Detections, opacities: Opacities, threshold: fl
     findings = found.boxes[found.scores >= (_DEFAULT_THRESHOLD if threshold is None else threshold)]
     for box in transform_boxes(from_corners(findings.double().numpy()), np.linalg.inv(opacities.to_volume)):
         dense &= ~ellipsoid(dense.shape, box[:3], _EXPLAINED_REACH * box[3:] / 2)
-    parts, count = ndimage.label(dense)
+    without_edge = np.zeros_like(dense)
+    for inside, _ in _masses(opacities)[1]:  # such a finding may be the visible end of a collapsed lobe
+        without_edge |= inside
+    parts, count = ndimage.label(dense | without_edge)
     volumes_ml = np.bincount(parts.ravel(), minlength=count + 1)[1:] * opacities.voxel_ml
     events = []
     for index in np.flatnonzero(volumes_ml >= MIN_OPACITY_ML):
         centre = transform_points(np.argwhere(parts == index + 1).mean(0), opacities.affine).round().tolist()
         volume_ml = round(float(volumes_ml[index]))
+        doubt = "is not explained by any finding"
+        if without_edge[parts == index + 1].any():
+            doubt = "has no clear edge, so its finding may not explain all of it"
         message = (
-            "A large opacity of about {} ml, around LPS ({:.0f}, {:.0f}, {:.0f}) mm, is not explained by any finding. "
+            "A large opacity of about {} ml, around LPS ({:.0f}, {:.0f}, {:.0f}) mm, {}. "
             "It may be a mass, consolidation, collapsed lung or fluid, and it can hide nodules. Look at the scan there."
-        ).format(volume_ml, *centre)
+        ).format(volume_ml, *centre, doubt)
         events.append(Event("unexplained_opacity", message, details={"volume_ml": volume_ml, "centre_mm": centre}))
     return events

@@ -57,12 +57,10 @@ def score_case(
 
 def calibrated(stage: SecondStage, cases: Sequence[HeldOut]) -> SecondStage:
     """`stage` with its calibration and threshold. Raises if it loses every nodule that the detector finds."""
-    calibration, scans = fit_calibration(cases), sum(case.is_whole_scan for case in cases)
+    calibration, scans = fit_calibration(cases) or stage.calibration, sum(case.is_whole_scan for case in cases)
     threshold = choose_threshold(cases, calibration)
     if scans < _FEW_SCANS:
-        log.warning(
-            "Only %d whole scans were held out, so the threshold of %g is a guess. Add scans.", scans, threshold
-        )
+        log.warning("With %d held-out whole scans, the threshold of %g is a guess. Add whole scans.", scans, threshold)
     else:
         log.info("The threshold %g gives 1 false positive a scan in %d held-out whole scans.", threshold, scans)
 
@@ -97,8 +95,8 @@ def _validation_scores(cases: Sequence[HeldOut], name: str) -> np.ndarray:
     return np.concatenate([[], *(getattr(case, name).nodule_scores for case in cases if case.is_validation)])
 
 
-def fit_calibration(cases: Sequence[HeldOut]) -> Calibration:
-    """Platt's slope and offset, for scans with as many nodules as LUNA16's. With too few cases, no change.
+def fit_calibration(cases: Sequence[HeldOut]) -> Calibration | None:
+    """Platt's slope and offset, for scans with as many nodules as LUNA16's. None with too few cases.
 
     True probabilities would leave about 5 detections in a scan over the lowest reported score, which would cut the
     FROC curve short. So the fit must keep `_REPORTED_PER_SCAN` over it, and low scores overstate the probability.
@@ -106,7 +104,7 @@ def fit_calibration(cases: Sequence[HeldOut]) -> Calibration:
     hits, scans = _validation_scores(cases, "matched"), [c.matched.false_scores for c in cases if c.is_whole_scan]
     hits, false = hits[np.isfinite(hits)], np.concatenate([[], *scans])
     if len(hits) < _MIN_NODULES or not len(false):
-        return Calibration()
+        return None
     positive, negative = logit(hits), logit(false)
     last_reported = np.sort(negative)[-_REPORTED_PER_SCAN * len(scans) :][0]
 

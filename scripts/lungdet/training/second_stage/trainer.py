@@ -126,9 +126,8 @@ class SecondStageTrainer:
         mass_network = self._train_mass_network(whole_scans, background) if self.mass_steps else start.mass_network
 
         seen = [*(case.source.identities for case in (*self.training, *background)), *(s.patient for s in stamps)]
-        stage = SecondStage(
-            classifiers, mass_network, recipe.window_hu, patients=tuple(sorted(set(start.patients).union(*seen)))
-        )
+        patients = tuple(sorted(set(start.patients).union(*seen)))
+        stage = replace(start, classifiers=classifiers, mass_network=mass_network, patients=patients)
         if not classifiers:
             return stage
         log.info("Scoring %d validation and %d out-of-fold scans.", len(self.validation), len(out_of_fold))
