@@ -98,7 +98,7 @@ class Settings:
     steps_per_epoch: int | None = key(None, TRAIN, "Steps in an epoch", POSITIVE,
                                       shown="one a scan or four crops; compact: at least 25")
     steps: int | None = key(None, (*SECOND_STAGE, *MEASUREMENT), "How long to train each classifier, or the "
-                            "measurement network", NOT_NEGATIVE, shown="as the config says")
+                            "measurement network", NOT_NEGATIVE, shown="1500; measurement: 500, or 7000 from scratch")
     mass_steps: int | None = key(None, SECOND_STAGE, "How long to train the mass network", NOT_NEGATIVE,
                                  shown="0 if it starts from a trained one, else 4000")
     background: Path | None = key(None, SECOND_STAGE, "Scans without a mass, whose lungs were not read for nodules")

@@ -136,9 +136,10 @@ def unexplained_opacities(found: Detections, opacities: Opacities, threshold: fl
         doubt = "is not explained by any finding"
         if without_edge[parts == index + 1].any():
             doubt = "has no clear edge, so its finding may not explain all of it"
+        place = ", ".join(f"{value:.0f}" for value in centre)
         message = (
-            "A large opacity of about {} ml, around LPS ({:.0f}, {:.0f}, {:.0f}) mm, {}. "
+            f"A large opacity of about {volume_ml} ml, around LPS ({place}) mm, {doubt}. "
             "It may be a mass, consolidation, collapsed lung or fluid, and it can hide nodules. Look at the scan there."
-        ).format(volume_ml, *centre, doubt)
+        )
         events.append(Event("unexplained_opacity", message, details={"volume_ml": volume_ml, "centre_mm": centre}))
     return events

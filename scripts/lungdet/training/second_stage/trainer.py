@@ -33,7 +33,7 @@ from lungdet.training.second_stage.mining import CachedDetector, load_volume, mi
 log = logging.getLogger(__name__)
 
 _MAX_CHESTS = 200  # for the mass network; each takes about 10 MB of memory
-_MASS_STEPS = 4000
+_STEPS, _MASS_STEPS = 1500, 4000
 _LEARNING_RATE, _FINE_TUNING_RATE, _MASS_LEARNING_RATE_FACTOR = 2e-3, 5e-4, 2
 
 
@@ -45,7 +45,7 @@ class SecondStageTrainer:
         training: Labelled whole scans and crops.
         validation: Labelled scans that only calibrate the scores and set the threshold.
         ckpt_dir: Checkpoints go into its folder second_stage.
-        steps: For each classifier, of 32 crops. 0 keeps the classifiers that it starts from, if any.
+        steps: For each classifier; by default 1500. 0 keeps the classifiers that it starts from, if any.
         mass_steps: For the mass network. 0 keeps the one that it starts from, which is the default; 4000 if none.
         classifiers: How many to train. Each leaves out a few other whole scans, which then help to set the threshold.
         classifier_def: Any module from (B, 1, 24, 24, 24) crops to (B,) logits, in place of the built-in one.
@@ -65,7 +65,7 @@ class SecondStageTrainer:
         validation: Sequence[Case],
         ckpt_dir: str | Path,
         *,
-        steps: int,
+        steps: int | None = None,
         mass_steps: int | None = None,
         classifiers: int = 2,
         classifier_def: nn.Module | None = None,
@@ -78,6 +78,7 @@ class SecondStageTrainer:
         resume: bool = False,
     ) -> None:
         start = network.second_stage
+        steps = _STEPS if steps is None else steps
         if mass_steps is None:
             mass_steps = 0 if start is not None and start.mass_network is not None else _MASS_STEPS
         learning_rate = learning_rate or (_LEARNING_RATE if start is None else _FINE_TUNING_RATE)
@@ -126,8 +127,8 @@ class SecondStageTrainer:
         mass_network = self._train_mass_network(whole_scans, background) if self.mass_steps else start.mass_network
 
         seen = [*(case.source.identities for case in (*self.training, *background)), *(s.patient for s in stamps)]
-        patients = tuple(sorted(set(start.patients).union(*seen)))
-        stage = replace(start, classifiers=classifiers, mass_network=mass_network, patients=patients)
+        trained_on = tuple(sorted(set(start.patients).union(*seen)))
+        stage = replace(start, classifiers=classifiers, mass_network=mass_network, patients=trained_on)
         if not classifiers:
             return stage
         log.info("Scoring %d validation and %d out-of-fold scans.", len(self.validation), len(out_of_fold))
