@@ -208,6 +208,8 @@ def test_a_table_without_verdicts_is_known_as_ours_by_its_statuses(tmp_path):
         load(scans, write(path, text))
     text = "seriesuid,coordX,coordY,coordZ,diameter_mm,finding,status,confidence\na,42,41,-83,6,1,confirmed,5\n"
     assert boxes(load(scans, write(path, text)).training)["a"] == [SECOND]
+    text = "seriesuid,coordX,coordY,coordZ,diameter_mm,finding,status\na,42,41,-83,6,1,ok\n"
+    assert boxes(load(scans, write(path, text)).training)["a"] == [SECOND]
 
 
 def test_two_ids_that_a_spreadsheet_has_made_one_are_a_problem(tmp_path):

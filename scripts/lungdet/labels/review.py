@@ -32,7 +32,9 @@ def verdict(table: Table, row: int) -> Role | None:
 def is_review(table: Table) -> bool:
     """Whether the table lists detections for someone to judge. Raises for a findings.csv that has lost its verdicts."""
     statuses = {cell.lower() for cell in table.cells.get("status", ())} - {""}
-    if "verdict" not in table and "finding" in table and statuses and statuses <= set(get_args(Status)):
+    # A user's own table may say "ok" too, so that alone is not enough.
+    is_ours = statuses <= set(get_args(Status)) and (statuses != {"ok"} or "probability" in table or "box_mm" in table)
+    if "verdict" not in table and "finding" in table and statuses and is_ours:
         raise LungdetError(
             f"{table.path} lists findings, but has no column verdict, so it holds detections, not labels. "
             "Add that column, with accept, reject or unsure in each row."
