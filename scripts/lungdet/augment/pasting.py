@@ -9,13 +9,21 @@ import numpy as np
 
 from lungdet.augment.insertion import Host, Inserter
 from lungdet.augment.patches import Patch
-from lungdet.augment.stamps import labelled_stamps, library_stamps
+from lungdet.augment.stamps import Stamp, labelled_stamps, library_stamps
 from lungdet.errors import LungdetError
 from lungdet.geometry import from_corners
 from lungdet.preprocess.cache import Prepared
 from lungdet.records import Case
 
 log = logging.getLogger(__name__)
+
+
+def allowed_stamps(folder: Path, held_out: set[str]) -> list[Stamp]:
+    """A library's nodules, without those of held-out patients."""
+    library = library_stamps(folder)
+    allowed = [stamp for stamp in library if held_out.isdisjoint(stamp.patient)]
+    log.info("Library: %d nodules, less %d of held-out patients.", len(library), len(library) - len(allowed))
+    return allowed
 
 
 class RandPasteNodulesd:
@@ -44,10 +52,7 @@ class RandPasteNodulesd:
         if self.library:
             if classes > 1:
                 raise LungdetError("A library's nodules have no class. Leave out --library, or train one class.")
-            library = library_stamps(Path(self.library))
-            allowed = [stamp for stamp in library if held_out.isdisjoint(stamp.patient)]
-            log.info("Library: %d nodules, less %d of held-out patients.", len(library), len(library) - len(allowed))
-            stamps += allowed
+            stamps += allowed_stamps(Path(self.library), held_out)
         self.patients = {identity for stamp in stamps for identity in stamp.patient}
         synthetic = classes == 1  # a drawn nodule has no class
         if stamps or synthetic:

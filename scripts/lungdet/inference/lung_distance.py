@@ -8,7 +8,7 @@ import numpy as np
 from scipy import ndimage
 
 from lungdet.geometry import to_indices
-from lungdet.preprocess.volume import Volume
+from lungdet.preprocess.volume import Volume, to_hu
 from lungdet.scans.grid import Grid
 from lungdet.scans.plausibility.segmentation import segment
 
@@ -27,7 +27,7 @@ class LungDistance:
         """None unless a whole pair of lungs is found: a part that was missed would count as far away."""
         if any(event.is_error or event.kind in _DOUBTS for event in volume.events):
             return None
-        hu = volume.image[::_STEP, ::_STEP, ::_STEP].cpu().numpy() * (window_hu[1] - window_hu[0]) + window_hu[0]
+        hu = to_hu(volume.image[::_STEP, ::_STEP, ::_STEP].cpu().numpy(), window_hu)
         grid = Grid(hu.shape, volume.affine @ np.diag([_STEP, _STEP, _STEP, 1]))
         if (grid.spacing * grid.shape).max() < _MIN_WIDTH_MM:
             return None

@@ -1,6 +1,7 @@
 """Masses as single detections, and a warning for a large opacity that no finding explains."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -48,6 +49,10 @@ class Opacities:
     def dense(self) -> np.ndarray:
         return np.maximum(self.opacity, self.mass)
 
+    @cached_property
+    def masses(self) -> tuple[list[Mass], list[Mass]]:
+        return _masses(self)
+
     @property
     def voxel_ml(self) -> float:
         return float(voxel_spacing(self.affine).prod() / 1000)
@@ -77,7 +82,7 @@ def find_opacities(network: nn.Module, volume: Volume, lungs: LungDistance | Non
 
 def merge_masses(found: Detections, opacities: Opacities) -> Detections:
     """Each mass replaces the detections on it, and takes the class of the best of them. The result is not sorted."""
-    clear, blended = _masses(opacities)
+    clear, blended = opacities.masses
     for inside, score in (*clear, *blended):
         voxels = np.argwhere(inside)
         # The box of the ellipsoid with the same spread, which a thin spur does not stretch.
@@ -125,7 +130,7 @@ def unexplained_opacities(found: Detections, opacities: Opacities, threshold: fl
     for box in transform_boxes(from_corners(findings.double().numpy()), np.linalg.inv(opacities.to_volume)):
         dense &= ~ellipsoid(dense.shape, box[:3], _EXPLAINED_REACH * box[3:] / 2)
     without_edge = np.zeros_like(dense)
-    for inside, _ in _masses(opacities)[1]:  # such a finding may be the visible end of a collapsed lobe
+    for inside, _ in opacities.masses[1]:  # such a finding may be the visible end of a collapsed lobe
         without_edge |= inside
     parts, count = ndimage.label(dense | without_edge)
     volumes_ml = np.bincount(parts.ravel(), minlength=count + 1)[1:] * opacities.voxel_ml

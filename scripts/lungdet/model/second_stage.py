@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from lungdet.errors import LungdetError
 from lungdet.model.classifier import CropClassifier
 from lungdet.model.mass_network import MassNetwork
-from lungdet.preprocess.volume import scaled
+from lungdet.preprocess.volume import scaled, to_hu
 
 FORMAT_VERSION = 1
 PREFIX = "second_stage."
@@ -110,7 +110,7 @@ def rescaled(image: Tensor, window_hu: Sequence[float], other_hu: Sequence[float
     """An image that was scaled from one window to 0..1, as if it had been scaled from the other."""
     if tuple(window_hu) == tuple(other_hu):
         return image
-    return scaled(image * (window_hu[1] - window_hu[0]) + window_hu[0], other_hu)
+    return scaled(to_hu(image, window_hu), other_hu)
 
 
 def pop_entries(state: dict[str, Any], prefix: str = "") -> dict[str, Any]:

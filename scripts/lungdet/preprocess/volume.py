@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from lungdet.preprocess.resampling import covering_grid, resample
 from lungdet.records import Event, Scan
 
 _WORTH_CROPPING = 0.9
+
+Values = TypeVar("Values", Tensor, np.ndarray)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +30,12 @@ def scaled(hu: Tensor, window_hu: Sequence[float]) -> Tensor:
     """Scale the window to 0..1 and clip, in place."""
     low, high = window_hu
     return hu.sub_(low).div_(high - low).clamp_(0, 1)
+
+
+def to_hu(image: Values, window_hu: Sequence[float]) -> Values:
+    """The inverse of `scaled`, as a copy."""
+    low, high = window_hu
+    return image * (high - low) + low
 
 
 def to_volume(

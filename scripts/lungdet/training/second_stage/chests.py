@@ -9,7 +9,7 @@ from scipy import ndimage
 from lungdet.geometry import to_indices, transform_points, voxel_spacing
 from lungdet.model.mass_network import coarsen
 from lungdet.preprocess.lungs import lung_points
-from lungdet.preprocess.volume import Volume
+from lungdet.preprocess.volume import Volume, to_hu
 from lungdet.records import Findings, Scan
 
 _LUNG_HU = -350.0
@@ -32,7 +32,7 @@ class Chest:
 
 def coarse_chest(volume: Volume, window_hu: Sequence[float]) -> Chest:
     image, to_volume = coarsen(volume.image, voxel_spacing(volume.affine))
-    hu, affine = image.numpy() * (window_hu[1] - window_hu[0]) + window_hu[0], volume.affine @ to_volume
+    hu, affine = to_hu(image.numpy(), window_hu), volume.affine @ to_volume
     points = to_indices(lung_points(Scan(hu, affine), least_share=_LEAST_SHARE), affine)
     lungs = np.zeros(hu.shape, bool)
     lungs[tuple(points.round().astype(int).clip(0, np.array(hu.shape) - 1).T)] = True

@@ -15,7 +15,7 @@ from lungdet.augment.synthetic import synthetic_nodule
 from lungdet.geometry import to_indices, to_world, voxel_spacing
 from lungdet.model.classifier import crop_reach_mm
 from lungdet.preprocess.crops import SEAM_MM
-from lungdet.preprocess.volume import Volume, scaled
+from lungdet.preprocess.volume import Volume, scaled, to_hu
 from lungdet.records import Case, Findings
 from lungdet.scoring.matching import diameters
 
@@ -122,7 +122,7 @@ def pasted_examples(
 def _pasted(
     stamp: Stamp, host: Example, spacing_mm: np.ndarray, window_hu: Sequence[float], rng: np.random.Generator
 ) -> Example | None:
-    hu = host.image.float().numpy() * (window_hu[1] - window_hu[0]) + window_hu[0]
+    hu = to_hu(host.image.float().numpy(), window_hu)
     margin = np.minimum((stamp.diameter_mm / 2 + 8) / spacing_mm, np.array(hu.shape) / 2)
     centre = rng.uniform(margin, hu.shape - margin)
     around = _around(hu, centre, stamp.diameter_mm / 2 / spacing_mm)
@@ -139,7 +139,7 @@ def _pasted(
 def _nodule_weight(nodule: Example, window_hu: Sequence[float]) -> float:
     """Large and faint nodules are few and varied, so they are drawn more often."""
     value = _around(nodule.image.float().numpy(), nodule.centre, np.ones(3)).mean()
-    is_faint = value * (window_hu[1] - window_hu[0]) + window_hu[0] < _FAINT_HU
+    is_faint = to_hu(value, window_hu) < _FAINT_HU
     return float(np.sqrt(nodule.diameter_mm / 6) * (1.5 if is_faint else 1))
 
 

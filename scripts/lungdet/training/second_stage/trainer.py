@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from lungdet.augment.stamps import Stamp, library_stamps
+from lungdet.augment.pasting import allowed_stamps
+from lungdet.augment.stamps import Stamp
 from lungdet.devices import choose_precision
 from lungdet.errors import LungdetError
 from lungdet.files import unused_name
@@ -142,10 +143,7 @@ class SecondStageTrainer:
         if not self.library:
             return []
         held_out = set().union(getattr(self.training, "held_out", ()), *(c.source.identities for c in self.validation))
-        library = library_stamps(Path(self.library))
-        allowed = [stamp for stamp in library if held_out.isdisjoint(stamp.patient)]
-        log.info("Library: %d nodules, less %d of held-out patients.", len(library), len(library) - len(allowed))
-        return allowed
+        return allowed_stamps(Path(self.library), held_out)
 
     def _train_classifiers(
         self, examples: list[Example], stamps: list[Stamp], folds: list[set[str]]
