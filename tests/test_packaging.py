@@ -11,9 +11,10 @@ import lungdet
 from tests.running import ROOT, python, read_json
 
 # Each may import those before it.
-LAYERS = ["errors", "records", "files", "settings", "geometry", "distributed", "devices", "ops", "scans", "labels"]
-LAYERS += ["preprocess", "augment", "model", "measurement", "scoring", "output", "inference", "training"]
-LAYERS += ["parts", "tasks", "config", "monai_label", "wiring", "engine", "api", "cli", "__main__", "__init__"]
+LAYERS = ["errors", "records", "files", "key_values", "settings", "geometry", "distributed", "devices", "ops"]
+LAYERS += ["scans", "labels", "preprocess", "augment", "model", "planning", "measurement", "scoring", "output"]
+LAYERS += ["inference", "training", "parts", "tasks", "config", "monai_label", "wiring", "engine", "api"]
+LAYERS += ["cli", "__main__", "__init__"]
 
 
 def test_the_metadata_is_kept_twice_and_names_this_version_and_its_dependencies():

@@ -38,7 +38,7 @@ class Model:
         `image` is a path, a nibabel, SimpleITK or MONAI image, or an array of HU with the `affine` that takes its
         indices to LPS millimetres. A scan that cannot be read raises LungdetError.
         """
-        return _logged(self._pipeline(*load_image(image, affine)))
+        return _logged(self._pipeline(*load_image(image, affine, self._pipeline.network.recipe.profile)))
 
 
 def measure(

@@ -6,7 +6,8 @@ from typing import Any
 _MODULES = {
     "wiring": ("read_settings", "locate_weights", "describe_parts", "run"),
     "devices": ("choose_device",),
-    "tasks.networks": ("make_recipe", "default_feature_extractor", "initialize_network"),
+    "tasks.recipes": ("make_recipe",),
+    "tasks.networks": ("default_feature_extractor", "initialize_network"),
     "tasks.cases": ("training_study", "evaluation_cases", "detection_cases", "label_options"),
     "tasks.measuring": ("make_measurer",),
     "model.network": ("RetinaNet",),

@@ -15,6 +15,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 Status = Literal["ok", "recovered", "degenerate", "failed"]
+# What weights are for: nodules in human lungs, other lesions in human chests, or scans of anything else.
+Domain = Literal["lung_nodules", "chest", "other"]
 
 _UID = re.compile(r"[012]\.\d+\.[\d.]{16,}\d")
 _LIDC_PATIENT = re.compile(r"LIDC[-_ ]IDRI[-_ ](\d{4})(?!\d)", re.IGNORECASE)
@@ -236,6 +238,16 @@ class Scan:
     affine: np.ndarray  # (4, 4): the index of a voxel's centre to LPS mm
     events: tuple[Event, ...] = ()
     lung_points: np.ndarray | None = None  # (N, 3) LPS mm, which fill the lungs that the plausibility checks found
+
+
+@dataclass(frozen=True)
+class ScanProfile:
+    """The range of each quantity in training scans that are not human chests. New scans are checked against it."""
+
+    voxel_mm: tuple[float, float]  # the voxel's shortest side
+    low_hu: tuple[float, float]  # the 1st percentile
+    high_hu: tuple[float, float]  # the 99th percentile
+    noise_hu: tuple[float, float]
 
 
 @dataclass(frozen=True, eq=False)

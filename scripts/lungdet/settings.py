@@ -6,23 +6,24 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, NewType, Self, Union, get_args, get_origin
+from typing import Any, Literal, Self, Union, get_args, get_origin
 
 from lungdet.errors import LungdetError, suggest
+from lungdet.key_values import NOT_NEGATIVE, ON, POSITIVE, SHARE, Anchors, FileList, Spacing, Switch, Window, convert
+from lungdet.records import Domain
 
 TRAIN, DETECTING = ("train",), ("evaluate", "detect")
 SECOND_STAGE, MEASUREMENT = ("train_second_stage",), ("train_measurement",)
 TRAINING = (*TRAIN, *SECOND_STAGE, *MEASUREMENT)
+PLANNING = ("check", *TRAIN)
 MODEL = (*TRAIN, *DETECTING)
 DETECTOR = (*MODEL, *SECOND_STAGE)
 MEASURING = (*DETECTING, "measure")
 NETWORKS = (*TRAINING, *MEASURING)
 LABELS = ("check", *TRAINING, "evaluate", "measure", "score")
 ALL = ("check", *NETWORKS, "score")
-POSITIVE, SHARE, NOT_NEGATIVE = (1e-30, math.inf), (0, 0.9), (0, math.inf)
 Size = tuple[int, int, int]
-Switch = NewType("Switch", str)  # for an optional network: ON, OFF, "shipped" or a weights file
-ON, OFF = Switch("on"), Switch("off")
+_FROM_DATA = "auto; when fine-tuning, the weights'"
 WEIGHTS_FILE, SPLIT_FILE, CHECKPOINT_FILE = "model.pt", "split.json", "checkpoint.pt"  # in ckpt_dir
 _PACKAGE = Path(__file__).resolve().parent
 BUNDLE = _PACKAGE / "bundle" if (_PACKAGE / "bundle").is_dir() else _PACKAGE.parents[1]  # in a wheel, or in a clone
@@ -65,7 +66,9 @@ class Settings:
     export: tuple[Literal["slicer", "sr", "masks", "seg"], ...] = key(
         (), MEASURING, "Also write any of slicer (markups), sr (DICOM reports), masks (NIfTI) and seg (DICOM SEG)")
     pseudonyms: Path | None = key(None, MEASURING, "Replace ids and paths by pseudonyms, and keep the key in this file")
-    weights: str | None = key(None, DETECTOR, "A weights file, shipped or zoo", shown="none for train, else model.pt")
+    weights: FileList | None = key(None, ("check", *DETECTOR), "A weights file, shipped or zoo. For an ensemble: "
+                                   "a.pt,b.pt or a cross-validation's ckpt_dir", shown="none for train, else model.pt")
+    flips: bool = key(False, DETECTING, "Also search mirrored copies of each scan, and fuse the results")
     second_stage: Switch = key(ON, (*DETECTING, *SECOND_STAGE), "False for none, or that of other weights: a file or "
                                "shipped. Training starts from it", shown="the weights' own")
     measurement: Switch = key(ON, (*MEASURING, *MEASUREMENT), "The weights that outline and measure findings: a file, "
@@ -84,14 +87,23 @@ class Settings:
                                         shown="by architecture")
     val_patch_size: Size | None = key(None, ("train", "evaluate"), "The largest window, in voxels", POSITIVE,
                                       shown="by architecture")
-    seed: int = key(0, (*NETWORKS, "score"), "Fixes splits, training and intervals", (0, 2**31))
+    seed: int = key(0, ALL, "Fixes splits, training and intervals", (0, 2**31))
     resume: bool = key(False, NETWORKS, "Continue an interrupted run")
     strict: bool = key(False, (*MODEL, "measure"), "Fail at the end if any scan is not ok")
     whether_raw_luna16: bool = key(False, DETECTING, "Has no effect: every scan is resampled where it needs to be")
     rank_timeout_minutes: float = key(30.0, (*MODEL, "measure"), "Under torchrun, how long a rank waits for the others",
                                       POSITIVE)
 
-    architecture: str | None = key(None, DETECTOR, "The built-in network", shown="the weights', else compact")
+    architecture: str | None = key(None, ("check", *DETECTOR), "The built-in network",
+                                   shown="the weights', else compact")
+    spacing: Spacing | None = key(None, PLANNING, "The voxel size in mm that scans are resampled to: one number, or "
+                                  "x,y,z. auto plans it from the training data", shown=_FROM_DATA)
+    window_hu: Window | None = key(None, PLANNING, "The range of HU that the network sees, such as -1024,400",
+                                   shown=_FROM_DATA)
+    anchors: Anchors | None = key(None, PLANNING, "The anchors' sizes in mm, such as 4,6,9,13,19,28; each may be "
+                                  "[x,y,z]. The levels share them equally", shown=_FROM_DATA)
+    domain: Literal["auto", Domain] | None = key(None, PLANNING, "lung_nodules; chest for other lesions in human "
+                                                 "chests; other for any other scans", shown=_FROM_DATA)
     classes: tuple[str, ...] | None = key(None, LABELS, "A name for each label", shown="the weights', else nodule")
     epochs: int | None = key(None, TRAIN, "How long to train", POSITIVE, shown="100; resnet50: 300")
     max_minutes: float | None = key(None, TRAIN, "A time budget; the learning rate decays to fit it", POSITIVE)
@@ -106,12 +118,12 @@ class Settings:
     types: Path | None = key(None, MEASUREMENT, "A table of the outlined nodules' types or texture ratings")
     val_interval: int = key(10, TRAIN, "Epochs between validations; the last epoch is always validated", POSITIVE)
     val_share: float = key(0.15, TRAINING, "The share of training patients that are kept for validation", SHARE)
-    test_share: float = key(0.2, (*TRAIN, *SECOND_STAGE), "Without a data list, the share of patients in the test set",
-                            SHARE)
+    test_share: float = key(0.2, (*PLANNING, *SECOND_STAGE), "Without a data list, the share of patients in the test "
+                            "set", SHARE)
     folds: int | None = key(None, TRAIN, "Cross-validate in this many folds", (2, math.inf))
     batch_size: int = key(4, TRAIN, "Patches in a step, on each rank", POSITIVE)
-    patch_size: Size | None = key(None, TRAIN, "A patch's size in voxels", (16, math.inf),
-                                  shown="64,64,64; resnet50: 192,192,80")
+    patch_size: Size | None = key(None, PLANNING, "A patch's size in voxels", (16, math.inf),
+                                  shown="64,64,64; resnet50: 192,192,80; or as planned")
     learning_rate: float | None = key(None, TRAINING, "The peak learning rate", POSITIVE,
                                       shown="for train 0.003; resnet50: 0.01; times 0.1 when fine-tuning")
     backbone_learning_rate: float | None = key(None, TRAIN, "For the backbone only", POSITIVE, shown="learning_rate")
@@ -119,7 +131,8 @@ class Settings:
     max_gradient_norm: float = key(10.0, TRAIN, "Gradients are clipped to this norm", POSITIVE)
     matcher: Literal["atss", "hungarian"] = key("atss", TRAIN, "How anchors are assigned to nodules")
     box_loss: Literal["l1", "giou"] = key("l1", TRAIN, "The loss on boxes")
-    insertion: bool | None = key(None, TRAIN, "Paste nodules into the patches", shown="True; resnet50: False")
+    insertion: bool | None = key(None, TRAIN, "Paste nodules into the patches",
+                                 shown="True for lung nodules; resnet50: False")
     library: Path | None = key(None, TRAINING, "A folder of real, outlined nodules")
     mining_interval: int | None = key(None, TRAIN, "Epochs between searches for hard negatives; 0 for none",
                                       NOT_NEGATIVE, shown="10; resnet50: 0")
@@ -193,7 +206,6 @@ PART_IDS = (
     *(f"validate#{name}" for name in ("preprocessing", "dataset", "dataloader", "inferer", "postprocessing")),
     *("validate#handlers", "validate#evaluator"),
 )
-_SWITCH_WORDS = dict.fromkeys(("true", "yes", "on", "1"), ON) | dict.fromkeys(("false", "no", "off", "0", "none"), OFF)
 TRACKING_IDS = ("run_name", "experiment_name", "tracking_uri", "save_execute_config", "is_not_rank0")  # MONAI's
 
 
@@ -206,7 +218,7 @@ def not_a_key(name: str) -> LungdetError:
 
 def is_text(name: str) -> bool:
     """Whether a key's value is to be taken letter for letter."""
-    return name in KEYS and _required(KEYS[name].type) in (str, Path, Switch, tuple[str, ...])
+    return name in KEYS and _required(KEYS[name].type) in (str, Path, Switch, FileList, tuple[str, ...])
 
 
 def restore_hashes(text: str) -> str:
@@ -234,46 +246,6 @@ def check_value(name: str, value: Any) -> Any:
     if value is None and NoneType in get_args(entry.type):
         return None
     try:
-        return _converted(value, _required(entry.type), entry.metadata["within"])
+        return convert(value, _required(entry.type), entry.metadata["within"])
     except ValueError as error:
         raise LungdetError(f"{name} is {value!r}, but must be {error}") from None
-
-
-def _converted(value: Any, kind: Any, within: tuple[float, float] | None) -> Any:
-    if get_origin(kind) is tuple:
-        items = value.strip("[]()").split(",") if isinstance(value, str) else value
-        fixed = get_args(kind)[1] is not Ellipsis
-        if not isinstance(items, list | tuple) or (fixed and len(items) != len(get_args(kind))):
-            raise ValueError("three whole numbers, such as 64,64,64." if fixed else "a list of names, such as a,b.")
-        items = [item.strip() if isinstance(item, str) else item for item in items]
-        return tuple(_converted(item, get_args(kind)[0], within) for item in items)
-    if get_origin(kind) is Literal:
-        if value not in get_args(kind):
-            raise ValueError(f"one of {', '.join(get_args(kind))}.{suggest(str(value), get_args(kind))}")
-        return value
-    if kind is bool:
-        truth = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-        if str(value).lower() not in truth:
-            raise ValueError("True or False.")
-        return truth[str(value).lower()]
-    if kind is Switch and str(value).lower() in _SWITCH_WORDS:
-        return _SWITCH_WORDS[str(value).lower()]
-    if kind in (int, float):
-        return _number(value, kind, within or (-math.inf, math.inf))
-    is_device = type(value).__module__ == "torch" and type(value).__name__ == "device"
-    if isinstance(value, bool) or not (isinstance(value, str | os.PathLike | int | float) or is_device) or value == "":
-        raise ValueError("a path." if kind is Path else "a name.")
-    return Path(str(value)).expanduser() if kind is Path else str(value)
-
-
-def _number(value: Any, kind: type, within: tuple[float, float]) -> Any:
-    try:
-        number = float(str(value))  # YAML reads 1e-3 as text
-    except ValueError:
-        number = math.nan
-    low, high = within
-    if not math.isfinite(number) or not low <= number <= high or (kind is int and not number.is_integer()):
-        lower = {POSITIVE[0]: " over 0", -math.inf: ""}.get(low, f" of at least {low:g}")
-        upper = "" if high == math.inf else f" and at most {high:g}"
-        raise ValueError(f"a {'whole ' if kind is int else ''}number{lower}{upper}.")
-    return kind(number)

@@ -17,7 +17,8 @@ from lungdet.model.network import DetectionNetwork
 from lungdet.model.weights import Weights, load_network, read_weights
 from lungdet.settings import BUNDLE, KEYS, PART_IDS, WEIGHTS_FILE, Settings
 from lungdet.tasks import TASKS
-from lungdet.tasks.networks import find_weights, make_recipe, starting_network, trained_network
+from lungdet.tasks.networks import find_weights, starting_network, trained_network
+from lungdet.tasks.recipes import make_recipe
 from lungdet.tasks.running import run_task
 
 

@@ -78,7 +78,7 @@ SGD = {"_target_": "torch.optim.SGD", "params": "$@network.parameters()", "lr": 
         ("train", {"train#handlers": [], "resume": True}, "resume needs lungdet.CheckpointHandler"),
         ("train", {"train#dataset#batch_size": 2}, "batch_size would have no effect"),
         ("train", {"inferer": BROKEN, "val_share": 0}, "inferer would never run"),
-        ("train", {"anchors": ANCHORS, "network_def#_requires_": "@anchors"}, "anchors would have no effect"),
+        ("train", {"sizes": ANCHORS, "network_def#_requires_": "@sizes"}, "sizes would have no effect"),
         ("detect", {"output_filename": "$found"}, "put ./ before it"),
         ("train", {"val_interval": "$@mining_interval"}, "val_interval refers to a default"),
     ],

@@ -18,7 +18,8 @@ from lungdet.errors import LungdetError
 from lungdet.inference.evaluator import DetectionEvaluator
 from lungdet.model.network import DetectionNetwork
 from lungdet.settings import KEYS, Settings
-from lungdet.tasks.networks import find_weights, initialize_network, make_recipe
+from lungdet.tasks.networks import find_weights, initialize_network
+from lungdet.tasks.recipes import make_recipe
 
 
 class BundleConfig(ConfigIds):

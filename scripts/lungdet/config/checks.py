@@ -117,7 +117,7 @@ def _check_component(path: str, component: dict[str, Any]) -> None:
     target, parameters = locate_target(path, component), None
     if getattr(target, "__name__", "").startswith("AnchorGenerator"):
         raise LungdetError(
-            f"{path} would have no effect: the anchors come from the weights, or follow the network's strides. "
+            f"{path} would have no effect: the anchors come from the weights, or from the key anchors. "
             "Leave it out, and give num_anchors as a number."
         )
     if getattr(target, "__name__", "") == "EarlyStopHandler" and component.get("trainer") == "@train::trainer":

@@ -21,7 +21,7 @@ from lungdet.labels.checks import box_problems
 from lungdet.labels.common import LabelOptions
 from lungdet.labels.study import cases_from_entries
 from lungdet.preprocess.cache import ScanCache
-from lungdet.records import Case, Event, Result, Scan
+from lungdet.records import Case, Event, Result, Scan, ScanProfile
 from lungdet.scans.reading import read_scan
 from lungdet.scoring.evaluation import Evaluation, evaluate
 from lungdet.settings import restore_hashes
@@ -77,6 +77,7 @@ class ScanDataset(Dataset):
         self.pending = list(self.cases)  # what this rank has yet to do
         self.transform, self.cache = transform, cache if cached else None
         self.keeps_scans = False  # whether an item also has the `scan` as it was acquired, for measuring
+        self.profile: ScanProfile | None = None  # what scans are checked against, if not a human chest
 
     def __len__(self) -> int:
         return len(self.pending)
@@ -85,7 +86,7 @@ class ScanDataset(Dataset):
         case = self.pending[index]
         try:
             cache = None if self.keeps_scans else self.cache
-            scan = cache.load(case.source).scan if cache else read_scan(case.source)
+            scan = cache.load(case.source).scan if cache else read_scan(case.source, self.profile)
             misfits = box_problems(case, scan.hu.shape, scan.affine) if len(case.nodules) else []
             scan = replace(scan, events=(*scan.events, *(replace(event, status="ok") for event in misfits)))
         except Exception as error:
@@ -203,6 +204,7 @@ class Cohort(ScanLoop):
     def _start(self) -> None:
         self.pipeline = self.pipeline.refreshed()
         self.loader.dataset.keeps_scans = self.pipeline.measuring is not None
+        self.loader.dataset.profile = self.pipeline.network.recipe.profile
         super()._start()
 
     def _result(self, case: Case, data: dict[str, Any]) -> tuple[Result, str]:

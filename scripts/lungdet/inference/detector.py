@@ -102,7 +102,7 @@ class Detector:
 
         sides = boxes[:, 3:] - boxes[:, :3]
         faults = self._nonfinite_faults(nonfinite) or score_faults(summaries) or list(self._weights_faults)
-        faults += box_faults(sides, scores, image.shape, self.recipe.spacing_mm)
+        faults += box_faults(sides, scores, image.shape, self.recipe)
         thick_enough = (sides >= MIN_SIDE).all(1)
         boxes, scores, labels = (column[thick_enough].to(self.device) for column in (boxes, scores, labels))
         kept = nms(boxes, scores, self.recipe.nms_iou, labels=labels, max_boxes=MAX_DETECTIONS)

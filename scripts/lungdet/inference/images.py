@@ -11,24 +11,24 @@ from torch import Tensor, bfloat16
 
 from lungdet.errors import LungdetError
 from lungdet.geometry import RAS_TO_LPS
-from lungdet.records import Scan, Source
+from lungdet.records import Scan, ScanProfile, Source
 from lungdet.scans.discovery import find_scans, without_unreadable_files
 from lungdet.scans.reading import checked_scan, read_scan
 
 UNNAMED = Source("image", Path("image"))
 
 
-def load_image(image: Any, affine: ArrayLike | None = None) -> tuple[Source, Scan]:
+def load_image(image: Any, affine: ArrayLike | None = None, profile: ScanProfile | None = None) -> tuple[Source, Scan]:
     if isinstance(image, str | os.PathLike):
         if affine is not None:
             raise LungdetError(f"{image} has an affine of its own. Give an affine only with an array.")
         source, *others = without_unreadable_files(find_scans(Path(image)))
         if others:
             raise LungdetError(f"{image} holds {len(others) + 1} scans. Give one, or use `lungdet detect` for all.")
-        return source, read_scan(source)
+        return source, read_scan(source, profile)
     if affine is None:
         image, affine = _array_and_affine(image)
-    return UNNAMED, checked_scan(_on_host(image), _on_host(affine), "The image")
+    return UNNAMED, checked_scan(_on_host(image), _on_host(affine), "The image", profile)
 
 
 def is_meta_tensor(image: Any) -> bool:

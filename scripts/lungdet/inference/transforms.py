@@ -13,7 +13,7 @@ from lungdet.geometry import RAS_TO_LPS, to_world
 from lungdet.inference.images import is_meta_tensor, load_image, lps_affine
 from lungdet.model.network import DetectionNetwork
 from lungdet.preprocess.volume import to_volume
-from lungdet.records import Result, Scan
+from lungdet.records import Result, Scan, ScanProfile
 
 log = logging.getLogger(__name__)
 
@@ -25,15 +25,16 @@ class PrepareScand:
 
     Args:
         network: Its recipe gives the spacing and the intensity window.
-        crop_to_lungs: Keep only the box around the lungs.
+        crop_to_lungs: Keep only the box around the lungs, if the weights are for lung nodules.
         meta_tensor: Return a MetaTensor, which stock transforms need. False avoids importing MONAI.
     """
 
     def __init__(self, network: DetectionNetwork, *, crop_to_lungs: bool = True, meta_tensor: bool = True) -> None:
-        self.recipe, self.crop, self.meta_tensor = network.recipe, crop_to_lungs, meta_tensor
+        self.recipe, self.meta_tensor = network.recipe, meta_tensor
+        self.crop = crop_to_lungs and self.recipe.domain == "lung_nodules"
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        scan, recipe = data.get("scan") or _read_for_host(data["image"]), self.recipe
+        scan, recipe = data.get("scan") or _read_for_host(data["image"], self.recipe.profile), self.recipe
         volume = to_volume(scan, recipe.spacing_mm, recipe.window_hu, recipe.multiple, crop=self.crop)
         image = volume.image[None]
         if self.meta_tensor:
@@ -78,9 +79,9 @@ def image_affine(data: Mapping[str, Any]) -> np.ndarray:
     raise LungdetError("preprocessing lost the image's affine. Use transforms that keep it a MetaTensor.")
 
 
-def _read_for_host(image: Any) -> Scan:
+def _read_for_host(image: Any, profile: ScanProfile | None) -> Scan:
     """A host such as MONAI Label shows no status, so an unusable scan is an error there."""
-    source, scan = load_image(image)
+    source, scan = load_image(image, profile=profile)
     result = Result(source, events=scan.events)
     if result.error:
         raise LungdetError(result.error)

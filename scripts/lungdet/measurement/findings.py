@@ -32,6 +32,7 @@ class FindingMeasurer:
     """`measurer` is a `Measurer`, or anything with its `measure`. Without one, a finding gets its side and slice."""
 
     measurer: Any = None
+    in_chest: bool = True  # only a human chest shows the side
 
     def __post_init__(self) -> None:
         if self.measurer is not None and not callable(getattr(self.measurer, "measure", None)):
@@ -69,7 +70,7 @@ class FindingMeasurer:
             events.append(_failure(result, error))
             measurements = [Measurement(note=reason or f"Not measured: {_cause(error)}") for reason in reasons]
         try:
-            measurements = _located(measurements, case, scan)
+            measurements = _located(measurements, case, scan, self.in_chest)
         except Exception as error:
             events.append(_failure(result, error))
         return replace(result, events=(*result.events, *events), measurements=tuple(measurements))
@@ -129,12 +130,11 @@ def _checked(measurement: Measurement) -> Measurement:
     )
 
 
-def _located(measurements: Sequence[Measurement], case: Case, scan: Scan) -> list[Measurement]:
+def _located(measurements: Sequence[Measurement], case: Case, scan: Scan, in_chest: bool) -> list[Measurement]:
     centres, located = case.nodules.centres, []
-    for one, side, number in zip(
-        measurements, sides(scan, centres), slice_numbers(case.source, scan, centres), strict=True
-    ):
-        doubt = "" if side else "The scan does not show which side this is."
+    found = sides(scan, centres) if in_chest else [None] * len(centres)
+    for one, side, number in zip(measurements, found, slice_numbers(case.source, scan, centres), strict=True):
+        doubt = "" if side or not in_chest else "The scan does not show which side this is."
         located.append(replace(one, side=side, slice=number, note=f"{one.note or ''} {doubt}".strip() or None))
     return located
 

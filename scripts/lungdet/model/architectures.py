@@ -9,7 +9,7 @@ from torch import nn
 from lungdet.errors import LungdetError, suggest
 from lungdet.model.backbones import CompactFeatures, ResNet50Features
 from lungdet.model.heads import compact_tower, zoo_tower
-from lungdet.model.recipe import Recipe, Triple
+from lungdet.model.recipe import DEFAULT_PATCH, DEFAULT_RECIPE, Recipe, Triple
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,7 @@ class Architecture:
 
 ARCHITECTURES = {
     "compact": Architecture(
-        recipe=Recipe(
-            architecture="compact",
-            spacing_mm=(1.0, 1.0, 1.0),
-            window_hu=(-1024.0, 400.0),
-            strides=((4, 4, 4), (8, 8, 8)),
-            anchors=(((4, 4, 4), (6, 6, 6), (9, 9, 9)), ((13, 13, 13), (19, 19, 19), (28, 28, 28))),
-            nms_iou=0.05,  # two nodules hardly ever overlap
-        ),
+        recipe=DEFAULT_RECIPE,
         feature_extractor=CompactFeatures,
         head_tower=compact_tower,
         head_kernel=1,
@@ -62,7 +55,7 @@ ARCHITECTURES = {
         plan=Plan(
             epochs=100,
             min_steps_per_epoch=25,
-            patch_size=(64, 64, 64),
+            patch_size=DEFAULT_PATCH,
             optimizer="adamw",
             learning_rate=3e-3,
             weight_decay=0.05,
@@ -112,7 +105,7 @@ ARCHITECTURES = {
         ),
     ),
 }
-DEFAULT_ARCHITECTURE = "compact"
+DEFAULT_ARCHITECTURE = DEFAULT_RECIPE.architecture
 
 
 def get_architecture(name: str | None) -> Architecture:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lungdet.model.network import DetectionNetwork, level_outputs
+from lungdet.model.recipe import Recipe
 from lungdet.records import Event
 
 _MIN_SPREAD = 1e-4  # of the logits over a scan
@@ -15,7 +16,6 @@ _MIN_RESPONSE = 1e-6  # of the logits, to noise; an untrained `compact` gives ab
 _MIN_BEST_LOGIT = -20.0  # a score of 2e-9
 _MAX_FIRING = 0.25  # the share of anchors that score over 0.5; a 30 mm nodule in a 50 mm cube fills 0.11
 MIN_SIDE = 1.0  # in voxels; thinner boxes are dropped, as in MONAI
-_MAX_SIDE_MM = 200.0
 _RETRAIN = "Use other weights, or train again with a lower --learning_rate."
 
 
@@ -64,13 +64,14 @@ def input_response_faults(network: DetectionNetwork) -> list[Event]:
     return []
 
 
-def box_faults(sides: Tensor, scores: Tensor, shape: Sequence[int], spacing_mm: Sequence[float]) -> list[Event]:
+def box_faults(sides: Tensor, scores: Tensor, shape: Sequence[int], recipe: Recipe) -> list[Event]:
     """Collapsed or absurd candidates, if most are, or if the best one is and scores over 0.5."""
+    too_long = sides * torch.tensor(recipe.spacing_mm) > recipe.longest_box_mm
     kinds = {
         "collapsed_boxes": ((sides < MIN_SIDE).any(1), "have no size, or lie outside the scan"),
         "absurd_boxes": (
-            (sides * torch.tensor(spacing_mm) > _MAX_SIDE_MM).any(1) | (sides >= 0.99 * torch.tensor(shape)).all(1),
-            f"fill the scan, or are over {_MAX_SIDE_MM:.0f} mm long",
+            too_long.any(1) | (sides >= 0.99 * torch.tensor(shape)).all(1),
+            f"fill the scan, or are over {recipe.longest_box_mm:.0f} mm long",
         ),
     }
     events = []

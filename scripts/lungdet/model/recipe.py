@@ -3,11 +3,15 @@
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, Self
+from dataclasses import asdict, dataclass, fields
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, get_args
 
 from lungdet.errors import LungdetError
-from lungdet.ops import AnchorGrid
+from lungdet.key_values import HU_RANGE, SPACING_MM
+from lungdet.records import Domain, ScanProfile
+
+if TYPE_CHECKING:
+    from lungdet.ops import AnchorGrid
 
 FORMAT_VERSION = 2
 RECIPE_KEY = "lungdet_recipe"  # the one entry of a weights file that is not the network's own
@@ -15,7 +19,19 @@ RECIPE_KEY = "lungdet_recipe"  # the one entry of a weights file that is not the
 Triple = tuple[int, int, int]
 Sizes = tuple[tuple[float, float, float], ...]
 
-_SPACING_MM = (0.01, 30.0)
+Origin = Literal["default", "weights", "given", "planned"]
+
+ANCHOR_VOXELS = (0.1, 4096)
+_LONGEST_BOX_MM, _LONGEST_BOX_ANCHORS = 200.0, 7
+
+
+class Decision(NamedTuple):
+    """Where the value of one key came from, and why. It names no scan or patient."""
+
+    key: str
+    origin: Origin
+    reason: str
+    suits: bool = True  # False makes `reason` a warning
 
 
 @dataclass(frozen=True)
@@ -34,6 +50,27 @@ class Recipe:
     custom_network: str = ""  # the class of a network from a user's config; for messages only, never imported
     layer_types: tuple[str, ...] = ()  # the torch.nn layers in that network
     size_divisible: Triple | None = None  # where the network needs more than its coarsest stride
+    domain: Domain = "lung_nodules"
+    profile: ScanProfile | None = None  # where the scans are not human chests
+    patch_size: Triple | None = None  # for training, where it is not the architecture's
+    decisions: tuple[Decision, ...] = ()
+    coverage: float | None = None  # the share of the training labels that an anchor fits
+
+    @property
+    def anchors_mm(self) -> list[list[float]]:
+        """The three sides of each anchor, level after level."""
+        sizes = (size for level in self.anchors for size in level)
+        return [[round(side * step, 4) for side, step in zip(size, self.spacing_mm, strict=True)] for size in sizes]
+
+    @property
+    def longest_box_mm(self) -> float:
+        """A longer detection is absurd."""
+        if self.domain == "lung_nodules":
+            return _LONGEST_BOX_MM
+        return _LONGEST_BOX_ANCHORS * max(map(max, self.anchors_mm))
+
+    def origin(self, key: str) -> Origin:
+        return next((decision.origin for decision in self.decisions if decision.key == key), "default")
 
     @property
     def multiple(self) -> Triple:
@@ -45,14 +82,16 @@ class Recipe:
         """The smallest input of the network that holds `shape`."""
         return [math.ceil(side / step) * step for side, step in zip(shape, self.multiple, strict=True)]
 
-    def grid(self, level: int, stop: Sequence[int], start: Sequence[int] = (0, 0, 0)) -> AnchorGrid:
+    def grid(self, level: int, stop: Sequence[int], start: Sequence[int] = (0, 0, 0)) -> "AnchorGrid":
         """One level's anchors for the voxels from `start`, a multiple of the stride, up to `stop`."""
+        from lungdet.ops import AnchorGrid  # `check` plans a recipe without torch
+
         stride = self.strides[level]
         x, y, z = (math.ceil((high - low) / step) for low, high, step in zip(start, stop, stride, strict=True))
         i, j, k = (low + (step // 2 if self.anchor_offset else 0) for low, step in zip(start, stride, strict=True))
         return AnchorGrid((x, y, z), stride, self.anchors[level], (i, j, k))
 
-    def grids(self, shape: Sequence[int]) -> list[AnchorGrid]:
+    def grids(self, shape: Sequence[int]) -> list["AnchorGrid"]:
         return [self.grid(level, shape) for level in range(len(self.strides))]
 
     def to_json(self) -> str:
@@ -62,13 +101,17 @@ class Recipe:
     def from_json(cls, text: str | bytes, name: object) -> Self:
         """Read any format version, and check every value. `name` is the file, for messages."""
         try:
-            fields = json.loads(text)
-            version = fields.pop("format_version")
+            stored = json.loads(text)
+            version = stored.pop("format_version")
             if version > FORMAT_VERSION:
                 raise LungdetError(
                     f"{name} has weights format {version}, which is newer than this lungdet. Upgrade it."
                 )
-            recipe = cls(**{field: _as_tuples(value) for field, value in fields.items()})
+            values = {field: _as_tuples(value) for field, value in stored.items()}
+            values["decisions"] = tuple(Decision(*entry) for entry in values.get("decisions", ()))
+            if (profile := values.get("profile")) is not None:
+                values["profile"] = ScanProfile(**{name: _as_tuples(ends) for name, ends in profile.items()})
+            recipe = cls(**values)
         except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
             raise LungdetError(f"The recipe in {name} is damaged ({error}). Copy the file again.") from error
         for field, (is_valid, requirement) in _RULES.items():
@@ -83,7 +126,24 @@ class Recipe:
                 f"The recipe in {name} is invalid: anchors must list equally many sizes for each of its "
                 f"{len(recipe.strides)} strides. Use the file as training wrote it."
             )
+        if (recipe.domain == "other") != (recipe.profile is not None):
+            raise LungdetError(
+                f"The recipe in {name} is invalid: the domain other needs a profile, and no other domain has one. "
+                "Use the file as training wrote it."
+            )
         return recipe
+
+
+# The default architecture's. It stands here, so that `check` can plan without importing torch.
+DEFAULT_RECIPE = Recipe(
+    architecture="compact",
+    spacing_mm=(1.0, 1.0, 1.0),
+    window_hu=(-1024.0, 400.0),
+    strides=((4, 4, 4), (8, 8, 8)),
+    anchors=(((4, 4, 4), (6, 6, 6), (9, 9, 9)), ((13, 13, 13), (19, 19, 19), (28, 28, 28))),
+    nms_iou=0.05,  # two nodules hardly ever overlap
+)
+DEFAULT_PATCH = (64, 64, 64)
 
 
 def _as_tuples(value: Any) -> Any:
@@ -103,7 +163,7 @@ def _is_stride(values: Any) -> bool:
 
 
 def _are_sizes(sizes: Any) -> bool:
-    return _is_filled(sizes) and all(_are_numbers(size, 3, 0.1, 4096) for size in sizes)
+    return _is_filled(sizes) and all(_are_numbers(size, 3, *ANCHOR_VOXELS) for size in sizes)
 
 
 def _is_filled(values: Any) -> bool:
@@ -114,10 +174,15 @@ def _are_names(values: Any) -> bool:
     return isinstance(values, tuple) and all(isinstance(value, str) for value in values)
 
 
+def _is_profile(profile: ScanProfile) -> bool:
+    ranges = (getattr(profile, field.name) for field in fields(profile))
+    return all(_are_numbers(ends, 2, -1e30, 1e30) and ends[0] <= ends[1] for ends in ranges)
+
+
 _RULES: dict[str, tuple[Any, str]] = {
     "architecture": (lambda v: isinstance(v, str), "a name"),
-    "spacing_mm": (lambda v: _are_numbers(v, 3, *_SPACING_MM), "three numbers from {:g} to {:g}".format(*_SPACING_MM)),
-    "window_hu": (lambda v: _are_numbers(v, 2, -32768, 32767) and v[0] < v[1], "a lower and a higher HU value"),
+    "spacing_mm": (lambda v: _are_numbers(v, 3, *SPACING_MM), "three numbers from {:g} to {:g}".format(*SPACING_MM)),
+    "window_hu": (lambda v: _are_numbers(v, 2, *HU_RANGE) and v[0] < v[1], "a lower and a higher HU value"),
     "strides": (lambda v: _is_filled(v) and all(map(_is_stride, v)), "three whole numbers over 0 for each level"),
     "anchors": (lambda v: _is_filled(v) and all(map(_are_sizes, v)), "sizes of three positive numbers"),
     "nms_iou": (lambda v: _is_number(v, 0, 1), "a number from 0 to 1"),
@@ -129,4 +194,9 @@ _RULES: dict[str, tuple[Any, str]] = {
     "custom_network": (lambda v: isinstance(v, str), "a name"),
     "layer_types": (_are_names, "a list of names"),
     "size_divisible": (lambda v: v is None or _is_stride(v), "null or three whole numbers over 0"),
+    "domain": (lambda v: v in get_args(Domain), f"one of {', '.join(get_args(Domain))}"),
+    "profile": (lambda v: v is None or _is_profile(v), "null or ranges of two numbers"),
+    "patch_size": (lambda v: v is None or _is_stride(v), "null or three whole numbers over 0"),
+    "decisions": (lambda v: all(_are_names(one[:3]) for one in v), "a list of keys with their origins and reasons"),
+    "coverage": (lambda v: v is None or _is_number(v, 0, 1), "null or a number from 0 to 1"),
 }

@@ -46,9 +46,8 @@ def run_cohort(settings: Settings, cohort: Cohort, config: "BundleConfig | None"
             MOST_WITHOUT_THRESHOLD,
         )
     overridden = {"overridden": parts["overridden"]} if parts.get("overridden") else {}
-    about = provenance(
-        network, pipeline.precision, crop_to_lungs=settings.crop_to_lungs, **pipeline.windowing, **overridden
-    )
+    crop_to_lungs = settings.crop_to_lungs and network.recipe.domain == "lung_nodules"
+    about = provenance(network, pipeline.precision, crop_to_lungs=crop_to_lungs, **pipeline.windowing, **overridden)
     about["settings"] |= {"threshold": threshold, "classes": list(classes)}
     about |= measurement_origin(pipeline.measuring)
     score = partial(

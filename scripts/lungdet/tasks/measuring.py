@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lungdet.devices import choose_device
+from lungdet.errors import LungdetError
 from lungdet.inference.pipeline import Pipeline
+from lungdet.key_values import OFF, ON
 from lungdet.measurement.findings import FindingMeasurer, unmeasured
 from lungdet.measurement.measurer import load_measurer
 from lungdet.measurement.weights import SHIPPED
 from lungdet.model.weights import file_sha256
 from lungdet.records import Measurement
-from lungdet.settings import OFF, ON, Settings, check_value
+from lungdet.settings import Settings, check_value
 
 if TYPE_CHECKING:
     from lungdet.config.bundle import BundleConfig
@@ -59,7 +61,20 @@ def with_measuring(pipeline: Pipeline, settings: Settings, config: "BundleConfig
     if measuring is None:
         is_off = config is not None and config.uses("measurer")
         measuring = FindingMeasurer(None if is_off else make_measurer(settings.measurement, settings.device))
+    if (domain := pipeline.network.recipe.domain) != "lung_nodules":
+        measuring = FindingMeasurer(_for_other_lesions(measuring.measurer, settings), in_chest=domain == "chest")
     return pipeline.refreshed(measuring=measuring, threshold=settings.threshold)
+
+
+def _for_other_lesions(measurer: Any, settings: Settings) -> Any:
+    """The shipped network has seen only lung nodules, so it measures other lesions only if the user names it."""
+    if not getattr(measurer, "lung_nodules_only", False):
+        return measurer
+    why = "the detector is not for lung nodules. To outline its findings anyway, give --measurement shipped or a file."
+    if {"masks", "seg"} & set(settings.export):
+        raise LungdetError(f"masks and seg hold the findings' outlines, but measurement is off, as {why}")
+    note = f"Not measured: {why}"
+    return LoadedMeasurer(lambda scan, boxes, **_: unmeasured(len(boxes), note), {"measurement": "off"})
 
 
 def measurement_origin(measuring: FindingMeasurer | None) -> dict[str, Any]:

@@ -14,13 +14,16 @@ from lungdet.errors import LungdetError
 from lungdet.inference.inferer import WindowInferer
 from lungdet.inference.pipeline import Pipeline
 from lungdet.inference.transforms import PrepareScand
+from lungdet.key_values import OFF, ON
 from lungdet.model.architectures import get_architecture
 from lungdet.model.custom import as_detection_network
 from lungdet.model.network import DetectionNetwork, RetinaNet
 from lungdet.model.recipe import Recipe
 from lungdet.model.second_stage import SecondStage
 from lungdet.model.weights import Weights, download_zoo_weights, file_sha256, load_weights, read_weights
-from lungdet.settings import BUNDLE, CHECKPOINT_FILE, OFF, ON, WEIGHTS_FILE, Settings
+from lungdet.planning.description import describe_plan
+from lungdet.settings import BUNDLE, CHECKPOINT_FILE, WEIGHTS_FILE, Settings
+from lungdet.tasks.recipes import make_recipe
 
 log = logging.getLogger(__name__)
 
@@ -72,28 +75,6 @@ def _shipped_file() -> Path:
         if path.name.startswith(Path(WEIGHTS_FILE).stem) and file_sha256(path) == SHIPPED_SHA256:
             return path
     raise LungdetError(f"The shipped weights are not in {folder}. Restore them there, or give --weights FILE.")
-
-
-def make_recipe(settings: Settings, weights: Weights | None, for_training: bool = False) -> Recipe:
-    """The spacing, intensity window, anchors and classes: those of the weights, or else of the architecture.
-
-    Args:
-        settings: The keys. It reads `architecture`, `anchor_offset` and `classes`.
-        weights: What `locate_weights` found.
-        for_training: Whether `classes` may replace the weights' classes.
-    """
-    default = get_architecture(settings.architecture).recipe
-    recipe = (weights and weights.recipe) or default
-    if weights and settings.architecture not in (None, recipe.architecture):
-        raise LungdetError(
-            f"{weights.path} holds a {recipe.architecture} network, but architecture is {settings.architecture}. "
-            "Leave architecture out, or give other weights."
-        )
-    if settings.anchor_offset is not None:
-        recipe = replace(recipe, anchor_offset=settings.anchor_offset)
-    if settings.classes and (for_training or not weights or not weights.recipe):
-        recipe = replace(recipe, classes=settings.classes)
-    return recipe
 
 
 def default_feature_extractor(recipe: Recipe, seed: int = 0) -> nn.Module:
@@ -199,4 +180,5 @@ def provenance(network: DetectionNetwork, precision: str, **settings: Any) -> di
     recipe = network.recipe
     custom = {"custom_network": recipe.custom_network} if recipe.custom_network else {}
     settings = {"architecture": recipe.architecture, **custom, "anchor_offset": recipe.anchor_offset, **settings}
-    return {"version": __version__, **network.origin, "precision": precision, "settings": settings}
+    plan = {"plan": describe_plan(recipe)} if recipe.decisions else {}
+    return {"version": __version__, **network.origin, "precision": precision, **plan, "settings": settings}

@@ -14,6 +14,7 @@ from lungdet.measurement.findings import FAILED
 from lungdet.output.health import HealthLog
 from lungdet.output.journal import Journal
 from lungdet.output.pseudonyms import Pseudonyms
+from lungdet.output.report.pictures import picture_window
 from lungdet.output.report.store import PictureStore
 from lungdet.preprocess.cache import code_digest, fingerprint
 from lungdet.records import Case, Result
@@ -55,7 +56,7 @@ def run_recorded(
     archive_earlier_results(settings, scan_ids, labelled=score is not None, measured=True)
 
     journal, health = Journal(settings.outputs / "journal"), HealthLog(settings.outputs)
-    pictures, mine = PictureStore(journal.folder), distributed.shard(loop.cases)
+    pictures, mine = PictureStore(journal.folder, picture_window(about)), distributed.shard(loop.cases)
     entries = {case.source.scan_id: _entry_name(case, about, digests) for case in mine}
     if settings.resume:
         earlier = (journal.load(entries[case.source.scan_id], case.source) for case in mine)

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from lungdet.errors import LungdetError, root_cause, traceback_without_message
+from lungdet.key_values import OFF
 from lungdet.output.folder import AGREEMENT, DETECTIONS, FINDINGS, SCORES, claimed, logged, mark_pseudonymous
-from lungdet.settings import KEYS, OFF, TRAINING, Settings
+from lungdet.settings import KEYS, TRAINING, Settings
 from lungdet.tasks import TASKS
 
 log = logging.getLogger(__name__)

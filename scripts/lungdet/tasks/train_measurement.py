@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 from lungdet.errors import LungdetError
 from lungdet.files import keep_copy, write_bytes
+from lungdet.key_values import OFF, ON
 from lungdet.labels.study import Study
 from lungdet.measurement.measurer import Measurer
 from lungdet.measurement.weights import SHIPPED, MeasurementWeights, read_measurement_weights
-from lungdet.settings import OFF, ON, Settings
+from lungdet.settings import Settings
 from lungdet.tasks import inputs
 from lungdet.tasks.cases import with_extra_data_lists
 from lungdet.training.measurement.intake import with_masks

@@ -13,6 +13,7 @@ from lungdet.scoring.matching import Match, Outcome
 GALLERY = 12  # the number shown of each of hits, misses and false positives
 BELOW_THRESHOLD = "Below the threshold"
 _NARROWEST_MM, _MARGIN_MM = 40, 12  # of a close-up
+_TINY_MM, _TINY_ZOOM = 2.5, 5  # a smaller box is not of a human lung nodule, and gets a closer look
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,9 +52,10 @@ class Location:
         centre = self.box[:3] if axis is None else np.mean(axis, axis=0)
         points = [corners(box[None]).reshape(2, 3) for box in self.boxes.values()]
         points += map(_bounds, self.outlines.values())
-        width = 2.2 * np.abs(np.vstack(points) - centre).max() + 2 * _MARGIN_MM
+        zoom = _TINY_ZOOM if 0 < max(box[3:].max() for box in self.boxes.values()) < _TINY_MM else 1
+        width = zoom * 2.2 * np.abs(np.vstack(points) - centre).max() + 2 * _MARGIN_MM
         x, y, z = np.round(centre.astype(np.float64), 2).tolist()
-        return x, y, z, float(max(_NARROWEST_MM, 10 * math.ceil(width / 10)))
+        return x, y, z, max(_NARROWEST_MM, 10 * math.ceil(width / 10)) / zoom
 
 
 def finding_count(result: Result, threshold: float | None) -> int:

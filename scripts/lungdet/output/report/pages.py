@@ -15,7 +15,7 @@ from lungdet.output.report import locations
 from lungdet.output.report.cohort import by_priority, round_robin, scan_entries, severity, warning_kinds
 from lungdet.output.report.locations import GALLERY, Location
 from lungdet.output.report.names import headings, with_headings
-from lungdet.output.report.pictures import SIDE, WINDOW_HU
+from lungdet.output.report.pictures import LUNG_WINDOW, SIDE, picture_window
 from lungdet.output.report.store import PictureStore, Reader, draw
 from lungdet.output.scan_warnings import warning_groups
 from lungdet.records import Case, Column, Event, Measurement, Result
@@ -52,6 +52,7 @@ def write_evaluation_report(
     has_findings = store is not None or any(result.measurements for result in results)
     scans = scan_entries([match.result for match in matches], threshold, matches=matches) if has_findings else []
     names = headings([match.case.source for match in matches])
+    shown = [*(one for gallery in galleries.values() for one in gallery), *by_priority(scans)]
     _write(
         output_dir,
         "evaluation",
@@ -65,7 +66,7 @@ def write_evaluation_report(
         scans=scans,
         names=names,
         warnings=[with_headings(warning, names) for warning in evaluation.metrics["warnings"]],
-        pictures=draw([*(one for gallery in galleries.values() for one in gallery), *by_priority(scans)], read, store),
+        pictures=draw(shown, read, store, picture_window(provenance)),
         unusable=sorted((result for result in results if not result.usable), key=severity),
         warning_groups=warning_groups(results),
         warned={result.source.scan_id: warning_kinds(result) for result in results},
@@ -96,7 +97,7 @@ def write_detection_report(
         names=headings([result.source for result in results]),
         statuses=Counter(result.status for result in results),
         warning_groups=warning_groups(results),
-        pictures=draw(by_priority(scans), read, store),
+        pictures=draw(by_priority(scans), read, store, picture_window(provenance)),
     )
 
 
@@ -137,9 +138,10 @@ def write_label_report(
     problems: Mapping[str, Sequence[Event]],
     read: Reader | None,
     failing_kinds: Collection[str] = ("patient_overlap",),
+    plan: Mapping[str, Any] | None = None,
 ) -> None:
     """`problems` holds each scan's events. Warnings of the `failing_kinds` count as problems too."""
-    by_id = {case.source.scan_id: case for case in cases}
+    by_id, provenance = {case.source.scan_id: case for case in cases}, {"plan": plan} if plan else {}
     scans: list[dict[str, Any]] = []
     for scan_id in dict.fromkeys([*by_id, *filter(None, problems)]):  # a scan that was not found has only problems
         case, events = by_id.get(scan_id), problems.get(scan_id, ())
@@ -150,7 +152,7 @@ def write_label_report(
     _write(
         output_dir,
         "labels",
-        provenance={},
+        provenance=provenance,
         cases=cases,
         scans=scans,
         general=problems.get("", ()),
@@ -159,7 +161,7 @@ def write_label_report(
         ),
         diameters=sorted(size for case in cases for size in case.nodules.diameters.tolist()),
         names=headings([case.source for case in cases]),
-        pictures=draw(round_robin([scan["locations"] for scan in scans]), read),
+        pictures=draw(round_robin([scan["locations"] for scan in scans]), read, None, picture_window(provenance)),
     )
 
 
@@ -173,6 +175,7 @@ def _cell(value: Any, column: Column) -> str:
 
 
 def _write(output_dir: Path, page: str, **content: Any) -> None:
+    content["window_hu"] = picture_window(content["provenance"])
     write_text(output_dir / "report.html", _environment().get_template(f"{page}.html").render(content))
 
 
@@ -187,5 +190,6 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters.update(counted=counted, cell=_cell, score=score_text)
     environment.filters.update(base64=lambda data: base64.b64encode(data).decode())
-    environment.globals.update(SIDE=SIDE, WINDOW_HU=WINDOW_HU, COLUMNS=Measurement.columns(), annotated=False, dice={})
+    environment.globals.update(SIDE=SIDE, LUNG_WINDOW=LUNG_WINDOW, COLUMNS=Measurement.columns())
+    environment.globals.update(annotated=False, dice={})
     return environment

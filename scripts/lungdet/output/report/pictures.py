@@ -1,18 +1,20 @@
 """Slices through a location, in radiological orientation. The page draws outlines and labels over the pixels."""
 
 import io
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from PIL import Image
 from scipy import ndimage
 
-from lungdet.geometry import grid_corners, to_indices
+from lungdet.geometry import grid_corners, to_indices, voxel_spacing
 from lungdet.output.report.locations import Location
 from lungdet.records import Outline, Scan
 
 SIDE = 200  # of a panel, in the units in which the page draws
-WINDOW_HU = (-1350, 150)
+LUNG_WINDOW = (-1350, 150)
 # Each plane's rightward and downward direction in LPS, and the letters for its left and top edges.
 PLANES = {
     "Axial": (np.array([[1, 0, 0], [0, 1, 0]]), "RA"),
@@ -63,13 +65,19 @@ class _View:
         return SIDE * (0.5 + (points_mm - self.centre) @ PLANES[self.plane][0].T / self.width_mm)
 
 
-def picture(scan: Scan, location: Location) -> Picture:
+def picture_window(provenance: Mapping[str, Any]) -> Sequence[float]:
+    """Lesions that are not lung nodules may be invisible in the lung window, so they are shown in the network's."""
+    plan = provenance.get("plan")
+    return plan["window_hu"] if plan and plan["domain"] != "lung_nodules" else LUNG_WINDOW
+
+
+def picture(scan: Scan, location: Location, window_hu: Sequence[float] = LUNG_WINDOW) -> Picture:
     centre = np.array(location.view[:3])
     extent = np.vstack([grid_corners(scan.hu.shape, scan.affine, 0.5), centre])[:, :2]
     overview = [*((extent.min(axis=0) + extent.max(axis=0)) / 2), centre[2], np.ptp(extent, axis=0).max()]
     index = to_indices(centre, scan.affine)
     outside = (index < -0.5).any() or (index > np.array(scan.hu.shape) - 0.5).any()
-    jpegs = [_jpeg(scan, view) for view in _views(location, overview)]
+    jpegs = [_jpeg(scan, view, window_hu) for view in _views(location, overview)]
     return Picture(jpegs, list(map(float, overview)), bool(outside))
 
 
@@ -84,9 +92,11 @@ def _views(location: Location, overview: list[float]) -> list[_View]:
     return [_View("Axial", np.array(overview[:3]), overview[3]), *close_ups]
 
 
-def _jpeg(scan: Scan, view: _View) -> bytes:
-    hu = view.sample(scan.hu, scan.affine, int(np.clip(view.width_mm / _PIXEL_MM, *_PIXELS)), WINDOW_HU[0])
-    grey = (np.clip(hu, *WINDOW_HU) - WINDOW_HU[0]) * (255 / (WINDOW_HU[1] - WINDOW_HU[0]))
+def _jpeg(scan: Scan, view: _View, window_hu: Sequence[float]) -> bytes:
+    low, high = window_hu
+    pixel_mm = min(_PIXEL_MM, float(voxel_spacing(scan.affine).min()))
+    hu = view.sample(scan.hu, scan.affine, int(np.clip(view.width_mm / pixel_mm, *_PIXELS)), low)
+    grey = (np.clip(hu, low, high) - low) * (255 / (high - low))
     stream = io.BytesIO()
     Image.fromarray(grey.round().astype(np.uint8)).save(stream, "JPEG", quality=85, optimize=True)
     return stream.getvalue()
@@ -101,7 +111,7 @@ def _panel(location: Location, view: _View, jpeg: bytes, *, is_overview: bool) -
     for kind, box in location.boxes.items():
         if kind not in outlines:
             # The marker is larger than the box, so that it does not hide the finding's margin.
-            half_size = np.maximum(abs(directions) @ box[3:] * 0.55, 3.0) * zoom + 7
+            half_size = np.maximum(abs(directions) @ box[3:] * 0.55, min(3.0, 0.075 * view.width_mm)) * zoom + 7
             middle = view.project(box[:3])
             left, top, right, bottom = np.round([*(middle - half_size), *(middle + half_size)], 1).tolist()
             boxes[kind] = (left, top, right, bottom)
@@ -109,7 +119,7 @@ def _panel(location: Location, view: _View, jpeg: bytes, *, is_overview: bool) -
     if (measured := location.measurement) and view.plane == "Axial" and not is_overview:
         ends = (measured.long_axis_points_mm, measured.short_axis_points_mm)
         axes = "".join(_path(view.project(points)) for points in ends if points is not None)
-    scale_mm = 10 if view.width_mm < 150 else 50
+    scale_mm = 1 if view.width_mm < 25 else 10 if view.width_mm < 150 else 50
     name = "Overview" if is_overview else view.plane
     return Panel(name, edges, jpeg, scale_mm, round(scale_mm * zoom, 1), boxes, contours, axes)
 

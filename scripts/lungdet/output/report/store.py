@@ -4,7 +4,7 @@ import base64
 import heapq
 import json
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from lungdet.errors import LungdetError
 from lungdet.files import write_text
 from lungdet.output.report import locations
 from lungdet.output.report.locations import GALLERY, Location
-from lungdet.output.report.pictures import Panel, Picture, panels, picture
+from lungdet.output.report.pictures import LUNG_WINDOW, Panel, Picture, panels, picture
 from lungdet.records import Case, Result, Scan, Source, text_hash
 from lungdet.scoring.matching import match
 
@@ -31,12 +31,13 @@ class PictureStore:
     """One file for each scan id, which holds pictures by their `Location.view`."""
 
     folder: Path
+    window_hu: Sequence[float] = LUNG_WINDOW
     _worst_false: list[float] = field(default_factory=list)  # a heap of the highest scores of false positives so far
 
     def take(self, result: Result, scan: Scan | None, case: Case | None = None) -> None:
         """Keep the pictures that a report may show of this result. With a `case` it is an evaluation's."""
         wanted = {location.view: location for location in self._wanted(result, case)}
-        taken = {} if scan is None else {view: picture(scan, location) for view, location in wanted.items()}
+        taken = {} if scan is None else {view: picture(scan, one, self.window_hu) for view, one in wanted.items()}
         entries = [
             {"view": view, **vars(one), "jpegs": [base64.b64encode(jpeg).decode() for jpeg in one.jpegs]}
             for view, one in taken.items()
@@ -82,7 +83,12 @@ class Drawing:
     error: str = ""
 
 
-def draw(wanted: Iterable[Location], read: Reader | None, store: PictureStore | None = None) -> dict[Location, Drawing]:
+def draw(
+    wanted: Iterable[Location],
+    read: Reader | None,
+    store: PictureStore | None = None,
+    window_hu: Sequence[float] = LUNG_WINDOW,
+) -> dict[Location, Drawing]:
     """Draw the first locations, up to the limits. A scan is read only for pictures that the store lacks."""
     by_scan: dict[Source, list[tuple[int, Location]]] = {}
     for rank, location in enumerate(dict.fromkeys(wanted)):
@@ -99,10 +105,10 @@ def draw(wanted: Iterable[Location], read: Reader | None, store: PictureStore | 
             else:
                 lacking.append((rank, location))
     lacking.sort(key=lambda pair: pair[0])
-    return drawings | (_draw_from_scans([location for _, location in lacking], read) if read else {})
+    return drawings | (_draw_from_scans([location for _, location in lacking], read, window_hu) if read else {})
 
 
-def _draw_from_scans(wanted: Iterable[Location], read: Reader) -> dict[Location, Drawing]:
+def _draw_from_scans(wanted: Iterable[Location], read: Reader, window_hu: Sequence[float]) -> dict[Location, Drawing]:
     by_scan: dict[Source, list[Location]] = {}
     remaining = MAX_READ_PICTURES
     for location in wanted:
@@ -119,7 +125,7 @@ def _draw_from_scans(wanted: Iterable[Location], read: Reader) -> dict[Location,
             drawings.update(dict.fromkeys(chosen, Drawing(error=str(error))))
             continue
         for location in chosen:
-            taken = picture(scan, location)
+            taken = picture(scan, location, window_hu)
             drawings[location] = Drawing(panels(taken, location), taken.outside)
         del scan  # or two would be in memory while the next is read
     return drawings

@@ -1,0 +1,89 @@
+"""Checks for scans that are not human chests: they are compared with the scans that the weights were trained on."""
+
+from collections.abc import Sequence
+from dataclasses import astuple
+
+import numpy as np
+
+from lungdet.records import Event, ScanProfile
+from lungdet.scans.grid import Grid
+from lungdet.scans.plausibility.continuity import check_continuity
+from lungdet.scans.plausibility.padding import scanned_region
+from lungdet.scans.plausibility.sampling import evenly, subgrid, take
+
+_SIDE = 40  # points along each axis
+_MAD_PER_SIGMA = 0.954  # the median absolute difference of two independent normal values
+_UNUSUAL_SCALE, _WRONG_SCALE = 2.0, 4.0  # a wrong unit is a factor of 10 or more
+_SHIFT_SHARE, _MIN_SHIFT_HU = 0.2, 100.0  # of the usual range of values
+_NOISE_FACTOR, _MIN_NOISE_HU = 3.0, 30.0
+
+
+def scan_profile(hu: np.ndarray, grid: Grid) -> ScanProfile:
+    """Of one scan, so each range is a single value."""
+    hu = hu[scanned_region(hu)]
+    indices = [evenly(length, _SIDE) for length in hu.shape]
+    values = take(hu, indices).astype(np.float32)
+    finest = int(grid.spacing.argmin())
+    indices[finest] = (indices[finest] + 2) % hu.shape[finest]  # the next voxel shares much of the noise
+    differences = np.abs(values - take(hu, indices))
+    differences = differences[values > values.min()]  # padding has no noise
+    noise = np.median(differences) / _MAD_PER_SIGMA if differences.size else 0.0
+    numbers = (round(float(grid.spacing.min()), 4), *np.round([*np.percentile(values, [1, 99]), noise]).tolist())
+    return ScanProfile(*((number, number) for number in numbers))
+
+
+def joint_profile(profiles: Sequence[ScanProfile]) -> ScanProfile:
+    ranges = np.array([astuple(profile) for profile in profiles])
+    return ScanProfile(*zip(ranges.min(axis=(0, 2)).tolist(), ranges.max(axis=(0, 2)).tolist(), strict=True))
+
+
+def check_against_profile(hu: np.ndarray, grid: Grid, profile: ScanProfile, name: str) -> list[Event]:
+    own = scan_profile(hu, grid)
+    events = _check_voxels(own, profile, name) + _check_values(own, profile, name) + _check_noise(own, profile, name)
+    region = scanned_region(hu)
+    whole = tuple(slice(0, part.stop - part.start) for part in region)
+    # As in a crop, a flat surface may fill a slice, so a jump between two slices proves nothing.
+    breaks, _ = check_continuity(hu[region], whole, subgrid(grid, region), [s.start for s in region], name, crop=True)
+    return events + breaks
+
+
+def _check_voxels(own: ScanProfile, profile: ScanProfile, name: str) -> list[Event]:
+    voxel, (finest, coarsest) = own.voxel_mm[0], profile.voxel_mm
+    factor = max(voxel / coarsest, finest / voxel)
+    if factor <= _UNUSUAL_SCALE:
+        return []
+    message = (
+        f"{name} has voxels of {voxel:.3g} mm, but the training scans had {_span(profile.voxel_mm)} mm. "
+        "Check the spacing in its header, and that these weights are for such scans."
+    )
+    return [Event("odd_spacing", message, "degenerate") if factor > _WRONG_SCALE else Event("unusual_size", message)]
+
+
+def _check_values(own: ScanProfile, profile: ScanProfile, name: str) -> list[Event]:
+    """Air or bone in the field of view moves one end of the range. Another calibration moves both."""
+    tolerance = max(_MIN_SHIFT_HU, _SHIFT_SHARE * (profile.high_hu[1] - profile.low_hu[0]))
+    ends = ((own.low_hu[0], profile.low_hu), (own.high_hu[0], profile.high_hu))
+    moved = [not lowest - tolerance <= value <= highest + tolerance for value, (lowest, highest) in ends]
+    if not any(moved):
+        return []
+    message = (
+        f"{name} has values from {own.low_hu[0]:g} to {own.high_hu[0]:g} HU, but the training scans had "
+        f"{np.mean(profile.low_hu):.0f} to {np.mean(profile.high_hu):.0f} HU. Check its rescale slope and intercept, "
+        "and that these weights are for such scans."
+    )
+    return [Event("odd_intensities", message, "degenerate") if all(moved) else Event("unusual_intensities", message)]
+
+
+def _check_noise(own: ScanProfile, profile: ScanProfile, name: str) -> list[Event]:
+    noise = own.noise_hu[0]
+    if noise <= max(_MIN_NOISE_HU, _NOISE_FACTOR * profile.noise_hu[1]):
+        return []
+    message = (
+        f"{name} has heavy noise ({noise:g} HU), where the training scans had {_span(profile.noise_hu)} HU, so lesions "
+        "are easily missed. Use a reconstruction with a softer kernel if there is one."
+    )
+    return [Event("heavy_noise", message, "ok", {"noise_hu": round(noise)})]
+
+
+def _span(ends: tuple[float, float]) -> str:
+    return " to ".join(dict.fromkeys(f"{end:.3g}" for end in ends))
