@@ -17,13 +17,14 @@ from lungdet.scans.dicom_files import (
     START_BYTES,
     STORAGE_CLASS,
     TRANSFER_SYNTAX,
+    Prefix,
     is_dicom,
     meta_uid,
     parse,
     read_dataset,
     text,
 )
-from lungdet.scans.pixels import KNOWN_SYNTAXES, unsupported_syntax
+from lungdet.scans.pixels import KNOWN_SYNTAXES, RawPixels, unsupported_syntax
 from lungdet.scans.storage import open_file
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ CT_STORAGE = ("1.2.840.10008.5.1.4.1.1.2", "1.2.840.10008.5.1.4.1.1.2.1", "1.2.8
 _NO_SLICES = re.compile(r"1\.2\.840\.10008\.(1\.3\.10|5\.1\.4\.1\.1\.(11|66|88|104|481)(\.\d+)*)")
 VOLUME_MODALITIES = ("CT", "MR", "PT")
 _CAPTURE_MODALITIES = ("OT", "SC")
+_MOST_REMEMBERED = 20_000  # headers, of about 2.5 kB each
 _patient_hash = lru_cache(maxsize=1)(patient_hash)
 
 Kind = Literal[
@@ -67,6 +69,7 @@ class Frame:
     acquisition: tuple[str, ...] = ()  # the tags that tell acquisitions, phases and reconstructions apart
     seconds: float | None = None  # the time of day of its acquisition
     uid: str = ""  # the SOPInstanceUID of its file
+    raw: RawPixels | None = None  # if its file is of the usual kind
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,10 @@ class _BadTagError(ValueError):
     """A whole header lacks a tag that a slice needs, or holds an impossible value in it."""
 
 
+# A header is needed to find its scan, to read it, and to number its findings' slices. It is parsed only once.
+_remembered: dict[Path, tuple[Prefix, Header]] = {}
+
+
 def read_header(path: Path) -> Header:
     """Tell what any file is. Never raises."""
     header, start = Header(path, "stray"), b""
@@ -100,9 +107,16 @@ def read_header(path: Path) -> Header:
             if not is_dicom(start := stream.read(START_BYTES)):
                 return header
             header = Header(path, "damaged")
+            if (earlier := _remembered.get(path)) and earlier[0].is_unchanged(stream):
+                return earlier[1]
             dataset = parse(path, stream, start)
+            raw = RawPixels.locate(dataset, stream)
         header = Header(path, "damaged", text(dataset, "SeriesInstanceUID"))
-        header = _describe(path, dataset, header.series)
+        header = _describe(path, dataset, header.series, raw)
+        if raw:
+            if len(_remembered) >= _MOST_REMEMBERED:
+                _remembered.clear()
+            _remembered[path] = raw.header, header
     except LungdetError as error:
         return replace(header, problem=str(error))
     except Exception:  # a damaged header raises almost any type
@@ -113,7 +127,7 @@ def read_header(path: Path) -> Header:
     return header
 
 
-def _describe(path: Path, dataset: "Dataset", series: str) -> Header:
+def _describe(path: Path, dataset: "Dataset", series: str, raw: RawPixels | None) -> Header:
     storage = text(dataset.file_meta, "MediaStorageSOPClassUID") or text(dataset, "SOPClassUID")
     is_ct_storage = storage in CT_STORAGE
     modality = text(dataset, "Modality").upper() or ("CT" if is_ct_storage else "")
@@ -140,7 +154,7 @@ def _describe(path: Path, dataset: "Dataset", series: str) -> Header:
     if dataset.get("SamplesPerPixel", 1) != 1:
         return replace(header, kind="picture", problem=f"{path} is a colour picture. Give the original CT slices.")
     try:
-        frames, derived = _frames(path, dataset, header.frame_count, image_type)
+        frames, derived = _frames(path, dataset, header.frame_count, image_type, raw)
     except _BadTagError as error:
         is_picture = not is_ct_storage or re.search("SECONDARY|SCREEN|DOSE", image_type)
         problem = f"{path} cannot be read as a slice: {error}. Export the original series again, with all its tags."
@@ -155,7 +169,9 @@ def _describe(path: Path, dataset: "Dataset", series: str) -> Header:
     )
 
 
-def _frames(path: Path, dataset: "Dataset", count: int, image_type: str) -> tuple[tuple[Frame, ...], str]:
+def _frames(
+    path: Path, dataset: "Dataset", count: int, image_type: str, raw: RawPixels | None
+) -> tuple[tuple[Frame, ...], str]:
     """The frames of a file, and what they are if not slices in HU."""
     groups = dataset.get("PerFrameFunctionalGroupsSequence") or [{}]
     shared = (dataset.get("SharedFunctionalGroupsSequence") or [{}])[0]
@@ -204,6 +220,7 @@ def _frames(path: Path, dataset: "Dataset", count: int, image_type: str) -> tupl
             _acquisition(dataset, group, tag("CTReconstructionSequence", "ConvolutionKernel")),
             _seconds(text(dataset, "AcquisitionTime")),
             text(dataset, "SOPInstanceUID"),
+            raw,
         )
         frames.append(frame)
         types.add((f"{image_type} {tag('CTImageFrameTypeSequence', 'FrameType')}", tag(rescale, "RescaleType")))

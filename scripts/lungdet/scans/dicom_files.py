@@ -5,7 +5,7 @@ import struct
 import zlib
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Self
 
 from lungdet.scans.storage import inflate, open_file, require_ct_compression, stored_size
 
@@ -17,6 +17,22 @@ GE_PRIVATE_SYNTAX = "1.2.840.113619.5.2"  # implicit little endian, with big-end
 DEFLATED_SYNTAX = "1.2.840.10008.1.2.1.99"
 STORAGE_CLASS, TRANSFER_SYNTAX = 0x02, 0x10  # elements of the file meta group
 _PIXEL_TAGS = frozenset((0x7FE00008, 0x7FE00009, 0x7FE00010))
+
+
+class Prefix(NamedTuple):
+    """The first bytes of a file, as a hash. Unlike a file's times, they show every change to its header."""
+
+    length: int
+    digest: int
+
+    @classmethod
+    def read(cls, stream: BinaryIO, length: int) -> Self:
+        stream.seek(0)
+        return cls(length, hash(stream.read(length)))
+
+    def is_unchanged(self, stream: BinaryIO) -> bool:
+        """If so, `stream` is left just after these bytes."""
+        return self.read(stream, self.length) == self
 
 
 def is_dicom(start: bytes) -> bool:
@@ -68,6 +84,15 @@ def text(dataset: "Dataset", keyword: str) -> str:
         return value.decode().strip("\0 ")
     except UnicodeDecodeError:
         return value.decode("latin-1").strip("\0 ")
+
+
+def little_endian_short(dataset: "Dataset", keyword: str) -> int | None:
+    """From its bytes, as `text` is. None if the tag is absent or has another length."""
+    element = dataset.get_item(_tag(keyword))
+    value = None if element is None else element.value
+    if isinstance(value, bytes) and len(value) == 2:
+        return int.from_bytes(value, "little")
+    return value if isinstance(value, int) else None
 
 
 def syntax_name(syntax: str) -> str:
