@@ -8,6 +8,7 @@ import torch
 from scipy import ndimage
 from torch import nn
 
+from lungdet.devices import without_tf32
 from lungdet.geometry import (
     corners,
     ellipsoid,
@@ -66,7 +67,9 @@ def find_opacities(network: nn.Module, volume: Volume, lungs: LungDistance | Non
     if (spacing * volume.image.shape).max() < _MIN_SCAN_MM:
         maps = np.zeros((2, *coarse.shape), np.float32)
     else:
-        maps = probabilities(network, coarse.to(next(network.parameters()).device)).float().cpu().numpy()
+        device = next(network.parameters()).device
+        with without_tf32(device):
+            maps = probabilities(network, coarse.to(device)).float().cpu().numpy()
         # Each of a cell's eight voxels has its own bias, so like is compared with like.
         if np.ptp(maps[:, ::2, ::2, ::2], axis=(1, 2, 3)).max() < 1e-9 < coarse.std():
             raise FloatingPointError("the same probability of a mass everywhere")

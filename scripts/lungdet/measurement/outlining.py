@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from scipy import ndimage
 
+from lungdet.devices import without_tf32
 from lungdet.geometry import to_indices, transform_points
 from lungdet.measurement.crops import (
     CROP_SHAPE,
@@ -100,7 +101,7 @@ def _probabilities(network: OutlineNetwork, crop: torch.Tensor, voxel_mm: float)
     """The mean for the crop and its mirror image. Two crops cost no more than one, for which torch has slower code."""
     device = next(network.parameters()).device
     crops = torch.stack([crop, crop.flip(0, 1, 2)]).to(device)
-    with torch.autocast(device.type, enabled=False):
+    with without_tf32(device), torch.autocast(device.type, enabled=False):
         logits = network(crops, torch.full((2,), voxel_mm, device=device)).cpu() + network.logit_shift(voxel_mm)
     if not logits.isfinite().all():
         raise NoOutlineError(NOT_FINITE)
