@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -83,6 +84,7 @@ def combined_logits(
     return logits - torch.from_numpy(np.interp(gaps_mm, _FAR_FROM_LUNG_MM, (0, _FAR_PENALTY))).float()
 
 
+@lru_cache(maxsize=16)  # each classifier is probed once, and a dead one fails every time
 def _require_response(classifier: nn.Module) -> None:
     """A dead classifier would lower every score, and the scan would look healthy."""
     probes = torch.full((2, 1, *(CROP_SIDE,) * 3), 0.1)

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
-from scipy.spatial.distance import pdist, squareform
 
 from lungdet.geometry import shifted_affine, transform_points, voxel_extent, voxel_spacing
 from lungdet.measurement.outlines import covering_range, interpolated, trimmed
@@ -40,7 +39,8 @@ def axial_axes(outline: Outline, level: float | None = None) -> Axes:
     level = min(level, 0.75 * float(plane.max()))
 
     edge = np.vstack([_crossings(plane, level), _crossings(plane.T, level)[:, ::-1]])
-    long = edge[list(np.unravel_index(squareform(pdist(edge)).argmax(), (len(edge), len(edge))))]
+    distances = np.sqrt(sum((along[:, None] - along) ** 2 for along in edge.T))
+    long = edge[list(np.unravel_index(distances.argmax(), distances.shape))]
     short = _longest_chord(plane, level, long)
     return Axes(*(transform_points(np.c_[ends - 1, [number] * 2], affine) for ends in (long, short)))
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool3d, grid_sample
 
 from lungdet.geometry import coarser_affine, grid_corners, shifted_affine, transform_points, voxel_spacing
+from lungdet.preprocess.resampling import sample_mirrored
 from lungdet.records import Outline
 
 CROP_SIDE = 32
@@ -65,8 +66,13 @@ def resample(
         padded = np.pad(image.numpy(), missing, "edge") if mirror else np.pad(image.numpy(), missing)
         image, affine = avg_pool3d(torch.from_numpy(padded), factors.tolist()), coarser_affine(affine, factors)
 
+    to_image = (np.linalg.inv(affine) @ target)[:3]
+    if mirror and np.array_equal(to_image[:, :3], np.diag(to_image.diagonal())):
+        places = (to_image[axis, 3] + to_image[axis, axis] * np.arange(side) for axis, side in enumerate(shape))
+        return sample_mirrored(image[0, 0], places)
+
     # In grid_sample's frame -1 and 1 are the image's outer faces, and the last axis comes first.
-    to_frame = (np.linalg.inv(affine) @ target)[:3] + np.array([0, 0, 0, 0.5])
+    to_frame = to_image + np.array([0, 0, 0, 0.5])
     to_frame = to_frame * 2 / np.array(image.shape[2:])[:, None] - np.array([0, 0, 0, 1])
     grid = grid_points(shape, to_frame[::-1])
     return grid_sample(image, grid[None], padding_mode="reflection" if mirror else "zeros", align_corners=False)[0, 0]

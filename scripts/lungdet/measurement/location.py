@@ -9,6 +9,7 @@ from lungdet.geometry import grid_corners
 from lungdet.records import Scan, Source
 from lungdet.scans.acquisitions import depths, normal
 from lungdet.scans.grid import Grid
+from lungdet.scans.morphology import dilated, eroded
 from lungdet.scans.plausibility.sampling import axial_axis
 from lungdet.scans.plausibility.segmentation import Segmentation, segment
 from lungdet.scans.series import read_frames
@@ -84,10 +85,10 @@ def _two_lungs(cells: Segmentation) -> tuple[np.ndarray, np.ndarray] | None:
             right, left = sorted((labels == index + 1 for index in largest), key=lambda one: points(one)[:, 0].mean())
             if _side_by_side(points(right), points(left), width_mm):
                 for _ in range(3 * erosions):  # within the lungs, so that a thin tongue stays with its own
-                    right = ndimage.binary_dilation(right, mask=lungs & ~left)
-                    left = ndimage.binary_dilation(left, mask=lungs & ~right)
+                    right = dilated(right) & lungs & ~left
+                    left = dilated(left) & lungs & ~right
                 return points(right), points(left)
-        cores = ndimage.binary_erosion(cores)
+        cores = eroded(cores)
     return None
 
 

@@ -6,9 +6,12 @@ from torch import Tensor, nn
 from torch.nn.functional import grid_sample
 
 from lungdet.model.backbones import CompactFeatures
+from lungdet.preprocess.resampling import sample_mirrored
 
 CROP_SIDE = 24
 _LINEAR_SHARE = 0.6  # samples lie 0.6 times the mean step apart at the centre, and 1.8 times at the edge
+_EVEN = np.linspace(-1, 1, CROP_SIDE)
+_PLACES = _LINEAR_SHARE * _EVEN + (1 - _LINEAR_SHARE) * _EVEN**3
 
 
 class CropClassifier(nn.Module):
@@ -49,13 +52,14 @@ def sample_crop(image: Tensor, centre: np.ndarray, axes: np.ndarray) -> Tensor:
     reach = np.abs(axes).sum(1) + 1
     low = np.floor(centre - reach).clip(0, np.array(image.shape) - 1).astype(int)
     block = image[tuple(map(slice, low, np.maximum(np.ceil(centre + reach).astype(int), low) + 1))].float()
+    if np.array_equal(axes, np.diag(axes.diagonal())):  # only training turns its crops
+        return sample_mirrored(block.contiguous(), (centre - low)[:, None] + np.outer(axes.diagonal(), _PLACES))[None]
 
     # In grid_sample's frame -1 and 1 are the block's outer faces, and the last axis comes first.
     scale = 2 / np.array(block.shape)
     middle = torch.from_numpy(((centre - low + 0.5) * scale - 1)[::-1].astype(np.float32))
     steps = torch.from_numpy((axes * scale[:, None])[::-1].astype(np.float32))
-    even = torch.linspace(-1, 1, CROP_SIDE)
-    x, y, z = (_LINEAR_SHARE * even + (1 - _LINEAR_SHARE) * even**3)[None, :, None] * steps.T[:, None]
+    x, y, z = torch.from_numpy(_PLACES).float()[None, :, None] * steps.T[:, None]
     grid = (middle + x[:, None, None] + y[:, None]) + z
     crop = grid_sample(block[None, None], grid[None].to(block.device), padding_mode="reflection", align_corners=False)
     return crop[0]

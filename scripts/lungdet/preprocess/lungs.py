@@ -9,6 +9,7 @@ from lungdet.geometry import transform_points, voxel_spacing
 from lungdet.preprocess.resampling import covering_grid, resample
 from lungdet.records import Scan
 from lungdet.scans.grid import Grid
+from lungdet.scans.morphology import dilated, eroded
 from lungdet.scans.plausibility.segmentation import segment
 
 MASK_MM = 3.0
@@ -39,20 +40,20 @@ def lung_points(scan: Scan, *, least_share: float = 0.0) -> np.ndarray:
     regions, count = ndimage.label(air, in_plane)
     open_air = np.zeros(count + 1, bool)
     open_air[regions[[0, -1]]] = open_air[regions[:, [0, -1]]] = True
-    areas = np.bincount(regions.ravel(), minlength=count + 1)
-    aerated = np.bincount(regions.ravel(), ((hu > -950) & (hu < -600)).ravel(), minlength=count + 1) > 0.5 * areas
-    inside = air & (~open_air | aerated)[regions]
+    areas = np.bincount(regions[air], minlength=count + 1)
+    aerated = np.bincount(regions[(hu > -950) & (hu < -600)], minlength=count + 1) > 0.5 * areas
+    inside = air & (~open_air | aerated).take(regions)
 
     # Opening removes the thin gaps in the table and under clothes.
-    pockets, _ = ndimage.label(ndimage.binary_opening(inside))
-    volumes_ml = np.r_[0, np.bincount(pockets.ravel())[1:]] * MASK_MM**3 / 1000
-    large = volumes_ml >= max(_MIN_POCKET_ML, least_share * volumes_ml.max())
-    voxels = np.argwhere(large[pockets])
-    if len(voxels):  # a small pocket that lies mostly below both lungs is stomach or bowel
-        owners = pockets[tuple(voxels.T)]
-        base = voxels[volumes_ml[owners] >= 0.2 * volumes_ml.max(), 2].min()
-        voxels = voxels[np.bincount(owners, voxels[:, 2] - base)[owners] >= 0]
-    return transform_points(voxels, grid.affine)
+    inside = dilated(eroded(inside))
+    cells, owners = np.flatnonzero(inside), ndimage.label(inside)[0][inside]
+    volumes_ml = np.bincount(owners, minlength=1) * MASK_MM**3 / 1000
+    kept = volumes_ml >= max(_MIN_POCKET_ML, least_share * volumes_ml.max())
+    if kept.any():  # a small pocket that lies mostly below both lungs is stomach or bowel
+        heights = cells % grid.shape[2]
+        base = heights[(kept & (volumes_ml >= 0.2 * volumes_ml.max()))[owners]].min()
+        kept &= np.bincount(owners, heights - base) >= 0
+    return transform_points(np.column_stack(np.unravel_index(cells[kept[owners]], grid.shape)), grid.affine)
 
 
 def crop_to_lungs(scan: Scan, grid: Grid, multiple: Sequence[int]) -> Grid | None:

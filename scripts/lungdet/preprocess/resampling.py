@@ -1,6 +1,6 @@
 """Resampling a scan to the network's grid: axes along R, A and S, at the recipe's spacing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from lungdet.scans.grid import Grid, format_sizes, is_excessive_upsampling
 AIR_HU = -1024.0
 _MAX_VOXELS = 2**31  # a whole body at the zoo's spacing has 2**30
 _SLAB_VOXELS = 2**21  # worked on at a time, which bounds memory and stays in the processor's cache
+_ALONG = ((-1, 1, 1), (1, -1, 1), (1, 1, -1))  # the shape of a vector that lies along each axis
 
 
 def covering_grid(scan: Scan, spacing_mm: Sequence[float]) -> Grid:
@@ -61,7 +62,9 @@ def sample(
     matrix, offset = to_source[:3, :3], to_source[:3, 3] - low
     drift = (np.abs(matrix).sum(0) - np.abs(matrix).max(0)) @ shape
     result, inside = (_along_axes if drift < 0.01 else _point_by_point)(block, matrix, offset, shape, reach)
-    return result.masked_fill_(~inside, outside), inside
+    if not inside.all():
+        result.masked_fill_(~inside, outside)
+    return result, inside.expand(result.shape).contiguous()
 
 
 def _along_axes(
@@ -72,14 +75,34 @@ def _along_axes(
     values = block.permute(sources).contiguous()
     inside = torch.tensor(True)
     for axis, source in enumerate(sources):
-        along = [-1 if other == axis else 1 for other in range(3)]
-        wanted = torch.from_numpy(offset[source] + matrix[source, axis] * np.arange(shape[axis]))
-        place = wanted.clamp(0, values.shape[axis] - 1)
-        inside = inside & ((wanted - place).abs() <= reach).view(along)
-        below, above, weight = place.long(), place.ceil().long(), place.frac().float().view(along)
-        lower = values.index_select(axis, below)
-        values = lower.lerp_(values.index_select(axis, above), weight) if weight.any() else lower
+        wanted = offset[source] + matrix[source, axis] * np.arange(shape[axis])
+        places = wanted.clip(0, values.shape[axis] - 1)
+        if not (is_near := np.abs(wanted - places) <= reach).all():
+            inside = inside & torch.from_numpy(is_near).view(_ALONG[axis])
+        values = _interpolate(values, axis, places)
     return values, inside
+
+
+def sample_mirrored(values: Tensor, places: Iterable[np.ndarray]) -> Tensor:
+    """`values` at every combination of the three axes' `places`, in voxels. Past their edges they are mirrored."""
+    for axis, wanted in enumerate(places):
+        side = values.shape[axis]
+        folded = side - 0.5 - np.abs((wanted + 0.5) % (2 * side) - side)
+        values = _interpolate(values, axis, folded.clip(0, side - 1))
+    return values
+
+
+def _interpolate(values: Tensor, axis: int, places: np.ndarray) -> Tensor:
+    def select(indices: np.ndarray) -> Tensor:
+        chosen = torch.as_tensor(indices.astype(np.int64), device=values.device)
+        if axis == 2:  # here `index_select` takes three times as long
+            return values.gather(axis, chosen.expand(*values.shape[:2], -1))
+        return values.index_select(axis, chosen)
+
+    lower, weights = select(places), (places % 1).astype(np.float32).reshape(_ALONG[axis])
+    if not weights.any():
+        return lower
+    return lower.lerp_(select(np.ceil(places)), torch.as_tensor(weights, device=values.device))
 
 
 def _point_by_point(
