@@ -1,5 +1,7 @@
 """The `lungdet` command. It imports torch and MONAI, which take seconds, only where they are needed."""
 
+import atexit
+import gc
 import json
 import logging.config
 import os
@@ -24,13 +26,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     if words == ["--version"]:
         print(__version__)
         return
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's large tensors: fewer page faults
+    _tune_process(task)
     with exit_on_error():
         if task is None:
             raise LungdetError(
                 f"'{words[0]}' is not a task.{suggest(words[0], TASKS)} Choose from: {', '.join(TASKS)}."
             )
         run(task, _keys(words[1:]))
+
+
+def _tune_process(task: str | None) -> None:
+    """Settings for a whole process, which the Python API leaves to its caller."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's large tensors: fewer page faults
+    atexit.register(gc.freeze)  # collecting torch's modules at the exit takes half a second
+    if task in ("detect", "measure"):
+        gc.set_threshold(50_000)  # and during their import a third of one
 
 
 @exit_on_error()
