@@ -93,13 +93,15 @@ def usage(task: str | None) -> str:
 
 
 def _keys(words: Sequence[str]) -> dict[str, Any]:
-    """`--key value`, `--key=value`, or `--key` alone for True."""
+    """`--key value`, `--key=value`, or `--key` alone for True. `--weights` also takes several words, as from a glob."""
     pairs: dict[str, list[str]] = {}
     values: list[str] | None = None
     for word in words:
         if word.startswith("--"):
             name, _, value = word[2:].partition("=")
             values = pairs[name.replace("-", "_")] = [value] if value else []
+        elif values and values is pairs.get("weights"):
+            values[0] += f",{word}"
         elif values is None or values:
             raise LungdetError(f"'{word}' belongs to no key. Write --key value, and quote a value that has spaces.")
         else:

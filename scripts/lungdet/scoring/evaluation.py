@@ -51,17 +51,24 @@ def evaluate(
     trained_on: Collection[str] | None = None,
     compare: Sequence[Result] | None = None,
     measurement_trained_on: Collection[str] | None = None,
+    scan_shares: np.ndarray | None = None,
 ) -> Evaluation:
     """Score `results` on the scans that `cases` list.
 
     `threshold` is the operating threshold, and `trained_on` holds the `identities` of the training scans, as
     `measurement_trained_on` does for the measurement weights. `compare` is a second set of results, for a paired
     difference on the scans that both sets cover. With `resamples=0` there are no intervals.
+
+    `scan_shares` is how much of a scan each case counts as in the false-positive rate, where some are crops. The
+    false positives of a case with a share of 0 are not counted.
     """
     matches = _match_all(results, cases)
+    shares = np.ones(len(cases)) if scan_shares is None else scan_shares
+    for uncounted in (matches[index] for index in np.flatnonzero(shares == 0)):
+        uncounted.outcomes[uncounted.outcomes == Outcome.FALSE_POSITIVE] = Outcome.EXCLUDED
     groups = patient_groups([case.source for case in cases])
     bootstrap = Bootstrap(groups, seed, resamples)
-    froc = Froc(matches)
+    froc = Froc(matches, shares)
     undefined = _why_no_curve(matches)
 
     def curve_and_cpm(weights: np.ndarray) -> np.ndarray:
@@ -93,7 +100,7 @@ def evaluate(
         "false_positives": int(outcomes[Outcome.FALSE_POSITIVE]),
         "marks": {outcome.name.lower(): int(outcomes[outcome]) for outcome in Outcome},
         "leakage": _leakage([case.source for case in cases], trained_on),
-        "operating_point": None if threshold is None else _operating_point(matches, threshold, bootstrap),
+        "operating_point": None if threshold is None else _operating_point(matches, threshold, bootstrap, shares),
         "by_size": _by_size(matches, froc, threshold, bootstrap),
         **_errors(matches),
         **_coco(matches),
@@ -152,7 +159,9 @@ def _unmatched(results: Sequence[Result], cases: Sequence[Case]) -> dict[str, li
     return {"not_listed": sorted(predicted - listed), "not_predicted": sorted(listed - predicted)}
 
 
-def _operating_point(matches: Sequence[Match], threshold: float, bootstrap: Bootstrap) -> dict[str, Any]:
+def _operating_point(
+    matches: Sequence[Match], threshold: float, bootstrap: Bootstrap, shares: np.ndarray
+) -> dict[str, Any]:
     nodules = [len(m.hits) for m in matches]
     found = [int((m.nodule_scores >= threshold).sum()) for m in matches]
     false = [int((m.false_scores >= threshold).sum()) for m in matches]
@@ -163,7 +172,7 @@ def _operating_point(matches: Sequence[Match], threshold: float, bootstrap: Boot
         "false_positives": sum(false),
         "scans_with_nodules": sum(n > 0 for n in nodules),
         **_field("sensitivity", bootstrap.ratio(found, nodules)),
-        **_field("false_positives_per_scan", bootstrap.ratio(false, [1] * len(matches))),
+        **_field("false_positives_per_scan", bootstrap.ratio(false, shares.tolist())),
         **_field("scan_sensitivity", bootstrap.ratio([n > 0 for n in found], [n > 0 for n in nodules])),
         **_field("scan_specificity", bootstrap.ratio(true_negatives, [n == 0 for n in nodules])),
     }

@@ -12,12 +12,14 @@ RATES = (0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)  # false positives per scan
 class Froc:
     """Sorts the scores once, so that each resample costs one pass over them."""
 
-    def __init__(self, matches: Sequence[Match]) -> None:
+    def __init__(self, matches: Sequence[Match], scan_shares: np.ndarray | None = None) -> None:
+        """`scan_shares` is how much of a scan each match counts as in the false-positive rate; by default 1."""
+        self._shares = np.ones(len(matches)) if scan_shares is None else scan_shares
         nodule_scores, self._nodule_scan = _pooled([match.nodule_scores for match in matches])
         false_scores, self._false_scan = _pooled([match.false_scores for match in matches])
         # The curve's points, best score first. The infinite score is its origin.
         scores = np.unique(np.concatenate([nodule_scores[nodule_scores > -np.inf], false_scores, [np.inf]]))[::-1]
-        rates = np.searchsorted(np.sort(-false_scores), -scores, side="right") / len(matches)
+        rates = np.searchsorted(np.sort(-false_scores), -scores, side="right") / self._shares.sum()
         # For each of RATES, the lowest score that stays within it; infinite if even the best score does not.
         self.thresholds = scores[np.searchsorted(rates, RATES, side="right") - 1]
 
@@ -32,12 +34,12 @@ class Froc:
         self, rates: Sequence[float] | np.ndarray, weights: np.ndarray, among: np.ndarray | bool = True
     ) -> np.ndarray:
         """At each false-positive rate, for the nodules that `among` selects; NaN if there are none."""
-        counts = weights[self._nodule_scan] * among
-        if not counts.any():
+        counts, scans = weights[self._nodule_scan] * among, weights @ self._shares
+        if not counts.any() or not scans:
             return np.full(len(rates), np.nan)
         found = self._accumulate(self._nodule_point, counts)
         false = self._accumulate(self._false_point, weights.take(self._false_scan))
-        return np.interp(rates, false / weights.sum(), found) / counts.sum()
+        return np.interp(rates, false / scans, found) / counts.sum()
 
     def _accumulate(self, points: np.ndarray, counts: np.ndarray) -> np.ndarray:
         return np.bincount(points, counts, minlength=self._points)[: self._points].cumsum()
