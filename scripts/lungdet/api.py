@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +16,9 @@ from lungdet.labels.checks import box_problems
 from lungdet.labels.common import ASSUMED_DIAMETER_MM
 from lungdet.measurement.findings import FindingMeasurer
 from lungdet.records import Case, Findings, Result
-from lungdet.settings import Settings
-from lungdet.tasks.measuring import make_measurer, with_measuring
+from lungdet.settings import Settings, check_value
+from lungdet.tasks.detect import with_keys
+from lungdet.tasks.measuring import make_measurer
 from lungdet.tasks.networks import default_pipeline
 from lungdet.tasks.running import check_keys
 
@@ -27,7 +29,7 @@ class Model:
     """A detector that is ready to run. `load_model` makes one."""
 
     def __init__(self, settings: Settings, pipeline: Pipeline | None = None) -> None:
-        self._pipeline = pipeline or with_measuring(default_pipeline(settings), settings, None)
+        self._pipeline = pipeline or with_keys(default_pipeline(settings), settings, None)
         recipe = self._pipeline.network.recipe
         self.classes: tuple[str, ...] = recipe.classes
         self.threshold: float | None = self._pipeline.network.operating_threshold(settings.threshold)
@@ -82,29 +84,34 @@ def _logged(result: Result) -> Result:
 
 
 def load_model(
-    weights: str | os.PathLike | None = None, *, preset: str | os.PathLike | None = None, **keys: Any
+    weights: str | os.PathLike | Sequence[str | os.PathLike] | None = None,
+    *,
+    preset: str | os.PathLike | None = None,
+    **keys: Any,
 ) -> Model:
     """The weights in a file, "zoo", or by default those that `lungdet detect` would use.
 
+    A list of files, or a cross-validation's ckpt_dir, gives an ensemble.
     `keys` are that command's keys. `preset` is an overlay on configs/inference.json, which a custom network needs.
     """
-    keys = {"weights": weights, **keys}
-    settings, pipeline = (Settings.of(keys), None) if preset is None else _from_configs(str(preset).split(","), keys)
+    keys = {"weights": check_value("weights", weights), **keys}
+    settings, pipeline = (Settings.of(keys), None) if preset is None else _from_configs(str(preset), keys)
     for warning in check_keys("detect", settings, keys.keys() & vars(settings).keys()):
         log.warning("%s", warning)
     return Model(settings, pipeline)
 
 
-def _from_configs(presets: list[str], keys: dict[str, Any]) -> tuple[Settings, Pipeline]:
+def _from_configs(preset: str, keys: dict[str, Any]) -> tuple[Settings, Pipeline]:
     from lungdet.config.bundle import BundleConfig
     from lungdet.wiring import make_workflow
 
+    presets = [preset] if os.path.lexists(preset) else preset.split(",")
     try:
         config = BundleConfig(make_workflow("detect", presets, keys, set_logging=False).parser, "detect")
         settings = config.check()
         if config.overrides("handlers"):
             raise LungdetError("handlers would have no effect: Model.detect runs no engine. Leave them out.")
-        return settings, with_measuring(config.build_evaluator().pipeline, settings, config)
+        return settings, with_keys(config.build_evaluator().pipeline, settings, config)
     except RuntimeError as error:
         if isinstance(cause := root_cause(error), LungdetError):
             raise cause from None

@@ -15,6 +15,7 @@ from lungdet.inference.pipeline import Pipeline
 from lungdet.inference.postprocessing import converts_to_world
 from lungdet.inference.transforms import BoxesToWorldd, PrepareScand
 from lungdet.model.custom import as_detection_network
+from lungdet.model.ensemble import Ensemble
 from lungdet.model.network import DetectionNetwork
 from lungdet.model.recipe import Recipe
 from lungdet.preprocess.volume import Volume
@@ -34,6 +35,8 @@ class MonaiLabelDetector:
         postprocessing: The transforms that MONAI Label runs next. If none converts to millimetres, this part does.
         precision: "fp32", "bf16", "fp16" or "auto".
         threshold: The operating threshold; by default the weights'.
+        ensemble: What `initialize_network` returned. If that is an ensemble, it runs in place of `network`.
+        flips: Also search the mirror images of each scan.
     """
 
     def __init__(
@@ -44,16 +47,19 @@ class MonaiLabelDetector:
         postprocessing: Any = None,
         precision: str = "auto",
         threshold: float | None = None,
+        ensemble: nn.Module | None = None,
+        flips: bool = False,
     ) -> None:
         self.network, self.recipe, self.precision, self.threshold = network, recipe, precision, threshold
-        self._inferer = inferer
+        self._inferer, self._flips = inferer, flips
+        self._ensemble = ensemble if isinstance(ensemble, Ensemble) else None
         self._converts = not converts_to_world(postprocessing)
 
     def __call__(self, images: MetaTensor, use_inferer: bool = True) -> list[dict[str, Any]]:
-        network = as_detection_network(self.network, self.recipe)
+        network = self._ensemble or as_detection_network(self.network, self.recipe)
         precision = choose_precision(self.precision, next(network.parameters()).device)
         volume = Volume(images.as_tensor()[0, 0], lps_affine(images), (), "")
-        pipeline = Pipeline(network, precision, Compose(), self._inferer, threshold=self.threshold)
+        pipeline = Pipeline(network, precision, Compose(), self._inferer, threshold=self.threshold, flips=self._flips)
         found = pipeline.find_boxes(UNNAMED, volume)
         if error := Result(UNNAMED, events=found.events).error:
             raise LungdetError(error)
@@ -77,7 +83,8 @@ def preprocessing(settings: Settings, network: DetectionNetwork) -> Compose:
 
 def LabelDetector(settings: Settings, network: DetectionNetwork) -> MonaiLabelDetector:
     inferer = WindowInferer(settings.infer_patch_size, settings.windowing)
-    return MonaiLabelDetector(network, network.recipe, inferer, None, settings.network_precision, settings.threshold)
+    precision, threshold = settings.network_precision, settings.threshold
+    return MonaiLabelDetector(network, network.recipe, inferer, None, precision, threshold, network, settings.flips)
 
 
 def postprocessing(settings: Settings, network: DetectionNetwork) -> Compose:

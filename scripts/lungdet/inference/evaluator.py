@@ -16,9 +16,10 @@ from lungdet.devices import choose_device, choose_precision
 from lungdet.errors import LungdetError
 from lungdet.inference.cohort import Cohort, Item, ScanLoader
 from lungdet.inference.inferer import WindowInferer
-from lungdet.inference.pipeline import Pipeline
+from lungdet.inference.pipeline import Pipeline, prepares_from_recipe
 from lungdet.inference.transforms import Transform
 from lungdet.measurement.findings import FindingMeasurer
+from lungdet.model.ensemble import Ensemble
 from lungdet.model.network import DetectionNetwork
 
 # For the engines. Stock handlers log here, while Ignite's own lines would repeat our progress and errors.
@@ -47,7 +48,7 @@ class DetectionEvaluator(Cohort, SupervisedEvaluator):
     metric `cpm`, which is NaN without a labelled nodule, and the COCO metrics.
 
     Args:
-        network: The network with its weights.
+        network: The network with its weights, or an ensemble.
         val_data_loader: A `ScanLoader`.
         device: See `choose_device`.
         precision: "fp32", "bf16", "fp16" or "auto".
@@ -58,6 +59,7 @@ class DetectionEvaluator(Cohort, SupervisedEvaluator):
         window: The largest window, if not the inferer's own.
         window_mode: See `WindowInferer`. With `window`, it also serves an inferer that is a function of the detector.
         measurer: What `make_measurer` returned, or an object with the same `measure`. Training has none.
+        flips: Also search the mirror images of each scan.
     """
 
     network: DetectionNetwork
@@ -76,9 +78,16 @@ class DetectionEvaluator(Cohort, SupervisedEvaluator):
         window: Sequence[int] | None = None,
         window_mode: str = "tiled",
         measurer: Any = None,
+        flips: bool = False,
     ) -> None:
         if not isinstance(val_data_loader, ScanLoader):
             raise LungdetError(f"dataloader is a {type(val_data_loader).__name__}. Keep lungdet.ScanLoader.")
+        windows_hu = {member.recipe.window_hu for member in network.members} if isinstance(network, Ensemble) else ()
+        if len(windows_hu) > 1 and not prepares_from_recipe(val_data_loader.dataset.transform):
+            raise LungdetError(
+                "The ensemble's members have different intensity windows, but preprocessing gives only its own. "
+                "Start its transforms with lungdet.PrepareScand."
+            )
         device = choose_device(device)
         if window and isinstance(inferer, WindowInferer):
             inferer = replace(inferer, window=window)
@@ -92,6 +101,7 @@ class DetectionEvaluator(Cohort, SupervisedEvaluator):
             postprocessing=postprocessing,
             windows=WindowInferer(window, window_mode),
             measuring=None if measurer is None else FindingMeasurer(measurer),
+            flips=flips,
         )
         Cohort.__init__(self, pipeline, val_data_loader, labelled=labelled)
         SupervisedEvaluator.__init__(self, device, val_data_loader, network, inferer=inferer, decollate=False)
@@ -116,6 +126,10 @@ class DetectionEvaluator(Cohort, SupervisedEvaluator):
             engine_log.warning("evaluator.run() writes no files. For those, keep lungdet.run in the config's run.")
         if len(self.results) != len(self.cases):
             raise LungdetError("A handler stopped the evaluator before its last scan. Remove that handler.")
+
+    def _start(self) -> None:
+        super()._start()
+        self.loader.dataset.keeps_scans |= isinstance(self.network, Ensemble)  # for members with another spacing
 
     def _iteration(self, engine: Engine, item: Item) -> dict[str, Any]:  # type: ignore[override]
         output = self.state.output = ScanOutput(self._process(*item))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from lungdet.errors import LungdetError
 from lungdet.inference.cohort import Cohort, ScanDataset, ScanLoader
+from lungdet.inference.pipeline import Pipeline
 from lungdet.measurement.findings import MOST_WITHOUT_THRESHOLD
 from lungdet.scoring.evaluation import evaluate
 from lungdet.settings import Settings
@@ -31,11 +32,16 @@ def run(settings: Settings, config: "BundleConfig | None") -> None:
         run_cohort(settings, config.build_evaluator(), config)
 
 
+def with_keys(pipeline: Pipeline, settings: Settings, config: "BundleConfig | None") -> Pipeline:
+    """With the keys that the configs of version 0.1.0 do not pass to their evaluator."""
+    return with_measuring(pipeline, settings, config).refreshed(flips=pipeline.flips or settings.flips)
+
+
 def run_cohort(settings: Settings, cohort: Cohort, config: "BundleConfig | None") -> None:
     """`config` is what built `cohort`."""
     if not cohort.cases:
         raise LungdetError("No scans were given. Give a file or a folder with --input, or --data_list_file_path.")
-    cohort.pipeline = pipeline = with_measuring(cohort.pipeline, settings, config)
+    cohort.pipeline = pipeline = with_keys(cohort.pipeline, settings, config)
     network, parts = pipeline.network, config.describe_parts() if config else {}
     threshold, classes = network.operating_threshold(settings.threshold), network.recipe.classes
     log.info("Precision %s on %s.", pipeline.precision, next(network.parameters()).device)
@@ -48,7 +54,7 @@ def run_cohort(settings: Settings, cohort: Cohort, config: "BundleConfig | None"
     overridden = {"overridden": parts["overridden"]} if parts.get("overridden") else {}
     crop_to_lungs = settings.crop_to_lungs and network.recipe.domain == "lung_nodules"
     about = provenance(network, pipeline.precision, crop_to_lungs=crop_to_lungs, **pipeline.windowing, **overridden)
-    about["settings"] |= {"threshold": threshold, "classes": list(classes)}
+    about["settings"] |= {"threshold": threshold, "classes": list(classes), "flips": pipeline.flips}
     about |= measurement_origin(pipeline.measuring)
     score = partial(
         evaluate,

@@ -17,64 +17,62 @@ from lungdet.inference.transforms import PrepareScand
 from lungdet.key_values import OFF, ON
 from lungdet.model.architectures import get_architecture
 from lungdet.model.custom import as_detection_network
+from lungdet.model.ensemble import Ensemble, EnsembleWeights
+from lungdet.model.ensemble_folder import member_name
 from lungdet.model.network import DetectionNetwork, RetinaNet
 from lungdet.model.recipe import Recipe
 from lungdet.model.second_stage import SecondStage
-from lungdet.model.weights import Weights, download_zoo_weights, file_sha256, load_weights, read_weights
+from lungdet.model.weights import Weights, file_sha256, load_weights, read_weights
 from lungdet.planning.description import describe_plan
-from lungdet.settings import BUNDLE, CHECKPOINT_FILE, WEIGHTS_FILE, Settings
+from lungdet.settings import Settings
+from lungdet.tasks.members import assemble, ensemble_weights, load_members
 from lungdet.tasks.recipes import make_recipe
+from lungdet.tasks.weights_files import SHIPPED_SHA256, is_ensemble, shipped_file, weights_files
 
 log = logging.getLogger(__name__)
-
-# Known by content, because training in a clone puts other weights in their place.
-SHIPPED_SHA256 = "e6a320df6fe87b910d1f1773c410c1b6465255129b77dfb3920a7d6b3af16abc"
 
 
 def find_weights(settings: Settings, *, for_training: bool) -> Weights | None:
     """Training starts from weights only if `weights` is given. Other tasks fall back on ckpt_dir or the shipped."""
-    if for_training and not settings.weights:
+    if for_training:
+        return _starting_weights(settings)
+    files, threshold = weights_files(settings)
+    weights = _with_second_stage([read_weights(path) for path in files], settings)
+    return weights[0] if len(weights) == 1 else ensemble_weights(weights, threshold, settings)
+
+
+def _starting_weights(settings: Settings) -> Weights | None:
+    if not settings.weights:
         if settings.freeze_backbone:
             raise LungdetError("freeze_backbone would keep a random backbone. Give --weights to start from.")
         return None
-    weights = read_weights(_weights_file(settings))
-    if for_training and weights.second_stage:
+    if is_ensemble(settings.weights):
+        leak = " With folds, it must not have seen these patients, as earlier folds have." if settings.folds else ""
+        raise LungdetError(
+            f"weights is {settings.weights}, an ensemble, but training starts from one network. Give one weights "
+            f"file.{leak or ' To fine-tune an ensemble, train each member into a ckpt_dir of its own.'}"
+        )
+    weights = read_weights(weights_files(settings)[0][0])
+    if weights.second_stage:
         log.warning(
             "The second stage in %s is calibrated for that detector, so the new weights will have none. "
             "Afterwards, run `lungdet train_second_stage --second_stage %s` on the same data.",
             *(weights.path, settings.weights),
         )
-    if for_training or settings.second_stage == OFF:
-        return replace(weights, second_stage=None)
+    return replace(weights, second_stage=None)
+
+
+def _with_second_stage(weights: list[Weights], settings: Settings) -> list[Weights]:
+    if settings.second_stage == OFF:
+        return [replace(one, second_stage=None) for one in weights]
     if settings.second_stage == ON:
         return weights
     other = read_weights(
-        _shipped_file() if settings.second_stage == "shipped" else Path(settings.second_stage).expanduser()
+        shipped_file() if settings.second_stage == "shipped" else Path(settings.second_stage).expanduser()
     )
     if not other.second_stage:
         raise LungdetError(f"second_stage is {other.path}, which has none. Give weights that train_second_stage wrote.")
-    return replace(weights, second_stage=other.second_stage, second_stage_path=other.path)
-
-
-def _weights_file(settings: Settings) -> Path:
-    if settings.weights == "shipped":
-        return _shipped_file()
-    if settings.weights:
-        return download_zoo_weights() if settings.weights == "zoo" else Path(settings.weights).expanduser()
-    own = settings.models / WEIGHTS_FILE
-    # A user who names a folder, or has begun to train in it, means their own weights.
-    if settings.ckpt_dir or own.exists() or (settings.models / CHECKPOINT_FILE).exists():
-        return own
-    return _shipped_file()
-
-
-def _shipped_file() -> Path:
-    """In a clone, training may have given the shipped weights a numbered name."""
-    folder = BUNDLE / "models"
-    for path in sorted(folder.glob("*.pt")):
-        if path.name.startswith(Path(WEIGHTS_FILE).stem) and file_sha256(path) == SHIPPED_SHA256:
-            return path
-    raise LungdetError(f"The shipped weights are not in {folder}. Restore them there, or give --weights FILE.")
+    return [replace(one, second_stage=other.second_stage, second_stage_path=other.path) for one in weights]
 
 
 def default_feature_extractor(recipe: Recipe, seed: int = 0) -> nn.Module:
@@ -97,6 +95,8 @@ def initialize_network(
 ) -> DetectionNetwork:
     """The network that is trained and run. It shares its parameters with `network_def`.
 
+    For several weights files it is an ensemble, whose members are copies of `network_def`.
+
     Args:
         network_def: Any module that returns the output of MONAI's RetinaNet or of ours, also compiled or scripted.
         recipe: What `make_recipe` returned. A dry run fits its strides and anchors to a custom network.
@@ -104,48 +104,75 @@ def initialize_network(
         device: See `choose_device`.
         classifier_def: The second stage's classifier, if it was trained with a custom one.
     """
-    network = as_detection_network(network_def, recipe)
+    network, device = as_detection_network(network_def, recipe), choose_device(device)
+    members = [member.weights for member in weights.members] if isinstance(weights, EnsembleWeights) else [weights]
+    if classifier_def is not None and not any(one and one.second_stage for one in members):
+        raise LungdetError("classifier_def would have no effect, as no second stage is in use. Leave it out.")
+    if isinstance(weights, EnsembleWeights):
+        return _ensemble(network, recipe, weights, classifier_def, device)
     if weights is not None:
         load_weights(network, weights)
-        sha256 = file_sha256(weights.path)
-        network.origin = {"weights": weights.path.name, "weights_sha256": sha256, "shipped": sha256 == SHIPPED_SHA256}
-        _log_weights(network, weights)
-    _load_second_stage(network, weights, classifier_def, choose_device(device))
-    network.initialized = True
-    return network.to(choose_device(device))
+    return _finish_loading(network, weights, classifier_def, device)
 
 
-def _load_second_stage(
-    network: DetectionNetwork, weights: Weights | None, classifier_def: nn.Module | None, device: torch.device
-) -> None:
+def _ensemble(
+    template: DetectionNetwork,
+    recipe: Recipe,
+    weights: EnsembleWeights,
+    classifier_def: nn.Module | None,
+    device: torch.device,
+) -> Ensemble:
+    networks = load_members(template, recipe, weights)
+    for network, member in zip(networks, weights.members, strict=True):
+        _finish_loading(network, member.weights, classifier_def, device, member.name)
+    return assemble(networks, weights)
+
+
+def _finish_loading(
+    network: DetectionNetwork,
+    weights: Weights | None,
+    classifier_def: nn.Module | None,
+    device: torch.device,
+    name: str | None = None,
+) -> DetectionNetwork:
+    """Record where its weights came from, and add their second stage. A member's `name` stands for its path."""
     uses_own = weights is not None and weights.second_stage is not None and weights.second_stage_path is None
     network.second_stage, network.loads_second_stage = None, uses_own and classifier_def is None
-    if weights is None or not weights.second_stage:
-        if classifier_def is not None:
-            raise LungdetError("classifier_def would have no effect, as no second stage is in use. Leave it out.")
-        return
-    path = weights.second_stage_path or weights.path
-    network.second_stage = stage = SecondStage.from_entries(weights.second_stage, path, classifier_def)
-    stage.networks.to(device)
+    if weights is not None:
+        sha256 = file_sha256(weights.path)
+        network.origin = {"weights": name or weights.path.name, "weights_sha256": sha256}
+        network.origin["shipped"] = sha256 == SHIPPED_SHA256
+        _log_weights(network, weights, name or weights.path)
+    if weights is not None and weights.second_stage:
+        path = weights.second_stage_path or weights.path
+        stage = SecondStage.from_entries(weights.second_stage, path, classifier_def)
+        stage.networks.to(device)
+        _add_second_stage(network, stage, path, member_name(path) if name else None)
+    network.initialized = True
+    return network.to(device)
+
+
+def _add_second_stage(network: DetectionNetwork, stage: SecondStage, path: Path, name: str | None) -> None:
+    network.second_stage = stage
     network.recipe = replace(network.recipe, patients=tuple(sorted({*network.recipe.patients, *stage.patients})))
-    network.origin |= {"second_stage": path.name, "second_stage_sha256": file_sha256(path)}
+    network.origin |= {"second_stage": name or path.name, "second_stage_sha256": file_sha256(path)}
     masses = "no" if stage.mass_network is None else "a"
-    log.info("Second stage: %d classifiers and %s mass network, from %s.", len(stage.classifiers), masses, path)
+    log.info("Second stage: %d classifiers and %s mass network, from %s.", len(stage.classifiers), masses, name or path)
     if network.origin["second_stage_sha256"] != network.origin["weights_sha256"]:
         log.warning("Its scores and threshold were calibrated for another detector. train_second_stage refits them.")
 
 
-def _log_weights(network: DetectionNetwork, weights: Weights) -> None:
+def _log_weights(network: DetectionNetwork, weights: Weights, name: str | Path) -> None:
     recipe = network.recipe
     anchors = "shifted by half a stride, as in MONAI 1.6" if recipe.anchor_offset else "unshifted"
-    log.info("Weights: %s (%s, anchors %s).", weights.path, recipe.custom_network or recipe.architecture, anchors)
+    log.info("Weights: %s (%s, anchors %s).", name, recipe.custom_network or recipe.architecture, anchors)
     if network.origin["shipped"]:
         log.info("These are the shipped weights. They have seen LIDC-IDRI patients: read their model card.")
     if weights.recipe is None:
         log.warning(
             "%s stores no recipe, so it is run with the spacing and intensity window of %s, and default anchors. "
             "Its results are wrong if it was trained with others.",
-            *(weights.path, recipe.architecture),
+            *(name, recipe.architecture),
         )
 
 

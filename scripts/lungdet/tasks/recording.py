@@ -88,8 +88,9 @@ def run_recorded(
 
 
 def _is_final(result: Result) -> bool:
-    """A scan or its measurement may have failed for lack of memory, or because a disk was offline."""
-    return result.status != "failed" and all(event.kind != FAILED for event in result.events)
+    """A scan, its measurement or a member of an ensemble may have failed for lack of memory, or an offline disk."""
+    part_failed = any(event.kind == FAILED or event.details.get("failed") is True for event in result.events)
+    return result.status != "failed" and not part_failed
 
 
 def _entry_name(case: Case, about: dict[str, Any], digests: object) -> str:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from lungdet.errors import LungdetError
 from lungdet.files import keep_copy
+from lungdet.model.ensemble import Ensemble
 from lungdet.model.weights import save_tensors, with_recipe
 from lungdet.settings import WEIGHTS_FILE, Settings
 from lungdet.tasks.training_run import archive_training_results
@@ -19,6 +20,12 @@ log = logging.getLogger(__name__)
 
 def run(settings: Settings, config: "BundleConfig") -> None:
     network = config.build_network()  # bad input is refused before anything is moved
+    if isinstance(network, Ensemble):
+        raise LungdetError(
+            "A second stage is trained for one detector, but the weights are an ensemble. Train one for each member, "
+            "with that file as --weights and a --ckpt_dir of its own. Or train one, and give it to all members with "
+            "`lungdet detect --second_stage FILE`."
+        )
     if config.uses("study") and not config.build("study").training:
         raise LungdetError(NO_SCANS)
     archive_training_results(settings)

@@ -18,8 +18,7 @@ from lungdet.preprocess.cache import ScanCache
 from lungdet.preprocess.crops import SEAM_MM, depth_mm, is_crop, mirror_padded, scanned_bounds
 from lungdet.records import Case, Result, Scan
 from lungdet.scoring.evaluation import Evaluation, evaluate
-from lungdet.scoring.froc import RATES, Froc
-from lungdet.scoring.matching import Match, Outcome, match
+from lungdet.scoring.matching import Outcome, match
 
 LUNGS_ML = 5000.0  # crops of this volume count as one scan, as they hold little but lung
 
@@ -49,6 +48,12 @@ class Sizes:
     @property
     def whole(self) -> list[int]:
         return [index for index in range(len(self.volumes_ml)) if index not in self.crops]
+
+    def scan_shares(self, among: Sequence[int] | None = None) -> np.ndarray:
+        """How much of a scan each case counts as for false positives. Beside a whole scan, a crop counts as none."""
+        indices = np.arange(len(self.volumes_ml)) if among is None else np.array(among, int)
+        is_whole = np.isin(indices, self.whole)
+        return is_whole.astype(np.float64) if is_whole.any() else self.volumes_ml[indices] / LUNGS_ML
 
     def chances(self) -> np.ndarray:
         """By volume. Whole scans share their part evenly, as a larger field of view holds no more lung."""
@@ -92,37 +97,17 @@ class CropScoring:
     @property
     def scans(self) -> float:
         """What the number of false positives is divided by."""
-        return len(self.sizes.whole) or float(self.sizes.volumes_ml.sum()) / LUNGS_ML
+        return float(self.sizes.scan_shares().sum())
 
     def __call__(self, results: Sequence[Result]) -> Evaluation:
-        evaluation = evaluate(self._counted(results), self.cases, resamples=0)
-        return replace(evaluation, metrics=self._corrected(evaluation.metrics, evaluation.matches))
+        results = self.without_mirror_images(results)
+        evaluation = evaluate(results, self.cases, resamples=0, scan_shares=self.sizes.scan_shares())
+        return replace(evaluation, metrics=evaluation.metrics | {"scans": self.scans})
 
-    def _counted(self, results: Sequence[Result]) -> list[Result]:
+    def without_mirror_images(self, results: Sequence[Result]) -> list[Result]:
         kept = list(results)
         for index in self.sizes.crops:
             case = self.cases[index]
             with suppress(LungdetError):  # then its result has failed
                 kept[index] = without_mirror_images(case, self.cache.load(case.source).scan, kept[index])
-            if self.sizes.whole:
-                is_false = match(case, kept[index]).outcomes == Outcome.FALSE_POSITIVE
-                kept[index] = replace(kept[index], findings=kept[index].findings[~is_false])
         return kept
-
-    def _corrected(self, metrics: dict[str, Any], matches: Sequence[Match]) -> dict[str, Any]:
-        """`metrics`, with the FROC's figures for `scans` scans and not for one scan a case."""
-        if metrics["cpm"] is None:
-            return metrics | {"scans": self.scans}
-        rates = np.array(RATES) * self.scans / len(matches)
-        sensitivity = Froc(matches).sensitivity(rates, np.ones(len(matches)))
-        false = np.sort(np.concatenate([one.false_scores for one in matches]))[::-1]
-        scores = np.concatenate([false, *(one.nodule_scores for one in matches)])
-        first_too_many = [false[n] if (n := int(rate * self.scans)) < len(false) else -np.inf for rate in RATES]
-        # For each rate, the lowest score that stays within it.
-        lowest = [float(scores[scores > limit].min(initial=np.inf)) for limit in first_too_many]
-        return metrics | {
-            "scans": self.scans,
-            "cpm": float(sensitivity.mean()),
-            "sensitivity": sensitivity.tolist(),
-            "thresholds": [score if math.isfinite(score) else None for score in lowest],
-        }

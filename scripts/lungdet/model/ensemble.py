@@ -1,0 +1,108 @@
+"""Several trained networks that search each scan together."""
+
+import hashlib
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
+
+from torch import Tensor, nn
+
+from lungdet.errors import LungdetError
+from lungdet.model.network import DetectionNetwork, nonfinite_entries
+from lungdet.model.recipe import Recipe
+from lungdet.model.weights import Weights
+from lungdet.records import Domain, ScanProfile
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """One of an ensemble's weights files, and its recipe with the keys applied."""
+
+    name: str  # for results and messages. It holds no folder that a user named
+    weights: Weights
+    recipe: Recipe
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class EnsembleWeights(Weights):
+    """Its own fields are those of `template`, the member that a config builds `network_def` for."""
+
+    members: tuple[Member, ...]
+    template: Member
+    threshold: float | None = None  # from out-of-fold results
+
+    @classmethod
+    def of(cls, members: Sequence[Member], threshold: float | None) -> "EnsembleWeights":
+        custom = (one for one in members if one.weights.recipe is None or one.recipe.custom_network)
+        template = next(custom, members[0])
+        return cls(**vars(template.weights), members=tuple(members), template=template, threshold=threshold)
+
+
+class Ensemble(DetectionNetwork):
+    """Stands where a network does in detection. Its recipe describes the one volume that is prepared for all members.
+
+    `threshold` is the one from out-of-fold results. Without it, the members' own are averaged, as their scores are.
+    """
+
+    def __init__(self, members: Sequence[DetectionNetwork], threshold: float | None = None) -> None:
+        super().__init__(_shared_recipe([member.recipe for member in members]))
+        self.members = list(members)
+        self.networks = nn.ModuleList(members)  # so that they move to a device together
+        self.initialized, self.loads_second_stage = True, False
+        self.threshold = _mean_threshold(members) if threshold is None else threshold
+        origins = [member.origin for member in members]
+        digests = "".join(sorted(str(origin.get("weights_sha256")) for origin in origins))
+        self.origin = {
+            "weights": ",".join(str(origin.get("weights")) for origin in origins),
+            "weights_sha256": hashlib.sha256(digests.encode()).hexdigest(),
+            "shipped": any(origin.get("shipped") for origin in origins),
+            "members": [_description(member) for member in members],
+            "stored_threshold": "the mean of the members'" if threshold is None else "from out-of-fold results",
+        }
+
+    def operating_threshold(self, given: float | None = None) -> float | None:
+        return self.threshold if given is None else given
+
+    def forward(self, images: Tensor) -> Tensor:
+        raise LungdetError("An ensemble fuses boxes, so it has no raw output. Give one weights file to run a network.")
+
+
+def _description(member: DetectionNetwork) -> dict[str, object]:
+    fields = ("architecture", "anchor_offset", "spacing_mm", "window_hu")
+    return {**member.origin, **{name: getattr(member.recipe, name) for name in fields}}
+
+
+def _mean_threshold(members: Sequence[DetectionNetwork]) -> float | None:
+    """A member that will be left out of every scan has no say, unless all will."""
+    sound = [one for one in members if not one.recipe.nothing_learnt and not nonfinite_entries(one.state_dict())]
+    stored = [threshold for one in sound or members if (threshold := one.operating_threshold()) is not None]
+    return statistics.mean(stored) if stored else None  # exact for equal values, unlike a sum of floats
+
+
+def _shared_recipe(recipes: Sequence[Recipe]) -> Recipe:
+    """The finest spacing, with a window and a lung crop that serve every member, whatever their order."""
+    domain = _shared_domain([recipe.domain for recipe in recipes])
+    finest = min(recipes, key=lambda recipe: (math.prod(recipe.spacing_mm), recipe.to_json()))
+    lows, highs = zip(*(recipe.window_hu for recipe in recipes), strict=True)
+    x, y, z = (math.lcm(*steps) for steps in zip(*(recipe.multiple for recipe in recipes), strict=True))
+    return replace(
+        finest,
+        window_hu=(min(lows), max(highs)),
+        size_divisible=(x, y, z),
+        nms_iou=min(recipe.nms_iou for recipe in recipes),
+        patients=tuple(sorted({patient for recipe in recipes for patient in recipe.patients})),
+        domain=domain,
+        profile=_widest([recipe.profile for recipe in recipes if recipe.profile]) if domain == "other" else None,
+    )
+
+
+def _shared_domain(domains: Sequence[Domain]) -> Domain:
+    if domains.count("other") > len(domains) / 2:
+        return "other"
+    return "lung_nodules" if set(domains) == {"lung_nodules"} else "chest"
+
+
+def _widest(profiles: Sequence[ScanProfile]) -> ScanProfile:
+    by_field = zip(*map(astuple, profiles), strict=True)
+    return ScanProfile(*((min(low for low, _ in ends), max(high for _, high in ends)) for ends in by_field))
