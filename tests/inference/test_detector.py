@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lungdet.inference import convolutions
 from lungdet.inference import detector as detector_module
 from lungdet.inference.detector import Detector
 from lungdet.inference.inferer import WindowInferer
@@ -56,6 +57,17 @@ def test_compact_gives_the_same_boxes_however_the_scan_is_cut(network):
     torch.testing.assert_close(cut.scores, whole.scores, atol=1e-5, rtol=0)
 
 
+def test_fast_convolutions_give_the_boxes_of_direct_ones(network, monkeypatch):
+    image = image_of(network)
+    direct = Detector(network)(image)
+    monkeypatch.setattr(convolutions, "_MIN_PLANE", 0)
+    fast = Detector(network)(image)
+    assert len(direct.boxes) >= 3
+    assert not torch.equal(fast.scores, direct.scores)
+    torch.testing.assert_close(fast.boxes, direct.boxes, atol=1e-3, rtol=0)
+    torch.testing.assert_close(fast.scores, direct.scores, atol=1e-5, rtol=0)
+
+
 def test_anchors_in_padding_are_not_reported(network):
     network.classification_head.cls_logits.weight.zero_()
     network.regression_head.bbox_reg.weight.zero_()
@@ -87,7 +99,9 @@ def test_skipping_the_box_head_changes_nothing(network, monkeypatch):
         ("regression_head.bbox_reg.bias", 4.0, "absurd_boxes"),
     ],
 )
-def test_unusable_output_is_degenerate(network, entry, value, kind):
+@pytest.mark.parametrize("min_plane", [0, torch.inf], ids=["fast", "direct"])
+def test_unusable_output_is_degenerate(network, monkeypatch, entry, value, kind, min_plane):
+    monkeypatch.setattr(convolutions, "_MIN_PLANE", min_plane)
     network.state_dict()[entry].fill_(value)
     result = pipeline(network)(SOURCE, scan_of())
     assert (result.status, result.events[0].kind) == ("degenerate", kind)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from lungdet.devices import autocast, is_out_of_memory
+from lungdet.inference.convolutions import use_fast_convolutions
 from lungdet.inference.inferer import LevelOutput, WindowInferer, run_monai_inferer
-from lungdet.inference.winograd import use_winograd
 from lungdet.model.degeneracy import MIN_SIDE, ScoreSummary, box_faults, input_response_faults, score_faults
 from lungdet.model.network import DetectionNetwork, RetinaNet, inference_copy, level_outputs, nonfinite_entries
 from lungdet.ops import nms, select_boxes
@@ -52,7 +52,7 @@ class Detector:
         if tiled and isinstance(self.network, RetinaNet):
             self.network.skip_boxes_below = _QUIET_LOGIT
             if self.device.type == "cpu" and not self.recipe.custom_network:
-                use_winograd(self.network)
+                use_fast_convolutions(self.network)
 
     def __call__(self, image: Tensor, precision: str = "fp32") -> Detections:
         """`image` is (X, Y, Z), scaled to 0..1. Output that is degenerate in half precision is retried in fp32."""
