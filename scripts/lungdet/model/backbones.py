@@ -4,7 +4,7 @@ from collections import OrderedDict
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.functional import interpolate
+from torch.nn.functional import interpolate, max_pool3d
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 
@@ -79,13 +79,16 @@ class ResNet50Features(nn.Module):
         self.fpn = FeaturePyramidNetwork(3, [256, 512], self.out_channels, LastLevelMaxPool(3))
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        x = images
-        stages: dict[str, Tensor] = {}
+        # What `fpn` would compute, but it holds five of the largest maps at once, and this holds three.
+        fine = images
         for name, module in self.body.items():
-            x = module(x)
-            if name.startswith("layer"):
-                stages[name] = x
-        return list(self.fpn(stages).values())
+            if name != "layer2":
+                fine = module(fine)
+        coarse = self.fpn.inner_blocks[1](self.body["layer2"](fine))
+        fine = self.fpn.inner_blocks[0](fine)
+        fine = fine + interpolate(coarse, size=fine.shape[2:])
+        coarse = self.fpn.layer_blocks[1](coarse)
+        return [self.fpn.layer_blocks[0](fine), coarse, max_pool3d(coarse, [1, 1, 1], [2, 2, 2])]
 
     def fold_batch_norm(self) -> None:
         _fold(self.body, "conv1", "bn1")
