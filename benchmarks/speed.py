@@ -1,6 +1,7 @@
 """Time and memory on LIDC-IDRI-0001 beside stock MONAI in the model zoo's settings, as Markdown tables.
 
-python -m benchmarks.speed ../shared/data [--device cuda] [--parts processes,network,rounding,patches]
+python -m benchmarks.speed ../shared/data [--device cuda] [--precision fp32,bf16]
+    [--parts processes,network,window,rounding,patches]
 """
 
 import os
@@ -10,6 +11,7 @@ import sys
 import tarfile
 import tempfile
 import time
+from functools import cache
 from pathlib import Path
 
 import fire
@@ -22,12 +24,11 @@ from benchmarks import stock
 from lungdet.api import load_image
 from lungdet.augment.acquisition import RandAcquisitiond
 from lungdet.augment.pose import RandPosed
-from lungdet.devices import DTYPES, choose_device, choose_precision
+from lungdet.devices import DTYPES, autocast, choose_device, choose_precision
 from lungdet.geometry import RAS_TO_LPS
 from lungdet.inference.detector import Detector
-from lungdet.inference.inferer import WindowInferer
 from lungdet.inference.transforms import PrepareScand
-from lungdet.model.network import RetinaNet
+from lungdet.model.network import RetinaNet, inference_copy
 from lungdet.model.weights import load_network
 from lungdet.preprocess.resampling import covering_grid, resample
 from lungdet.records import Scan
@@ -55,28 +56,50 @@ def process(*words):
 
 
 def seconds(function, *args):
-    start = time.perf_counter()
+    """On one thread of a CPU it is CPU time, which other programs disturb less."""
+    clock = time.perf_counter if torch.get_num_threads() > 1 or torch.cuda.is_available() else time.process_time
+    start = clock()
     function(*args)
     if torch.cuda.is_available():
         torch.cuda.synchronize()
-    return time.perf_counter() - start
+    return clock() - start
 
 
-def processes(folder, series, scan, device):
+@cache
+def matrix_rate(device, precision):
+    """FLOP/s of a large matrix product, which no direct convolution can much exceed."""
+    side = 4096 if device.type == "cpu" else 16384
+    matrix = torch.randn(side, side, device=device).to(DTYPES[precision])
+    with autocast(device, precision):
+        return 2 * side**3 / min(seconds(torch.mm, matrix, matrix) for _ in range(3))
+
+
+def direct_flop(recipe, shape):
+    with FlopCounterMode(display=False) as counter:
+        RetinaNet(recipe).to("meta")(torch.empty(1, 1, *shape, device="meta"))
+    return counter.get_total_flops()
+
+
+@cache
+def peer_process(weights, series, device):
+    """The peer has one precision: fp32 on a CPU, and fp16 on a GPU."""
+    return process("-m", "benchmarks.stock", weights, series, "--device", device)
+
+
+def processes(folder, series, scan, device, precision):
     for n in range(COHORT):
-        shutil.copytree(series, folder / "cohort" / str(n))
+        shutil.copytree(series, folder / "cohort" / str(n), dirs_exist_ok=True)
     save_nifti(scan, folder / "once.nii")
     save_nifti(Scan(np.tile(scan.hu, (2, 1, 5)), scan.affine), folder / "tenfold.nii")
     os.sync()
 
     def ours(weights, scans, command=("lungdet", "detect")):
-        return process(
-            "-m", *command, "--input", scans, "--weights", weights, "--device", device, "--output_dir", folder / "out"
-        )
+        keys = ("--weights", weights, "--device", device, "--precision", precision, "--output_dir", folder / "out")
+        return process("-m", *command, "--input", scans, *keys)
 
     bundle = ("monai.bundle", "run", "--config_file", BUNDLE / "configs" / "inference.json")
     ours(SHIPPED, series, bundle)  # so that no row pays for a cold disk
-    peer = process("-m", "benchmarks.stock", folder / "zoo.pt", series, "--device", device)
+    peer = peer_process(folder / "zoo.pt", series, device)
     print("| One process, from DICOM to results | Seconds | Times the peer's speed | Peak GB |\n|---|---|---|---|")
     cohort = ours(SHIPPED, folder / "cohort")
     for name, (taken, memory) in {
@@ -92,47 +115,58 @@ def processes(folder, series, scan, device):
         print("| {} | {:.1f} | {:.2f} |".format(name, *ours(SHIPPED, folder / file)))
 
 
-def network(folder, series, scan, device):
-    device = choose_device(device)
-    precision = choose_precision("auto", device)
-    matrix = torch.randn((side := 4096 if device.type == "cpu" else 16384), side, device=device).to(DTYPES[precision])
-    peak = 2 * side**3 / min(seconds(torch.mm, matrix, matrix) for _ in range(5))
-    print(f"| Detector alone, in {precision} | Seconds | TFLOP | Share of matmul's {peak / 1e12:.2f} TFLOP/s |")
-    print("|---|---|---|---|")
+def prepared(weights, scan, device):
+    start = load_network(weights).to(device)
+    return start, PrepareScand(start, meta_tensor=False)({"scan": scan})["image"][0]
+
+
+def network(folder, series, scan, device, precision):
+    print("| Detector alone | Seconds | TFLOP | Share of the matrix rate |\n|---|---|---|---|")
     for name, path in (("The zoo's network", folder / "zoo.pt"), ("The shipped model", SHIPPED)):
-        detector = Detector(load_network(path).to(device))
-        image = PrepareScand(detector.network, meta_tensor=False)({"scan": scan})["image"][0]
+        start, image = prepared(path, scan, device)
+        detector = Detector(start)
         detector(image[:64, :64, :64], precision)
         taken = seconds(detector, image, precision)
-        with FlopCounterMode(display=False) as counter:
-            for spans in detector.inferer.tiles(image.shape, detector.recipe):
-                RetinaNet(detector.recipe).to("meta")(
-                    torch.empty(1, 1, *(s.stop - s.start for s in spans), device="meta")
-                )
-        work = counter.get_total_flops()
-        print(f"| {name} | {taken:.2f} | {work / 1e12:.2f} | {work / taken / peak:.0%} |")
+        tiles = detector.inferer.tiles(image.shape, start.recipe)
+        work = sum(direct_flop(start.recipe, [span.stop - span.start for span in spans]) for spans in tiles)
+        print(f"| {name} | {taken:.2f} | {work / 1e12:.2f} | {work / taken / matrix_rate(device, precision):.0%} |")
 
 
-def rounding(folder, series, scan, device):
+def window(folder, series, scan, device, precision):
+    """What the fast convolutions gain. The zoo's network gets only a slab of a window, as a whole one takes minutes."""
+    print("| One window | Voxels | TFLOP | Seconds with torch's convolutions | Seconds as it runs |")
+    print("|---|---|---|---|---|")
+    slab = np.s_[96:144, :, :128]
+    for name, path, part in (("The zoo's network", folder / "zoo.pt", slab), ("The shipped model", SHIPPED, ...)):
+        start, image = prepared(path, scan, device)
+        image, fast, direct = image[part], Detector(start), Detector(start)
+        direct.network = inference_copy(start)
+        for detector in (direct, fast):
+            detector(image[:16, :16, :16], precision)
+        before, after = (seconds(detector, image, precision) for detector in (direct, fast))
+        shape = start.recipe.padded(image.shape)
+        voxels, work = " x ".join(map(str, shape)), direct_flop(start.recipe, shape)
+        print(f"| {name} | {voxels} | {work / 1e12:.2f} | {before:.2f} | {after:.2f} |")
+
+
+@torch.no_grad()
+def rounding(folder, series, scan, device, precision):
     """On one small window, as nothing but the rounding is to differ."""
-    start = load_network(folder / "zoo.pt").to(choose_device(device))
-    image = PrepareScand(start, meta_tensor=False)({"scan": scan})["image"]
-    image = image[None, :, 64:160, 64:160, 96:144].to(choose_device(device))
+    start, image = prepared(folder / "zoo.pt", scan, device)
+    images = image[None, None, 64:160, 64:160, 96:144].to(device)
 
-    @torch.inference_mode()
-    def scores(exact, dtype):
-        network = Detector(start, WindowInferer(mode="blended" if exact else "tiled")).network
-        with torch.autocast(image.device.type, dtype, enabled=dtype != torch.float32):
-            return network(image)[0, :3].float().sigmoid()
+    def scores(network, precision):
+        with autocast(device, precision):
+            return network(images)[0, :3].float().sigmoid()
 
-    reference = scores(True, torch.float32)
-    print("| The zoo's network in bf16 | Mean change of a score from fp32 | Largest |\n|---|---|---|")
-    for name, exact in (("Direct convolutions", True), ("As it runs by default", False)):
-        change = (scores(exact, torch.bfloat16) - reference).abs()
-        print(f"| {name} | {change.mean():.4f} | {change.max():.4f} |")
+    reference = scores(inference_copy(start), "fp32")
+    print("| The zoo's network | Mean change of a score from torch's fp32 | Largest |\n|---|---|---|")
+    for name, frozen in (("With torch's convolutions", inference_copy(start)), ("As it runs", Detector(start).network)):
+        change = (scores(frozen, precision) - reference).abs()
+        print(f"| {name} | {change.mean():.1g} | {change.max():.2g} |")
 
 
-def patches(folder, series, scan, device):
+def patches(folder, scan):
     grid, path = covering_grid(scan, stock.SPACING_MM), folder / "resampled.nii.gz"
     nibabel.save(nibabel.Nifti1Image(resample(scan, grid), RAS_TO_LPS @ grid.affine), path)
     entry = {"image": str(path), "box": [TUMOUR], "label": [0]}
@@ -151,7 +185,7 @@ def patches(folder, series, scan, device):
     print(f"| The peer | {peer:.2f} | 1.0 |\n| lungdet | {taken:.2f} | {peer / taken:.1f} |")
 
 
-def main(data, device="cpu", parts=("processes", "network", "rounding", "patches")):
+def main(data, device="cpu", precision="auto", parts=("processes", "network", "window", "rounding", "patches")):
     if not (packed := Path(data, "dicom", "LIDC-IDRI-0001.tar.xz")).exists():
         sys.exit(f"{packed} does not exist. Give the folder that holds that DICOM series, packed; to make, as DATA.")
     with tempfile.TemporaryDirectory() as name:
@@ -161,10 +195,16 @@ def main(data, device="cpu", parts=("processes", "network", "rounding", "patches
         source, scan = load_image(folder / "dicom")
         # Every window has candidates with these weights, so the box tower is never skipped.
         torch.save(stock.seeded_zoo_network().state_dict(), folder / "zoo.pt")
-        for part in (processes, network, rounding, patches):
-            if part.__name__ in parts:
-                part(folder, source.path, scan, device)
-                print(flush=True)
+        device = choose_device(device)
+        for asked in [precision] if isinstance(precision, str) else precision:
+            chosen = choose_precision(asked, device)
+            print(f"In {chosen}, whose matrix rate is {matrix_rate(device, chosen) / 1e12:.3f} TFLOP/s:\n")
+            for part in (processes, network, window, rounding):
+                if part.__name__ in parts:
+                    part(folder, source.path, scan, device, chosen)
+                    print(flush=True)
+        if "patches" in parts:
+            patches(folder, scan)
 
 
 if __name__ == "__main__":
