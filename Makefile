@@ -3,14 +3,18 @@ VENV := .venv/bin/python
 PYTHON ?= $(VENV)
 needs = $(if $(filter $(VENV),$(PYTHON)),.venv/$(1))
 DATA ?= ../shared/data
+TESTS ?= -n 2 --dist loadfile
 
-.PHONY: demo test lint gpu-check monai-label-check
+.PHONY: demo test test-oldest lint gpu-check monai-label-check
 
 demo: $(call needs,has-runtime)
 	$(PYTHON) -m lungdet demo
 
 test: lint
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest $(TESTS)
+
+test-oldest: .venv-oldest/has-tests
+	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest $(TESTS)
 
 lint: $(call needs,has-tests)
 	$(PYTHON) -m ruff check .
@@ -38,5 +42,12 @@ monai-label-check: $(call needs,has-tests) .venv-label/monailabel
 
 .venv/has-tests: pyproject.toml
 	test -x $(VENV) || python3 -m venv .venv
-	$(VENV) -m pip install --quiet --editable ".[test]"
+	$(VENV) -m pip install --quiet --editable ".[test]" torch==2.14.1 torchvision==0.29.1
 	touch $@ .venv/has-runtime
+
+# Every dependency at exactly its lower bound in pyproject.toml.
+.venv-oldest/has-tests: pyproject.toml
+	test -x $(@D)/bin/python || python3 -m venv $(@D)
+	sed -n 's/^ *"\(.*\)>=\(.*\)",.*/\1==\2/p' pyproject.toml > $(@D)/oldest.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/oldest.txt --editable ".[test]"
+	touch $@
