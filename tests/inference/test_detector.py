@@ -64,6 +64,7 @@ def test_fast_convolutions_give_the_boxes_of_direct_ones(network, monkeypatch):
     fast = Detector(network)(image)
     assert len(direct.boxes) >= 3
     assert not torch.equal(fast.scores, direct.scores)
+    assert torch.equal(Detector(network, exact_fp32=True)(image).scores, direct.scores)
     torch.testing.assert_close(fast.boxes, direct.boxes, atol=1e-3, rtol=0)
     torch.testing.assert_close(fast.scores, direct.scores, atol=1e-5, rtol=0)
 

@@ -17,9 +17,9 @@ _MIN_PLANE = 2**16  # values in one X plane; with fewer, the many small calls co
 class FastConv(nn.Module):
     """Chooses how to run a 1 x 1 x 1 or 3 x 3 x 3 convolution, by its width, its input's size and the precision."""
 
-    def __init__(self, conv: nn.Conv3d) -> None:
+    def __init__(self, conv: nn.Conv3d, *, exact_fp32: bool = False) -> None:
         super().__init__()
-        self.direct = conv
+        self.direct, self.exact_fp32 = conv, exact_fp32
         self.bias = torch.zeros(conv.out_channels) if conv.bias is None else conv.bias
         self.pointwise = conv.kernel_size == (1, 1, 1)
         self.wide = not self.pointwise and min(conv.in_channels, conv.out_channels) >= _WIDE
@@ -33,7 +33,7 @@ class FastConv(nn.Module):
         cells, weight = images.movedim(1, -1), self.direct.weight
         if dtype == torch.bfloat16 and self.wide:
             cells = winograd.convolve_bf16(cells, self.bf16_filters, self.bias)
-        elif dtype != torch.float32 or math.prod(cells.shape[2:]) < _MIN_PLANE:
+        elif dtype != torch.float32 or self.exact_fp32 or math.prod(cells.shape[2:]) < _MIN_PLANE:
             return self.direct(images)
         elif self.pointwise:  # on one thread, torch's own is several times slower
             cells = linear(cells, weight.flatten(1), self.bias)
@@ -42,12 +42,12 @@ class FastConv(nn.Module):
         return cells.movedim(-1, 1)
 
 
-def use_fast_convolutions(network: nn.Module) -> None:
-    """Replace the convolutions that `FastConv` can speed up."""
+def use_fast_convolutions(network: nn.Module, *, exact_fp32: bool = False) -> None:
+    """Replace the convolutions that `FastConv` can speed up. With `exact_fp32`, it does so only in bf16."""
     for parent in list(network.modules()):
         for name, conv in list(parent.named_children()):
             if type(conv) is nn.Conv3d and _can_speed_up(conv):
-                setattr(parent, name, FastConv(conv))
+                setattr(parent, name, FastConv(conv, exact_fp32=exact_fp32))
 
 
 def _can_speed_up(conv: nn.Conv3d) -> bool:

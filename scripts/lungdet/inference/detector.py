@@ -40,9 +40,13 @@ class Detections:
 
 
 class Detector:
-    """Runs a frozen copy of `network`. `inferer` is a `WindowInferer`, or one of MONAI's."""
+    """Runs a frozen copy of `network`. `inferer` is a `WindowInferer`, or one of MONAI's.
 
-    def __init__(self, network: DetectionNetwork, inferer: Any = None) -> None:
+    `exact_fp32` keeps torch's own convolutions in fp32. Training needs it to repeat an earlier version's run, as the
+    last bits of a mined box can move a patch.
+    """
+
+    def __init__(self, network: DetectionNetwork, inferer: Any = None, *, exact_fp32: bool = False) -> None:
         self.recipe, self.inferer = network.recipe, inferer or WindowInferer()
         # Folding and bounded activations can both turn an infinite weight into a finite, meaningless output.
         self.nonfinite_weights = nonfinite_entries(network.state_dict())
@@ -52,7 +56,7 @@ class Detector:
         if tiled and isinstance(self.network, RetinaNet):
             self.network.skip_boxes_below = _QUIET_LOGIT
             if self.device.type == "cpu" and not self.recipe.custom_network:
-                use_fast_convolutions(self.network)
+                use_fast_convolutions(self.network, exact_fp32=exact_fp32)
 
     def __call__(self, image: Tensor, precision: str = "fp32") -> Detections:
         """`image` is (X, Y, Z), scaled to 0..1. Output that is degenerate in half precision is retried in fp32."""
