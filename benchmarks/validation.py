@@ -35,6 +35,12 @@ def sensitivities(hits, false_positives, scans):
     return np.interp(RATES, rates, np.r_[0, (hits >= scores[:, None]).mean(1)])
 
 
+def validation_cases(data):
+    """The whole scans and the cubes."""
+    study = load_study(data_list=data / "scans/datalist.json", excluded=data / "scans/annotations_excluded.csv")
+    return study.validation, load_study(data_list=data / "luna_cubes/datalist.json").validation
+
+
 def detect(model, case, *, is_cube):
     scan = read_scan(case.source)
     result = model.detect(*mirror_padded(scan.hu, scan.affine)) if is_cube else model.detect(case.source.path)
@@ -91,9 +97,8 @@ def main(data, weights=None, pictures=None, store_threshold=None, **keys):
     data = Path(data)
     alone = {"second_stage": False} if store_threshold else {}
     model = lungdet.load_model(weights, **{"measurement": False} | keys | alone)
-    study = load_study(data_list=data / "scans/datalist.json", excluded=data / "scans/annotations_excluded.csv")
-    scans = [detect(model, case, is_cube=False) for case in study.validation]
-    cubes = load_study(data_list=data / "luna_cubes/datalist.json").validation
+    whole, cubes = validation_cases(data)
+    scans = [detect(model, case, is_cube=False) for case in whole]
     nodules = [(matched, n) for matched in scans for n in range(len(matched.hits))]
     nodules += [(detect(model, case, is_cube=True), 0) for case in cubes]
     with (data / "luna_cubes/nodules.csv").open() as stream:
