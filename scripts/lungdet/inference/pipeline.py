@@ -43,10 +43,11 @@ class Pipeline:
     measuring: FindingMeasurer | None = None  # None in training, whose results have no measurements
     threshold: float | None = None  # the user's, in place of the weights' own
     flips: bool = False  # whether the detector also searches each mirror image
+    exact_fp32: bool = False  # True in training; see `Detector`
 
     @cached_property
     def detector(self) -> Detector:
-        return Detector(self.network, self._detector_inferer)
+        return Detector(self.network, self._detector_inferer, exact_fp32=self.exact_fp32)
 
     @cached_property
     def _members(self) -> list["Pipeline"]:
