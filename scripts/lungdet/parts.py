@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import Any
 
 _MODULES = {
-    "wiring": ("read_settings", "locate_weights", "describe_parts", "run"),
+    "wiring": ("read_settings", "locate_weights", "plan_recipe", "describe_parts", "run"),
     "devices": ("choose_device",),
     "tasks.recipes": ("make_recipe",),
     "tasks.networks": ("default_feature_extractor", "initialize_network"),

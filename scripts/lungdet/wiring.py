@@ -12,8 +12,10 @@ from yaml import YAMLError
 
 from lungdet.config.bundle import BundleConfig
 from lungdet.config.keys import literal, resolve_keys
+from lungdet.config.planning import recipe_for
 from lungdet.errors import LungdetError, exit_on_error, require_choice, suggest
 from lungdet.model.network import DetectionNetwork
+from lungdet.model.recipe import Recipe
 from lungdet.model.weights import Weights, load_network, read_weights
 from lungdet.settings import BUNDLE, KEYS, PART_IDS, WEIGHTS_FILE, Settings
 from lungdet.tasks import TASKS
@@ -67,6 +69,19 @@ def locate_weights(settings: Settings, for_training: bool = False) -> Weights | 
     if weights and not config.overrides("feature_extractor") and not config.overrides("network_def"):
         load_network(weights.path)
     return weights
+
+
+def plan_recipe(settings: Settings, weights: Weights | None) -> Recipe:
+    """The recipe to train with. What the keys and the weights leave open is planned from the training scans.
+
+    Args:
+        settings: The keys. It reads `spacing`, `window_hu`, `anchors`, `domain` and those of `make_recipe`.
+        weights: What `locate_weights` found.
+    """
+    caller = _find_caller()
+    if caller.requested_id == "network_def" and weights is not None and not settings.weights:
+        return make_recipe(settings, weights)  # a host wants the bundle's own network
+    return recipe_for(BundleConfig(caller.parser, "train"), settings, weights)
 
 
 def _bundle_weights(settings: Settings, caller: _Caller) -> Weights | None:

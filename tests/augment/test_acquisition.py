@@ -14,7 +14,9 @@ INSIDE = (slice(3, -3),) * 3
 
 def apply(hu, spacing_mm=(1, 1, 1), seed=0, **arguments):
     transform = RandAcquisitiond(**OFF | arguments)
-    return transform.apply(torch.from_numpy(hu), np.array(spacing_mm), np.random.default_rng(seed)).numpy()
+    return transform.apply(
+        torch.from_numpy(hu), np.array(spacing_mm), np.random.default_rng(seed), (-1024, 400)
+    ).numpy()
 
 
 def test_with_every_probability_at_zero_nothing_changes():

@@ -1,6 +1,6 @@
 """Intensity augmentation: the patch as another scanner or protocol might have given it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from lungdet.augment.patches import Patch
 
 Range = tuple[float, float]
 _LUNG_HU, _TISSUE_HU = -850, 50  # the densities at which the two shifts apply in full
+_LUNG_WINDOW_HU, _LUNG_VOXEL_MM = 1300, 0.7  # no built-in architecture has a narrower window, or finer voxels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,8 @@ class RandAcquisitiond:
         tissue_shift_hu: The range of the shift at 50 HU, as from contrast agent.
         uneven_prob: The probability that the lung's shift varies with position, as from gravity or trapped air.
         uneven_hu: The standard deviation of that variation.
+        follow_plan: The values above are for lung CT. Shrink those in HU with a narrower window, and those in mm with
+            finer voxels.
     """
 
     noise_prob: float = 0.5
@@ -45,30 +48,35 @@ class RandAcquisitiond:
     tissue_shift_hu: Range = (-40, 70)
     uneven_prob: float = 0.4
     uneven_hu: float = 30
+    follow_plan: bool = True
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         return {**data, **self.on_patch(Patch.from_dict(data)).to_dict()}
 
     def on_patch(self, patch: Patch) -> Patch:
-        return patch.with_hu(self.apply(patch.hu, patch.spacing_mm, patch.rng))
+        return patch.with_hu(self.apply(patch.hu, patch.spacing_mm, patch.rng, patch.window_hu))
 
-    def apply(self, hu: Tensor, spacing_mm: np.ndarray, rng: np.random.Generator) -> Tensor:
+    def apply(self, hu: Tensor, spacing_mm: np.ndarray, rng: np.random.Generator, window_hu: Sequence[float]) -> Tensor:
         """On any device, without waiting for it."""
+        hu_scale = min(1.0, (window_hu[1] - window_hu[0]) / _LUNG_WINDOW_HU) if self.follow_plan else 1.0
+        mm_scale = min(1.0, spacing_mm.min() / _LUNG_VOXEL_MM) if self.follow_plan else 1.0
         if rng.random() < self.noise_prob:  # first, so that the kernel filters it too
-            deviation = rng.uniform(*self.noise_hu) * rng.random() ** 0.5
+            deviation = hu_scale * rng.uniform(*self.noise_hu) * rng.random() ** 0.5
             hu = hu + deviation * _noise_like(hu, rng)
         if rng.random() < self.kernel_prob:
             weight = rng.uniform(*self.kernel_weight)
             hu = torch.einsum("ai,ijk->ajk", _three_tap_filter(_distances(hu, 0), weight), hu)
             hu = _three_tap_filter(_distances(hu, 1), weight) @ hu
         if rng.random() < self.thickness_prob:
-            hu = hu @ _triangle_filter(_distances(hu, 2), rng.uniform(*self.thickness_mm) / spacing_mm[2]).T
+            thickness_mm = mm_scale * rng.uniform(*self.thickness_mm)
+            hu = hu @ _triangle_filter(_distances(hu, 2), thickness_mm / spacing_mm[2]).T
         if rng.random() < self.density_prob:
             lung: float | Tensor = rng.uniform(*self.lung_shift_hu)
             tissue = rng.uniform(*self.tissue_shift_hu)
             if rng.random() < self.uneven_prob:
                 coarse = torch.from_numpy(rng.normal(lung, self.uneven_hu, (1, 1, 3, 3, 3)).astype(np.float32))
                 lung = interpolate(coarse.to(hu.device, non_blocking=True), hu.shape, mode="trilinear")[0, 0]
+            lung, tissue = hu_scale * lung, hu_scale * tissue
             hu = hu + lung + (tissue - lung) * (hu - _LUNG_HU) / (_TISSUE_HU - _LUNG_HU)
         return hu
 

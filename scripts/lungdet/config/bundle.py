@@ -60,7 +60,8 @@ class BundleConfig(ConfigIds):
         if not (isinstance(network, DetectionNetwork) and network.initialized):
             training = self.task == "train"
             weights = find_weights(settings, for_training=training)
-            network = initialize_network(network, make_recipe(settings, weights, training), weights, settings.device)
+            recipe = self.build("recipe") if "recipe" in self.ids else make_recipe(settings, weights, training)
+            network = initialize_network(network, recipe, weights, settings.device)
             self.parser.ref_resolver.resolved_content["network"] = network
         return network
 

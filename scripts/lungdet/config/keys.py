@@ -13,17 +13,20 @@ from monai.bundle import ConfigExpression, ConfigParser
 from lungdet.config.ids import split_ids, used_by
 from lungdet.devices import choose_device
 from lungdet.errors import LungdetError, root_cause
+from lungdet.key_values import AUTO
 from lungdet.settings import KEYS, Settings, check_value, is_text, restore_hashes
 
 log = logging.getLogger(__name__)
 
 _PLANNED = ("epochs", "learning_rate", "patch_size", "insertion", "mining_interval")
+_OF_RECIPE = {"spacing": "spacing_mm", "window_hu": "window_hu", "anchors": "anchors_mm", "domain": "domain"}
 # How the configs say "the default". A key with such a value counts as not given.
 DERIVED: dict[str, Any] = {
     "ckpt_dir": "$@bundle_root + '/models'",
     "output_dir": "$@bundle_root + '/eval'",
     "device": {"_target_": "lungdet.choose_device"},
     **{name: f"$@plan.{name}" for name in _PLANNED},
+    **{name: f"$@recipe.{field}" for name, field in _OF_RECIPE.items()},
 }
 
 
@@ -78,7 +81,8 @@ def resolve_keys(parser: ConfigParser) -> Settings:
 
 
 def _publish(parser: ConfigParser, name: str, value: Any) -> None:
-    if value is None and name in DERIVED and ("plan" in parser if name in _PLANNED else "bundle_root" in parser):
+    source = "plan" if name in _PLANNED else "recipe" if name in _OF_RECIPE else "bundle_root"
+    if (value is None or (name in _OF_RECIPE and value == AUTO)) and name in DERIVED and source in parser:
         _defer(parser, name)
         return
     if name == "device":

@@ -30,12 +30,12 @@ class PrepareScand:
     """
 
     def __init__(self, network: DetectionNetwork, *, crop_to_lungs: bool = True, meta_tensor: bool = True) -> None:
-        self.recipe, self.meta_tensor = network.recipe, meta_tensor
-        self.crop = crop_to_lungs and self.recipe.domain == "lung_nodules"
+        self.recipe, self.crop, self.meta_tensor = network.recipe, crop_to_lungs, meta_tensor
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         scan, recipe = data.get("scan") or _read_for_host(data["image"], self.recipe.profile), self.recipe
-        volume = to_volume(scan, recipe.spacing_mm, recipe.window_hu, recipe.multiple, crop=self.crop)
+        crop = self.crop and recipe.domain == "lung_nodules"
+        volume = to_volume(scan, recipe.spacing_mm, recipe.window_hu, recipe.multiple, crop=crop)
         image = volume.image[None]
         if self.meta_tensor:
             from monai.data import MetaTensor

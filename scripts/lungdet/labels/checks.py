@@ -25,7 +25,7 @@ def box_problems(case: Case, shape: Sequence[int], affine: np.ndarray) -> list[E
     if isinstance(case, Unlabelled):
         return [case.problem]
     grid, boxes = Grid(tuple(shape), affine), case.nodules.boxes
-    sized, inside = _sized(boxes), _inside(boxes, grid)
+    sized, inside = have_size(boxes), _inside(boxes, grid)
     if (sized & inside).all():
         return []
     readings = {
@@ -34,7 +34,7 @@ def box_problems(case: Case, shape: Sequence[int], affine: np.ndarray) -> list[E
         '"box_format": "corners"': from_corners(boxes),
         '"coordinates": "voxel", "box_format": "corners"': from_voxels(from_corners(boxes), grid),
     }
-    fits_as = [name for name, other in readings.items() if (_sized(other) & _inside(other, grid)).all()]
+    fits_as = [name for name, other in readings.items() if (have_size(other) & _inside(other, grid)).all()]
     events = []
     for row in np.flatnonzero(~(sized & inside)).tolist():
         if sized[row]:
@@ -56,7 +56,7 @@ def empty_box_problems(case: Case, scan: Scan) -> list[Event]:
         low, high = np.clip([np.floor(centre - reach), np.ceil(centre + reach) + 1], 0, grid.shape).astype(int)
         return bool(scan.hu[tuple(map(slice, low, high))].max(initial=-1024) < EMPTY_BELOW_HU)
 
-    rows = [row for row in np.flatnonzero(_sized(boxes) & _inside(boxes, grid)).tolist() if is_empty(boxes[row])]
+    rows = [row for row in np.flatnonzero(have_size(boxes) & _inside(boxes, grid)).tolist() if is_empty(boxes[row])]
     fits_as = [] if not rows or any(map(is_empty, from_ras(boxes[rows]))) else ['"coordinates": "ras"']
     messages = {row: f"{_name(boxes, row)} holds only air. {_remedy(fits_as)}" for row in rows}
     return [problem("box_in_air", case.source, text, box=row + 1, fits_as=fits_as) for row, text in messages.items()]
@@ -136,7 +136,7 @@ def _keys(source: Source) -> list[str]:
     return [source.scan_id, *sorted(source.identities)]
 
 
-def _sized(boxes: np.ndarray) -> np.ndarray:
+def have_size(boxes: np.ndarray) -> np.ndarray:
     return (boxes[:, 3:].min(axis=1) >= SIZE_MM[0]) & (boxes[:, 3:].max(axis=1) <= SIZE_MM[1])
 
 

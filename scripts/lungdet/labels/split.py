@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from lungdet.errors import LungdetError
+from lungdet.labels.study import Study
 from lungdet.records import Case, patient_groups
+from lungdet.settings import Settings
 
 
 def hold_out(cases: Sequence[Case], share: float, seed: int) -> tuple[list[Case], list[Case]]:
@@ -28,6 +30,15 @@ def fold(cases: Sequence[Case], index: int, folds: int, seed: int) -> tuple[list
     if len(patients) < folds:
         raise LungdetError(f"--folds {folds} needs as many patients, and there are {len(patients)}. Use fewer folds.")
     return _split(cases, groups, set(patients[index::folds]))
+
+
+def training_and_test(study: Study, settings: Settings, fold_index: int | None = None) -> tuple[list[Case], list[Case]]:
+    """The test set is a fold, a data list's validation section, or else a share of the patients."""
+    if fold_index is not None and settings.folds:
+        return fold(study.training, fold_index, settings.folds, settings.seed)
+    if study.listed:
+        return study.training, study.validation
+    return hold_out(study.training, settings.test_share, settings.seed)
 
 
 def _shuffled_patients(cases: Sequence[Case], groups: Sequence[str], seed: int) -> tuple[list[str], list[str]]:

@@ -18,7 +18,7 @@ class Plan:
 
     epochs: int
     min_steps_per_epoch: int
-    patch_size: tuple[int, ...]
+    patch_size: Triple
     optimizer: str  # see `build_optimizer`
     learning_rate: float
     weight_decay: float

@@ -90,7 +90,7 @@ def _recipe_of_wrapper(module: nn.Module, recipe: Recipe, output: Tensor, name: 
             recipe = part.recipe
         elif strides := getattr(part, "level_strides", None):  # a scripted RetinaNet
             extractor: Any = part.feature_extractor
-            recipe = fit_recipe(recipe, extractor, as_list, tuple(map(tuple, strides)), len(recipe.anchors[0]))
+            recipe = fit_recipe(recipe, extractor, as_list, tuple(map(tuple, strides)), None)
     anchors = len(recipe.anchors[0])
     cells = sum(map(len, recipe.grids((SIDE,) * 3))) // anchors
     if output.shape != (1, anchors * (len(recipe.classes) + 6), cells):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lungdet.errors import LungdetError
+from lungdet.model.anchor_levels import anchors_for_levels
 from lungdet.model.recipe import Recipe, Sizes, Triple
 
 SIDE = 64  # of the dry run's input, and so the coarsest stride that can be found
@@ -51,12 +52,22 @@ def strides_of(maps: Sequence[Any], name: str) -> tuple[Triple, ...]:
 
 
 def fit_recipe(
-    recipe: Recipe, module: nn.Module, maps_of: Callable[[Any], list[Tensor]], strides: tuple[Triple, ...], anchors: int
+    recipe: Recipe,
+    module: nn.Module,
+    maps_of: Callable[[Any], list[Tensor]],
+    strides: tuple[Triple, ...],
+    anchors: int | None,
 ) -> Recipe:
-    """`recipe` for a module with these strides and this many anchors a cell. Its own anchors stay if they fit."""
-    if (strides, anchors) != (recipe.strides, len(recipe.anchors[0])):
-        sizes = default_anchors(strides, recipe.spacing_mm, anchors)
-        recipe = replace(recipe, strides=strides, anchors=sizes, size_divisible=None)
+    """`recipe` for a module with these strides and this many anchors a cell, or any. Its own stay if they fit."""
+    count = anchors or len(recipe.anchors[0])
+    if (strides, len(strides), count) != (recipe.strides, len(recipe.anchors), len(recipe.anchors[0])):
+        recipe = replace(recipe, size_divisible=None)
+        if recipe.origin("anchors") in ("planned", "given"):
+            recipe = anchors_for_levels(recipe, strides, anchors)
+        else:
+            largest_mm = _LARGEST_ANCHOR_MM if recipe.domain == "lung_nodules" else max(map(max, recipe.anchors_mm))
+            sizes = default_anchors(strides, recipe.spacing_mm, count, largest_mm)
+            recipe = replace(recipe, strides=strides, anchors=sizes)
     # A U-Net may go deeper than the coarsest map that it returns.
     while min(recipe.multiple) < SIDE and not _accepts(module, maps_of, recipe):
         x, y, z = (2 * step for step in recipe.multiple)
@@ -64,12 +75,14 @@ def fit_recipe(
     return recipe
 
 
-def default_anchors(strides: Sequence[Triple], spacing_mm: Sequence[float], count: int) -> tuple[Sizes, ...]:
+def default_anchors(
+    strides: Sequence[Triple], spacing_mm: Sequence[float], count: int, largest_mm: float = _LARGEST_ANCHOR_MM
+) -> tuple[Sizes, ...]:
     """Cubes in millimetres, in a geometric series that starts at each level's stride."""
     smallest_mm = [max(np.multiply(stride, spacing_mm)) for stride in strides]
     levels = []
     for low in smallest_mm:
-        high = max(_LEVEL_SPAN * low, _LARGEST_ANCHOR_MM if low == max(smallest_mm) else 0)
+        high = max(_LEVEL_SPAN * low, largest_mm if low == max(smallest_mm) else 0)
         sides = np.geomspace(low, high, count) if count > 1 else [math.sqrt(low * high)]
         levels.append(tuple(tuple(np.round(side / np.array(spacing_mm), 2).tolist()) for side in sides))
     return tuple(levels)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lungdet.errors import LungdetError
+from lungdet.model.anchor_levels import anchors_for_levels
 from lungdet.model.architectures import get_architecture
 from lungdet.model.backbones import ConvUnit, ResNet50Features
 from lungdet.model.dry_run import as_list, dry_run, fit_recipe, strides_of
@@ -63,11 +64,13 @@ class RetinaNet(DetectionNetwork):
         if built_in:
             channels: list[int] = [self.feature_extractor.out_channels]  # type: ignore[list-item]
             self.recipe = replace(recipe, custom_network="", layer_types=())
+            if len(recipe.anchors) != len(recipe.strides):
+                self.recipe = anchors_for_levels(self.recipe, recipe.strides, None)
         else:
             maps = as_list(dry_run(extractor, "feature_extractor"))
             strides = strides_of(maps, "feature_extractor")
             channels = [level.shape[1] for level in maps]
-            self.recipe = as_custom(fit_recipe(recipe, extractor, as_list, strides, len(recipe.anchors[0])), extractor)
+            self.recipe = as_custom(fit_recipe(recipe, extractor, as_list, strides, None), extractor)
 
         width, anchors = channels[0], len(self.recipe.anchors[0])
         if len(set(channels)) > 1:  # the heads need one width
@@ -157,6 +160,18 @@ def _write_recipe(network: DetectionNetwork, _state: Any, _prefix: str, metadata
     metadata[RECIPE_KEY] = network.recipe.to_json()
 
 
+def _adopt_plan(network: DetectionNetwork, stored: Recipe, different: list[str]) -> None:
+    """Only a bare network can: the parts around an initialized one have been built for its own plan."""
+    own = network.recipe
+    if network.initialized or (own.strides, len(own.anchors[0])) != (stored.strides, len(stored.anchors[0])):
+        raise LungdetError(
+            f"The loaded weights were trained with other {', '.join(different)} than this network has. Name their file "
+            "in the key weights, so that everything is built for them."
+        )
+    names = ("domain", "profile", "spacing_mm", "window_hu", "anchors", "decisions", "coverage", "patch_size")
+    network.recipe = replace(own, **{name: getattr(stored, name) for name in names})
+
+
 def _read_recipe(network: DetectionNetwork, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     """Let stock loaders take a weights file strictly, and keep what it says about those weights."""
     entry, stage = state.pop(prefix + RECIPE_KEY, None), pop_entries(state, prefix)
@@ -164,6 +179,8 @@ def _read_recipe(network: DetectionNetwork, state: dict[str, Tensor], prefix: st
         if network.loads_second_stage:
             network.second_stage = SecondStage.from_entries(stage, "the loaded weights") if stage else None
         stored = Recipe.from_json(entry.cpu().numpy().tobytes(), "the loaded weights")
+        if different := network.recipe.other_plan_than(stored):
+            _adopt_plan(network, stored, different)
         patients = tuple(sorted({*network.recipe.patients, *stored.patients}))
         network.recipe = replace(
             network.recipe, patients=patients, threshold=stored.threshold, nothing_learnt=stored.nothing_learnt

@@ -69,6 +69,12 @@ class Recipe:
             return _LONGEST_BOX_MM
         return _LONGEST_BOX_ANCHORS * max(map(max, self.anchors_mm))
 
+    def other_plan_than(self, other: "Recipe") -> list[str]:
+        """The keys whose values would give the same weights another meaning."""
+        keys = {"domain": "domain", "spacing": "spacing_mm", "window_hu": "window_hu"}
+        keys |= {"anchors": "anchors"} if self.strides == other.strides else {}
+        return [key for key, field in keys.items() if getattr(self, field) != getattr(other, field)]
+
     def origin(self, key: str) -> Origin:
         return next((decision.origin for decision in self.decisions if decision.key == key), "default")
 

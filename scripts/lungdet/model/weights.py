@@ -5,7 +5,7 @@ import io
 import logging
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -122,15 +122,14 @@ def read_weights(path: Path) -> Weights:
 
 
 def load_weights(network: DetectionNetwork, weights: Weights) -> None:
-    """Load every entry, or raise. If the network has another number of classes, it keeps its own last layer."""
+    """Load every entry, or raise. With another number of classes or anchors, the last layers stay as they are."""
     path, own, stored = weights.path, network.recipe, weights.recipe
     if not own.custom_network:
         stored = weights.require_built_in()
     expected = network.state_dict()
     state = _renamed_to_fit(weights.state, expected)
-    if stored and len(stored.classes) != len(own.classes):
-        log.info("The number of classes changes, so the last classification layer starts from random weights.")
-        rows = len(stored.classes) * len(stored.anchors[0]), len(own.classes) * len(own.anchors[0])
+    for what, layer, rows in _resized_layers(stored, own) if stored else ():
+        log.info("The number of %s changes, so the last %s layer starts from random weights.", what, layer)
         state |= {n: v for n, v in expected.items() if n in state and (*state[n].shape[:1], *v.shape[:1]) == rows}
 
     misfits = _misfits(expected, state)
@@ -145,6 +144,17 @@ def load_weights(network: DetectionNetwork, weights: Weights) -> None:
             f"({len(misfits)} differences). {remedy}"
         )
     network.load_state_dict(state)
+
+
+def _resized_layers(stored: Recipe, own: Recipe) -> Iterator[tuple[str, str, tuple[int, int]]]:
+    """What changes, in which head, and the rows of its last layer before and after."""
+    before, after = len(stored.anchors[0]), len(own.anchors[0])
+    other_anchors = before != after and own.origin("anchors") == "given"
+    if other_anchors or len(stored.classes) != len(own.classes):
+        what = "anchors" if other_anchors else "classes"
+        yield what, "classification", (len(stored.classes) * before, len(own.classes) * after)
+    if other_anchors:
+        yield "anchors", "box", (6 * before, 6 * after)
 
 
 def load_network(path: Path) -> RetinaNet:

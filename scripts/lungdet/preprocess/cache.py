@@ -18,7 +18,7 @@ from lungdet.files import atomic
 from lungdet.geometry import voxel_extent
 from lungdet.preprocess.lungs import lung_points
 from lungdet.preprocess.resampling import covering_grid, resample
-from lungdet.records import Event, Scan, Source
+from lungdet.records import Event, Scan, ScanProfile, Source
 from lungdet.scans.acquisitions import Acquisition
 from lungdet.scans.grid import Grid
 from lungdet.scans.reading import read_scan, stored_files
@@ -27,6 +27,7 @@ from lungdet.scans.storage import access_error, archive_of, checksum, is_file
 logger = logging.getLogger(__name__)
 
 _VERSION = 2  # part of every entry's name: raise it when code outside scans/ and preprocess/ changes the entries
+HIGHEST_HU = 3071  # of 12-bit CT
 _MAX_POINTS = 20_000
 _CLOCK_TICK_NS = 2 * 10**9  # of the coarsest file systems
 
@@ -79,9 +80,13 @@ class ScanCache:
 
     folder: Path
     spacing_mm: Sequence[float]
+    profile: ScanProfile | None = None  # see `read_scan`
+    finds_lungs: bool = True
+    highest_hu: int = HIGHEST_HU
 
     def load(self, source: Source) -> Prepared:
-        stem = self.folder / fingerprint(source, tuple(self.spacing_mm), _VERSION, code_digest())
+        options = (self.profile, self.finds_lungs, self.highest_hu)
+        stem = self.folder / fingerprint(source, tuple(self.spacing_mm), *options, _VERSION, code_digest())
         try:
             return _open(stem, verify=True)
         except FileNotFoundError:
@@ -90,21 +95,22 @@ class ScanCache:
             cause = "cannot be opened" if isinstance(error, OSError) and error.errno else "is damaged"
             if is_file(stem.with_suffix(".npz")):
                 logger.warning("The cache entry %s of %s %s. It is made again.", stem, source.scan_id, cause)
-        scan = read_scan(source)
+        scan = read_scan(source, self.profile)
         try:
             grid = covering_grid(scan, self.spacing_mm)
         except LungdetError as error:
             raise LungdetError(f"{source.path}: {error}") from error
-        _store(stem, scan, grid)
+        _store(stem, scan, grid, self)
         return _open(stem, verify=False)
 
 
-def _store(stem: Path, scan: Scan, grid: Grid) -> None:
+def _store(stem: Path, scan: Scan, grid: Grid, cache: ScanCache) -> None:
     hu = resample(scan, grid)
     voxels = stem.with_suffix(".npy")
     with atomic(voxels) as stream:
-        np.save(stream, hu.round(out=hu).clip(-1024, 3071, out=hu).astype(np.int16))
-    points = np.random.default_rng(0).permutation(lung_points(scan, least_share=0.2))[:_MAX_POINTS]
+        np.save(stream, hu.round(out=hu).clip(-1024, cache.highest_hu, out=hu).astype(np.int16))
+    lungs = lung_points(scan, least_share=0.2) if cache.finds_lungs else np.empty((0, 3))
+    points = np.random.default_rng(0).permutation(lungs)[:_MAX_POINTS]
     with atomic(stem.with_suffix(".npz")) as stream:  # a zip archive, so it has checksums of its own
         np.savez(
             stream,

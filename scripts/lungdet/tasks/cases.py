@@ -9,6 +9,8 @@ from lungdet.errors import LungdetError
 from lungdet.labels.common import LabelOptions
 from lungdet.labels.study import Study
 from lungdet.model.network import DetectionNetwork
+from lungdet.model.recipe import Recipe
+from lungdet.model.weights import Weights
 from lungdet.records import Case
 from lungdet.settings import Settings
 from lungdet.tasks import inputs
@@ -21,14 +23,15 @@ _FOR_THE_FIRST_DATA: dict[str, Any] = dict.fromkeys(
 )
 
 
-def training_study(settings: Settings, network: DetectionNetwork) -> Study:
+def training_study(settings: Settings, weights: Weights | None = None) -> Study:
     """The labelled scans to train on.
 
     Args:
         settings: The keys that name the scans and the labels.
-        network: Its classes are the default of `classes`.
+        weights: What `locate_weights` found. Their classes are the default of `classes`.
     """
-    settings = _with_classes(settings, network)
+    if weights and weights.recipe:
+        settings = with_classes(settings, weights.recipe)
     return with_extra_data_lists(inputs.study_to_train_on(settings), settings)
 
 
@@ -61,7 +64,7 @@ def evaluation_cases(settings: Settings, network: DetectionNetwork) -> list[Case
     """
     if settings.classes not in (None, network.recipe.classes):
         log.warning("The labels are read as %s, but the weights have %s.", settings.classes, network.recipe.classes)
-    return inputs.cases_to_evaluate(_with_classes(settings, network))
+    return inputs.cases_to_evaluate(with_classes(settings, network.recipe))
 
 
 def detection_cases(settings: Settings) -> list[Case]:
@@ -80,9 +83,9 @@ def label_options(settings: Settings, network: DetectionNetwork) -> LabelOptions
         settings: The keys about labels.
         network: Its classes are the default of `classes`.
     """
-    return inputs.label_options(_with_classes(settings, network))
+    return inputs.label_options(with_classes(settings, network.recipe))
 
 
-def _with_classes(settings: Settings, network: DetectionNetwork) -> Settings:
-    classes = network.recipe.classes
+def with_classes(settings: Settings, recipe: Recipe) -> Settings:
+    classes = recipe.classes
     return replace(settings, classes=classes) if settings.classes is None and len(classes) > 1 else settings

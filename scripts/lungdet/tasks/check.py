@@ -2,16 +2,24 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tqdm import tqdm
 
 from lungdet.errors import LungdetError
 from lungdet.labels.checks import box_problems, coinciding_box_problems, empty_box_problems, overlap_problems
+from lungdet.labels.split import training_and_test
 from lungdet.labels.study import Study, Unlabelled
+from lungdet.model.recipe import DEFAULT_PATCH, DEFAULT_RECIPE, Recipe
 from lungdet.output.folder import archive
 from lungdet.output.report.pages import write_label_report
-from lungdet.records import Case, Event
+from lungdet.planning.anchors import coverage
+from lungdet.planning.description import describe_plan, log_coverage, log_plan
+from lungdet.planning.planner import planned_recipe
+from lungdet.planning.survey import label_sizes, survey
+from lungdet.records import Case, Event, ScanProfile
 from lungdet.scans.reading import read_scan
 from lungdet.settings import Settings
 from lungdet.tasks import inputs
@@ -24,21 +32,36 @@ MOST_REPEATS = 5  # a warning that more scans share is logged once
 
 
 def run(settings: Settings) -> None:
+    start = _starting_recipe(settings)
     study = inputs.study(settings, log_warnings=False)
+    training, _ = training_and_test(study, settings)
+    recipe = planned_recipe(start, settings, survey(training), automatic=not settings.weights)
+    sizes_mm = label_sizes(training)
+    recipe = replace(recipe, coverage=coverage(recipe, sizes_mm))
+    warnings = [*log_plan(recipe), *log_coverage(recipe, len(sizes_mm))]
     archive(settings.outputs, ["report.html"], inputs=inputs.given_paths(settings))
-    check(study, settings.outputs)
+    check(study, settings.outputs, recipe, warnings)
 
 
-def check(study: Study, output_dir: Path) -> None:
+def _starting_recipe(settings: Settings) -> Recipe:
+    if not settings.weights and settings.architecture in (None, DEFAULT_RECIPE.architecture):
+        return replace(DEFAULT_RECIPE, patch_size=DEFAULT_PATCH)
+    from lungdet.tasks.networks import find_weights  # these import torch, which takes seconds
+    from lungdet.tasks.recipes import starting_recipe
+
+    return starting_recipe(settings, find_weights(settings, for_training=True))
+
+
+def check(study: Study, output_dir: Path, recipe: Recipe = DEFAULT_RECIPE, plan_warnings: Sequence[Event] = ()) -> None:
     """Write `report.html`, then raise if there was any problem. Warnings, such as thick slices, are none."""
     held_out = list(dict.fromkeys([*study.validation, *study.testing]))
     cases = [*study.training, *held_out]
     events: dict[str, list[Event]] = defaultdict(list)
-    for event in (*study.problems, *study.warnings, *overlap_problems(study.training, held_out)):
+    for event in (*plan_warnings, *study.problems, *study.warnings, *overlap_problems(study.training, held_out)):
         events[event.details.get("scan_id", "")].append(event)
     for case in tqdm(cases, desc="Checking", unit="scan", disable=None):
         known = events[case.source.scan_id]
-        known += [event for event in _examine(case) if event not in known]
+        known += [event for event in _examine(case, recipe.profile) if event not in known]
 
     everything = [event for group in events.values() for event in group]
     problems = [event for event in everything if _is_problem(event)]
@@ -46,7 +69,8 @@ def check(study: Study, output_dir: Path) -> None:
     for event in problems:
         logger.error("%s", event.message)
     by_scan = {name: group for name, group in events.items() if group}
-    write_label_report(output_dir, cases, by_scan, read_scan, failing_kinds=FAILING_WARNINGS)
+    plan = describe_plan(recipe) if recipe.decisions else None
+    write_label_report(output_dir, cases, by_scan, read_scan, FAILING_WARNINGS, plan)
     boxes, report = sum(len(case.nodules) for case in cases), output_dir / "report.html"
     if problems:
         raise LungdetError(f"The check found {len(problems)} problem(s). They are listed above, and in {report}.")
@@ -55,9 +79,9 @@ def check(study: Study, output_dir: Path) -> None:
     )
 
 
-def _examine(case: Case) -> list[Event]:
+def _examine(case: Case, profile: ScanProfile | None) -> list[Event]:
     try:
-        scan = read_scan(case.source)
+        scan = read_scan(case.source, profile)
     except LungdetError as error:
         return [Event("unreadable_scan", str(error), "failed")]
     if isinstance(case, Unlabelled):  # among the study's problems already, unless it is a test scan

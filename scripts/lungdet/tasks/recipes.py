@@ -1,22 +1,69 @@
 """The recipe that the keys, the weights and the training data give."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+from lungdet import distributed
 from lungdet.errors import LungdetError
+from lungdet.key_values import AUTO
 from lungdet.model.architectures import get_architecture
 from lungdet.model.recipe import Recipe
-from lungdet.model.weights import Weights
-from lungdet.settings import Settings
+from lungdet.model.weights import Weights, stored_recipe
+from lungdet.planning.planner import PLANNED, planned_recipe, with_given
+from lungdet.planning.survey import survey
+from lungdet.records import Case
+from lungdet.settings import CHECKPOINT_FILE, Settings
+from lungdet.training.checkpoint_file import read_checkpoint
 
 
 def make_recipe(settings: Settings, weights: Weights | None, for_training: bool = False) -> Recipe:
     """The spacing, intensity window, anchors and classes: those of the weights, or else of the architecture.
 
     Args:
-        settings: The keys. It reads `architecture`, `anchor_offset` and `classes`.
+        settings: The keys. It reads `architecture`, `anchor_offset` and `classes`, and for training the planned keys.
         weights: What `locate_weights` found.
-        for_training: Whether `classes` may replace the weights' classes.
+        for_training: Whether the keys may replace the weights' values.
     """
+    return training_recipe(settings, weights, ()) if for_training else _stored_recipe(settings, weights, False)
+
+
+def training_recipe(
+    settings: Settings, weights: Weights | None, cases: Sequence[Case], *, automatic: bool = False
+) -> Recipe:
+    """With the planned keys decided for these training scans. See `planned_recipe` for `automatic`."""
+    start = starting_recipe(settings, weights)
+    checkpoint = settings.models / CHECKPOINT_FILE
+
+    def plan() -> Recipe:
+        if settings.resume and checkpoint.exists():
+            return _resumed(start, settings, stored_recipe(checkpoint, read_checkpoint(checkpoint)["model"]) or start)
+        return planned_recipe(start, settings, survey(cases), automatic=automatic)
+
+    return distributed.from_main_process(plan)
+
+
+def starting_recipe(settings: Settings, weights: Weights | None) -> Recipe:
+    recipe = _stored_recipe(settings, weights, True)
+    return replace(recipe, patch_size=get_architecture(recipe.architecture).plan.patch_size)
+
+
+def _resumed(start: Recipe, settings: Settings, earlier: Recipe) -> Recipe:
+    """A run keeps the plan that it began with. Keys that contradict it take effect, so that the resume is refused."""
+    if earlier.architecture != start.architecture:
+        return start
+    kept = ("spacing_mm", "window_hu", "domain", "profile", "decisions")
+    recipe = replace(start, **{name: getattr(earlier, name) for name in kept})
+    if earlier.origin("anchors") in ("planned", "given"):
+        recipe = replace(recipe, anchors=earlier.anchors)
+    if earlier.origin("patch_size") == "planned":
+        recipe = replace(recipe, patch_size=earlier.patch_size)
+    for key in PLANNED:
+        if (value := getattr(settings, key)) not in (None, AUTO):
+            recipe = with_given(recipe, key, value)
+    return recipe
+
+
+def _stored_recipe(settings: Settings, weights: Weights | None, for_training: bool) -> Recipe:
     default = get_architecture(settings.architecture).recipe
     recipe = (weights and weights.recipe) or default
     if weights and settings.architecture not in (None, recipe.architecture):

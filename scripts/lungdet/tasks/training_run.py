@@ -12,7 +12,9 @@ from lungdet import distributed
 from lungdet.errors import LungdetError, StoppedBySignalError, root_cause
 from lungdet.files import keep_copy
 from lungdet.output.folder import RESULTS, archive
+from lungdet.output.health import HealthLog
 from lungdet.output.report.pages import write_training_report
+from lungdet.planning.description import log_plan
 from lungdet.settings import WEIGHTS_FILE, Settings
 from lungdet.tasks.networks import provenance
 from lungdet.training.handlers.checkpoints import CheckpointHandler
@@ -47,6 +49,8 @@ def archive_training_results(settings: Settings) -> None:
 
 
 def build_trainer(settings: Settings, config: "BundleConfig") -> DetectionTrainer:
+    for event in log_plan(config.build_network().recipe):  # first, as it may explain why the scans are refused
+        HealthLog(settings.outputs).add(event)
     trainer = config.build_engine()
     if not isinstance(trainer, DetectionTrainer):
         raise LungdetError(f"train#trainer is a {type(trainer).__name__}. Give lungdet.DetectionTrainer or a subclass.")

@@ -65,7 +65,7 @@ class RawBatch:
                 hu, valid = sample_on_device(hu, patch.to_block, self.patch_size)
                 target = replace(target, valid=valid)
             if self.acquisition:
-                hu = self.acquisition.apply(hu, patch.spacing_mm, np.random.default_rng(patch.seed))
+                hu = self.acquisition.apply(hu, patch.spacing_mm, np.random.default_rng(patch.seed), self.window_hu)
             images.append(hu)
             targets.append(target)
         padding = ~torch.stack([target.valid for target in targets])

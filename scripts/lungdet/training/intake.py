@@ -1,6 +1,7 @@
 """Which scans training uses: prepared, checked, and divided by patient."""
 
 import logging
+import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,11 +11,11 @@ from lungdet import distributed
 from lungdet.errors import LungdetError, WriteError
 from lungdet.files import keep_copy
 from lungdet.labels.checks import box_problems, empty_box_problems, overlap_problems, require_labels_fit
-from lungdet.labels.split import fold, hold_out
+from lungdet.labels.split import hold_out, training_and_test
 from lungdet.labels.study import Study, save_data_list
 from lungdet.model.network import DetectionNetwork
 from lungdet.output.health import HealthLog
-from lungdet.preprocess.cache import ScanCache
+from lungdet.preprocess.cache import HIGHEST_HU, ScanCache
 from lungdet.preprocess.crops import is_crop
 from lungdet.records import Case, Event, patient_groups
 from lungdet.settings import CHECKPOINT_FILE, SPLIT_FILE, Settings
@@ -30,11 +31,18 @@ def scan_cache(network: DetectionNetwork, folder: str | Path | None = None) -> S
     """The store of scans that have been resampled for training.
 
     Args:
-        network: Its recipe gives the spacing.
+        network: Its recipe gives the spacing, and what the scans are checked against.
         folder: By default ~/.cache/lungdet.
     """
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lungdet"
-    return ScanCache(Path(folder or default), network.recipe.spacing_mm)
+    recipe = network.recipe
+    return ScanCache(
+        Path(folder or default),
+        recipe.spacing_mm,
+        profile=recipe.profile,
+        finds_lungs=recipe.domain == "lung_nodules",
+        highest_hu=max(HIGHEST_HU, math.ceil(recipe.window_hu[1])),
+    )
 
 
 def usable_cases(cases: Sequence[Case], cache: ScanCache, classes: Sequence[str], health: HealthLog) -> list[Case]:
@@ -113,11 +121,7 @@ class Split:
         self, settings: Settings, network: DetectionNetwork, study: Study, fold_index: int | None = None
     ) -> None:
         health = HealthLog(settings.outputs)
-        pool, self.test = study.training, study.validation
-        if fold_index is not None and settings.folds:
-            pool, self.test = fold(pool, fold_index, settings.folds, settings.seed)
-        elif not study.listed:
-            pool, self.test = hold_out(pool, settings.test_share, settings.seed)
+        pool, self.test = training_and_test(study, settings, fold_index)
         for event in (*study.problems, *overlap_problems(pool, [*self.test, *study.testing])):
             health.add(event)
         evaluated = {case.source.scan_id for case in study.validation}

@@ -22,6 +22,9 @@ from lungdet.inference.evaluator import DetectionEvaluator, engine_log, flat_han
 from lungdet.model.heads import Predictions
 from lungdet.model.network import DetectionNetwork, backbone
 from lungdet.output.health import HealthLog
+from lungdet.planning.anchors import coverage
+from lungdet.planning.description import log_coverage
+from lungdet.planning.survey import label_sizes
 from lungdet.training.batch_forms import Batch
 from lungdet.training.batches import PatchDataset
 from lungdet.training.events import TrainingEvents
@@ -132,6 +135,10 @@ class DetectionTrainer(SupervisedTrainer):
         self.planned_epochs, self.max_minutes, self.seed = max_epochs, max_minutes, seed
         self.freeze_norm_at = 0.0 if freeze_backbone else freeze_norm_at
         self.state.seconds, self.state.skipped, self.state.validation_cpm = 0.0, None, None
+        sizes_mm = label_sizes(self.dataset.cases)
+        network.recipe = replace(network.recipe, coverage=coverage(network.recipe, sizes_mm))
+        for event in log_coverage(network.recipe, len(sizes_mm)):
+            self.health.add(event)
         self._reset_recipe()
         self._parallel: nn.Module = network
         if distributed.world_size() > 1:

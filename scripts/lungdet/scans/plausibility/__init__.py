@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lungdet.records import Event
-from lungdet.scans.grid import THICK_SLICE_MM, Grid
+from lungdet.scans.grid import THICK_SLICE_MM, Grid, format_sizes
 from lungdet.scans.plausibility.anatomy import CUT_CM2, check_anatomy, is_crop, is_small
 from lungdet.scans.plausibility.continuity import check_continuity
 from lungdet.scans.plausibility.intensities import check_intensities
@@ -15,6 +15,8 @@ from lungdet.scans.plausibility.segmentation import Segmentation, segment
 from lungdet.scans.plausibility.shape import LungShape, measure_lungs
 from lungdet.scans.plausibility.texture import check_blank_region, check_noise, check_smearing
 
+MICRO_CT_MM = 0.25  # no clinical scan has voxels this small along every axis, but for the finest photon-counting ones
+_NOT_HUMAN = "If it is micro-CT, train weights on such scans."
 _NO_AIR_HU = -300  # `hounsfield.clean` has already reported a scan without a lower value
 _MIN_LOST_MM = 3.0
 
@@ -27,13 +29,22 @@ class Assessment(NamedTuple):
 def check_plausibility(hu: np.ndarray, grid: Grid, slice_thickness: float, name: str) -> Assessment:
     extent_mm = float((grid.spacing * grid.shape).max())
     if grid.spacing.min() <= 0.125 and extent_mm < 60:
-        message = f"{name} is only {extent_mm:.0f} mm across. Its spacing may be in centimetres: correct its header."
+        message = (
+            f"{name} is only {extent_mm:.0f} mm across. Its spacing may be in centimetres: correct its header. "
+            f"{_NOT_HUMAN}"
+        )
         return Assessment([Event("odd_spacing", message, "degenerate")], None)
     region = scanned_region(hu)
     cells = segment(hu[region], subgrid(grid, region))
     events, repeated_mm = _check_content(hu, grid, region, cells, name)
     if thick := _check_thickness(max(slice_thickness, float(grid.spacing.max()), repeated_mm), name):
         events = thick + [event for event in events if event.kind != "thick_slices"]
+    if grid.spacing.max() <= MICRO_CT_MM and any(event.kind == "crop" for event in events):
+        message = (
+            f"{name} has voxels of {format_sizes(grid.spacing.round(3))} mm, but the weights are for human chests and "
+            f"search much coarser ones, so nothing under about 3 mm is found. {_NOT_HUMAN}"
+        )
+        events.append(Event("fine_voxels", message))
     return Assessment(events, cells.lung_points)
 
 

@@ -5,11 +5,15 @@ from dataclasses import astuple
 
 import numpy as np
 
+from lungdet.key_values import HU_RANGE
 from lungdet.records import Event, ScanProfile
-from lungdet.scans.grid import Grid
+from lungdet.scans.grid import SPACING_MM, Grid
 from lungdet.scans.plausibility.continuity import check_continuity
 from lungdet.scans.plausibility.padding import scanned_region
 from lungdet.scans.plausibility.sampling import evenly, subgrid, take
+
+# For weights whose training scans a host brought, so that planning did not see them.
+ANY_SCAN = ScanProfile(SPACING_MM, HU_RANGE, HU_RANGE, (0, HU_RANGE[1]))
 
 _SIDE = 40  # points along each axis
 _MAD_PER_SIGMA = 0.954  # the median absolute difference of two independent normal values
@@ -30,6 +34,17 @@ def scan_profile(hu: np.ndarray, grid: Grid) -> ScanProfile:
     noise = np.median(differences) / _MAD_PER_SIGMA if differences.size else 0.0
     numbers = (round(float(grid.spacing.min()), 4), *np.round([*np.percentile(values, [1, 99]), noise]).tolist())
     return ScanProfile(*((number, number) for number in numbers))
+
+
+def usual_profile(profiles: Sequence[ScanProfile]) -> ScanProfile:
+    """The joint profile of those that resemble the median, so that one spoilt scan does not excuse its like."""
+    medians = np.median([astuple(profile) for profile in profiles], axis=0)
+    median = ScanProfile(*map(tuple, medians.tolist()))
+
+    def is_usual(own: ScanProfile) -> bool:
+        return not any(event.is_error for event in _check_voxels(own, median, "") + _check_values(own, median, ""))
+
+    return joint_profile(list(filter(is_usual, profiles)) or profiles)
 
 
 def joint_profile(profiles: Sequence[ScanProfile]) -> ScanProfile:

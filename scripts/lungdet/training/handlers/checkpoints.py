@@ -141,6 +141,8 @@ class CheckpointHandler:
             state.epoch_length = len(trainer.dataset)
         parts = checkpoint_file.changed_parts(content["run"]["parts"], self.parts)
         essential = [name for name in parts if name not in _REPLACEABLE and not name.startswith("validate#")]
+        recipe = stored_recipe(self.path, content["model"])
+        essential += network.recipe.other_plan_than(recipe) if recipe else []
         checkpoint_file.require_same_run(self.path, content, _identity(trainer), essential)
         state.seconds, state.iteration = content["seconds"], content["iteration"]
         changes = checkpoint_file.changed_keys_and_data(content["run"], self._describe_run(trainer))
@@ -156,7 +158,7 @@ class CheckpointHandler:
         if asked == optimization.first_precision:
             optimization.set_precision(reached)
             optimization.scaler.load_state_dict(content["scaler"])
-        if recipe := stored_recipe(self.path, content["model"]):
+        if recipe:
             network.recipe = replace(
                 network.recipe, patients=tuple(sorted({*network.recipe.patients, *recipe.patients}))
             )

@@ -78,6 +78,11 @@ class SecondStageTrainer:
         seed: int = 0,
         resume: bool = False,
     ) -> None:
+        if network.recipe.domain != "lung_nodules":
+            raise LungdetError(
+                f"A second stage learns from pasted nodules and drawn lung masses, but these weights have the domain "
+                f"{network.recipe.domain}. Use the detector alone."
+            )
         start = network.second_stage
         steps = _STEPS if steps is None else steps
         if mass_steps is None:

@@ -1,0 +1,67 @@
+"""Deciding each planned key: the user's value, or else the present one if it suits the data, or else a new one."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from lungdet.errors import LungdetError
+from lungdet.key_values import AUTO
+from lungdet.model.anchor_levels import given_anchors
+from lungdet.model.recipe import Decision, Origin, Recipe
+from lungdet.planning import rules
+from lungdet.planning.description import value_text
+from lungdet.planning.survey import Survey
+from lungdet.scans.plausibility.profile import ANY_SCAN, joint_profile
+from lungdet.settings import Settings
+
+# Each key with its field of the recipe and its rule. A rule relies on the keys before it.
+PLANNED: dict[str, tuple[str, Callable[[Recipe, Survey, Recipe], rules.Verdict]]] = {
+    "domain": ("domain", rules.review_domain),
+    "spacing": ("spacing_mm", rules.review_spacing),
+    "window_hu": ("window_hu", rules.review_window),
+    "anchors": ("anchors", rules.review_anchors),
+    "patch_size": ("patch_size", rules.review_patch),
+}
+
+
+def planned_recipe(start: Recipe, settings: Settings, survey: Survey | None, *, automatic: bool) -> Recipe:
+    """`start` is the weights' recipe or the architecture's. If `automatic`, a key that is not given counts as auto."""
+    recipe = replace(start, decisions=(), coverage=None)
+    for key in PLANNED:
+        given = getattr(settings, key)
+        if given == AUTO and survey is None:
+            raise LungdetError(
+                f"{key} is auto, but there is no readable training scan to plan it from. Give the data, with this "
+                "release's configs, or give a value."
+            )
+        # The patch means nothing to trained weights, so fine-tuning plans it too.
+        is_auto = given == AUTO or (given is None and (automatic or key == "patch_size"))
+        origin: Origin = "weights" if settings.weights and key != "patch_size" else "default"
+        if given not in (None, AUTO):
+            recipe, origin = with_given(recipe, key, given), "given"
+        recipe = replace(recipe, decisions=(*recipe.decisions, Decision(key, origin, "")))
+        if survey is not None:
+            recipe = _after(PLANNED[key][1](recipe, survey, start), recipe, is_auto)
+    if recipe.domain != "other":
+        return replace(recipe, profile=None)
+    known = [start.profile] if start.profile and start.spacing_mm == recipe.spacing_mm else []
+    profiles = [*known, survey.profile] if survey else known
+    return replace(recipe, profile=joint_profile(profiles) if profiles else ANY_SCAN)
+
+
+def with_given(recipe: Recipe, key: str, value: Any) -> Recipe:
+    changes: dict[str, Any] = {PLANNED[key][0]: given_anchors(recipe, value) if key == "anchors" else value}
+    return replace(recipe, **changes)
+
+
+def _after(verdict: rules.Verdict, recipe: Recipe, is_auto: bool) -> Recipe:
+    """Apply a verdict on the recipe's last decision."""
+    (*earlier, (key, origin, *_)), (reason, better, suits) = recipe.decisions, verdict
+    if better and is_auto:
+        recipe, decision = better, Decision(key, "planned", reason)
+    elif better:
+        remedy = f"Without --{key} it would be" if key == "patch_size" else f"--{key} auto gives"
+        decision = Decision(key, origin, f"{reason} {remedy} {value_text(better, key)}.", suits)
+    else:
+        decision = Decision(key, origin, reason)
+    return replace(recipe, decisions=(*earlier, decision))

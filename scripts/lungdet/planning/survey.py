@@ -1,0 +1,134 @@
+"""What planning knows of the training data: the size of every label, and the content of a few scans."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lungdet.errors import LungdetError
+from lungdet.geometry import grid_corners, voxel_extent
+from lungdet.labels.checks import have_size
+from lungdet.planning.description import size_text
+from lungdet.records import Case, Scan, ScanProfile
+from lungdet.scans.grid import Grid
+from lungdet.scans.plausibility.anatomy import is_small
+from lungdet.scans.plausibility.profile import scan_profile, usual_profile
+from lungdet.scans.plausibility.sampling import evenly
+from lungdet.scans.plausibility.segmentation import TISSUE_HU, segment
+from lungdet.scans.reading import read_scan
+
+_SCANS, _LESIONS_PER_SCAN = 12, 20
+_NOT_A_CHEST = {"no_air": "no air", "no_lungs": "no lungs", "odd_spacing": "no lungs of a human size"}
+_MIN_LUNGS_ML = 500
+_POINTS = 2000
+_CORE, _SHELL = 0.3, (0.75, 1.0)  # distances from a box's centre, as shares of its sides
+
+
+class Lesion(NamedTuple):
+    core_hu: float
+    surroundings_hu: float
+    aerated_share: float  # of its surroundings
+
+
+class SurveyedScan(NamedTuple):
+    voxel_mm: np.ndarray  # along x, y and z
+    extent_mm: np.ndarray
+    lacks: str  # what it lacks to be a human chest, or a crop of one
+    is_crop: bool
+    profile: ScanProfile
+    lesions: list[Lesion]
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    sizes_mm: np.ndarray  # (N, 3): the sides of each label that has a size
+    scans: Sequence[SurveyedScan]
+
+    @property
+    def diameters_mm(self) -> np.ndarray:
+        return np.cbrt(self.sizes_mm.prod(axis=1))
+
+    @property
+    def voxel_mm(self) -> np.ndarray:
+        return np.median([scan.voxel_mm for scan in self.scans], axis=0)
+
+    @property
+    def extent_mm(self) -> np.ndarray:
+        return np.median([scan.extent_mm for scan in self.scans], axis=0)
+
+    @property
+    def profile(self) -> ScanProfile:
+        return usual_profile([scan.profile for scan in self.scans])
+
+    @property
+    def lesions(self) -> list[Lesion]:
+        return [lesion for scan in self.scans for lesion in scan.lesions]
+
+    @property
+    def size_range(self) -> str:
+        small, large = map(size_text, np.quantile(self.diameters_mm, [0.1, 0.9]))
+        return f"about {small} mm" if small == large else f"mostly {small} to {large} mm"
+
+
+def label_sizes(cases: Sequence[Case]) -> np.ndarray:
+    return np.vstack([np.empty((0, 3)), *(_sized_boxes(case)[:, 3:] for case in cases)])
+
+
+def survey(cases: Sequence[Case]) -> Survey | None:
+    """None if no scan can be read. The order of `cases` makes no difference."""
+    ordered = sorted(cases, key=lambda case: case.source.scan_id)
+    candidates = [case for case in ordered if len(case.nodules)] or ordered
+    scans = []
+    for index in evenly(len(candidates), _SCANS) if candidates else ():
+        with suppress(LungdetError):  # preparing the scans reports it
+            scans.append(_survey_scan(candidates[index], read_scan(candidates[index].source)))
+    return Survey(label_sizes(ordered), scans) if scans else None
+
+
+def _sized_boxes(case: Case) -> np.ndarray:
+    boxes = np.delete(case.nodules.boxes, list(case.unsized), axis=0)
+    return boxes[have_size(boxes)]
+
+
+def _survey_scan(case: Case, scan: Scan) -> SurveyedScan:
+    grid = Grid(scan.hu.shape, scan.affine)
+    lesions = [_lesion(scan, grid, box) for box in _sized_boxes(case)[:_LESIONS_PER_SCAN]]
+    return SurveyedScan(
+        voxel_mm=voxel_extent(scan.affine),
+        extent_mm=np.ptp(grid_corners(grid.shape, grid.affine, 0.5), axis=0),
+        lacks=_lacks(scan, grid),
+        is_crop=any(event.kind == "crop" for event in scan.events),
+        profile=scan_profile(scan.hu, grid),
+        lesions=[lesion for lesion in lesions if lesion],
+    )
+
+
+def _lacks(scan: Scan, grid: Grid) -> str:
+    faults = {event.kind for event in scan.events if event.is_error}
+    if named := [text for kind, text in _NOT_A_CHEST.items() if kind in faults]:
+        return named[0]
+    if not faults:
+        return ""
+    # A spoilt scan with lungs is a chest, and must stay unusable. Without, the checks were misled by gas or by nothing.
+    cells = segment(scan.hu, grid)
+    lung_ml = cells.lungs.sum() * cells.grid.spacing.prod() / 1000
+    return _NOT_A_CHEST["no_lungs"] if lung_ml <= (0 if is_small(grid) else _MIN_LUNGS_ML) else ""
+
+
+def _lesion(scan: Scan, grid: Grid, box: np.ndarray) -> Lesion | None:
+    """None for a box outside the scan."""
+    rng = np.random.default_rng(0)
+    directions = rng.normal(size=(_POINTS, 3))
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+
+    def values(nearest: float, farthest: float) -> np.ndarray:
+        points = box[:3] + directions * box[3:] * rng.uniform(nearest, farthest, (_POINTS, 1))
+        voxels = np.round(grid.to_indices(points)).astype(int)
+        return scan.hu[tuple(voxels[((voxels >= 0) & (voxels < grid.shape)).all(axis=1)].T)]
+
+    core, shell = values(0, _CORE), values(*_SHELL)
+    if not len(core) or not len(shell):
+        return None
+    return Lesion(float(np.median(core)), float(np.median(shell)), float(np.mean(shell < TISSUE_HU)))
