@@ -131,8 +131,7 @@ class Settings:
     max_gradient_norm: float = key(10.0, TRAIN, "Gradients are clipped to this norm", POSITIVE)
     matcher: Literal["atss", "hungarian"] = key("atss", TRAIN, "How anchors are assigned to nodules")
     box_loss: Literal["l1", "giou"] = key("l1", TRAIN, "The loss on boxes")
-    insertion: bool | None = key(None, TRAIN, "Paste nodules into the patches",
-                                 shown="True for lung nodules; resnet50: False")
+    insertion: bool | None = key(None, TRAIN, "Paste nodules into the patches", shown="True; resnet50: False")
     library: Path | None = key(None, TRAINING, "A folder of real, outlined nodules")
     mining_interval: int | None = key(None, TRAIN, "Epochs between searches for hard negatives; 0 for none",
                                       NOT_NEGATIVE, shown="10; resnet50: 0")

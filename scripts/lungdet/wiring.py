@@ -71,16 +71,18 @@ def locate_weights(settings: Settings, for_training: bool = False) -> Weights | 
     return weights
 
 
-def plan_recipe(settings: Settings, weights: Weights | None) -> Recipe:
+def plan_recipe(settings: Settings, weights: Weights | None, for_training: bool = True) -> Recipe:
     """The recipe to train with. What the keys and the weights leave open is planned from the training scans.
 
     Args:
         settings: The keys. It reads `spacing`, `window_hu`, `anchors`, `domain` and those of `make_recipe`.
         weights: What `locate_weights` found.
+        for_training: False gives the weights' recipe as it is.
     """
     caller = _find_caller()
-    if caller.requested_id == "network_def" and weights is not None and not settings.weights:
-        return make_recipe(settings, weights)  # a host wants the bundle's own network
+    is_bundles_own = caller.requested_id == "network_def" and weights is not None and not settings.weights  # for a host
+    if is_bundles_own or not for_training:
+        return make_recipe(settings, weights)
     return recipe_for(BundleConfig(caller.parser, "train"), settings, weights)
 
 

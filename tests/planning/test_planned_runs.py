@@ -13,6 +13,7 @@ from lungdet.labels.common import LabelOptions
 from lungdet.labels.study import cases_from_entries
 from lungdet.model.recipe import DEFAULT_RECIPE
 from lungdet.model.weights import read_weights
+from lungdet.planning.description import describe_plan
 from lungdet.planning.survey import survey
 from lungdet.records import Source
 from lungdet.scans.phantoms import save_nifti
@@ -97,6 +98,12 @@ def test_detection_assumes_no_lungs(mice, trained, tmp_path):
     )
     with pytest.raises(SystemExit, match=r"not for lung nodules.*--measurement shipped"):
         run("detect", keys, export="masks")
+
+
+def test_evaluation_plans_nothing(mice, trained, tmp_path):
+    run("evaluate", data_list_file_path=str(mice), ckpt_dir=str(trained / "models"), output_dir=str(tmp_path))
+    assert read_json(tmp_path / "run.json")["plan"] == describe_plan(read_weights(trained / "models/model.pt").recipe)
+    assert "network's window" in (tmp_path / "report.html").read_text()
 
 
 def spoilt(scan, how):
@@ -188,11 +195,11 @@ def test_a_custom_network_gets_the_planned_anchors_on_its_own_levels(mice, train
     assert np.allclose(np.array(recipe.anchors_mm)[[0, -1]], np.array(built_in.anchors_mm)[[0, -1]])
 
 
-def test_anchors_that_the_levels_cannot_share_and_pasting_without_lungs_are_refused(tiny):
+def test_anchors_that_the_levels_cannot_share_and_a_library_for_other_lesions_are_refused(tiny):
     with pytest.raises(SystemExit, match="anchors has 3 sizes, but the network has 2 levels"):
         run("train", tiny, anchors="4,8,16")
-    with pytest.raises(SystemExit, match="insertion and library paste lung nodules, but domain is chest"):
-        run("train", tiny, domain="chest", insertion=True)
+    with pytest.raises(SystemExit, match="A library holds lung nodules, but domain is chest"):
+        run("train", tiny, domain="chest", library=tiny["bundle_root"])
 
 
 def test_a_stock_loader_gives_a_bare_network_the_plan_and_cannot_change_that_of_a_trainer(trained, tiny):

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from lungdet.augment.copying import Copier, labelled_lesions
 from lungdet.augment.insertion import Host, Inserter
 from lungdet.augment.patches import Patch
 from lungdet.augment.stamps import Stamp, labelled_stamps, library_stamps
 from lungdet.errors import LungdetError
 from lungdet.geometry import from_corners
 from lungdet.preprocess.cache import Prepared
-from lungdet.records import Case
+from lungdet.records import Case, Domain
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,8 @@ def allowed_stamps(folder: Path, held_out: set[str]) -> list[Stamp]:
 class RandPasteNodulesd:
     """Pastes labelled, library and drawn nodules into the lung, and decoys without a label.
 
+    For other lesions than lung nodules it copies only the labelled ones, into tissue like that around them.
+
     Args:
         enabled: False makes it do nothing.
         library: A folder of real nodules from other patients. Those of held-out patients are left out.
@@ -41,12 +44,20 @@ class RandPasteNodulesd:
         if library and not enabled:
             raise LungdetError("library gives nodules to paste, but insertion is False. Give only one of the two.")
         self.enabled, self.library, self.nodules = enabled, library, nodules
-        self.inserter: Inserter | None = None
+        self.inserter: Inserter | Copier | None = None
         self.patients: set[str] = set()
 
-    def collect(self, scans: Iterable[tuple[Case, Prepared]], classes: int, held_out: set[str]) -> None:
+    def collect(
+        self, scans: Iterable[tuple[Case, Prepared]], classes: int, held_out: set[str], domain: Domain = "lung_nodules"
+    ) -> None:
         """The dataset calls this once, with its scans that have nodules."""
         if not self.enabled:
+            return
+        if domain != "lung_nodules":
+            if self.library:
+                raise LungdetError(f"A library holds lung nodules, but domain is {domain}. Leave out --library.")
+            lesions = [lesion for case, prepared in scans for lesion in labelled_lesions(case, prepared.scan)]
+            self.inserter = Copier(lesions, self.nodules) if lesions else None
             return
         stamps = [stamp for case, scan in scans for stamp in labelled_stamps(case, scan.scan, scan.resolution_mm)]
         if self.library:

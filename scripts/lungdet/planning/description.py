@@ -12,8 +12,8 @@ log = logging.getLogger(__name__)
 
 _ORIGINS = {"default": "the default", "weights": "the weights'", "given": "as given", "planned": "planned"}
 _TURNED_OFF = {
-    "chest": "The labels do not look like lung nodules, so pasting, the lung crop and the measurements are off.",
-    "other": "The scans do not look like human chests, so pasting, the lung crop, the checks for lungs and the "
+    "chest": "The labels do not look like lung nodules, so drawn nodules, the lung crop and the measurements are off.",
+    "other": "The scans do not look like human chests, so drawn nodules, the lung crop, the checks for lungs and the "
     "measurements are off.",
 }
 

@@ -107,15 +107,16 @@ class PatchDataset(Dataset):
         pasters = [step for entry in self.transforms for step in steps_of(entry) if isinstance(step, RandPasteNodulesd)]
         for paster in pasters:
             scans = ((case, self.prepared(n)) for n, case in enumerate(self.cases) if len(case.nodules))
-            paster.collect(scans, len(self.recipe.classes), getattr(data, "held_out", set()))
+            paster.collect(scans, len(self.recipe.classes), getattr(data, "held_out", set()), self.recipe.domain)
         self._for_gpu = False
         self._in_worker = [step for step in self.transforms if type(step) is not RandPasteNodulesd or step.inserter]
         self._acquisition: RandAcquisitiond | None = None  # where the GPU applies it
-        self._pastes = pastes = any(paster.inserter for paster in pasters)
+        pastes = any(paster.inserter for paster in pasters)
+        self._draws = pastes and self.recipe.domain == "lung_nodules"
         if self.cases and not self.nodules and not pastes:
             log.warning("No training scan has a nodule and none is pasted, so the network will learn to find nothing.")
-        # Where nodules are pasted, a few real ones need not fill half of all patches.
-        self.nodule_share = min(_NODULE_SHARE, 0.05 + len(self.nodules) / 100) if pastes else _NODULE_SHARE
+        # Where lung nodules are pasted, a few real ones need not fill half of all patches.
+        self.nodule_share = min(_NODULE_SHARE, 0.05 + len(self.nodules) / 100) if self._draws else _NODULE_SHARE
         sources = [*(case.source.identities for case in self.cases), *(paster.patients for paster in pasters)]
         self.patients: set[str] = set().union(*sources)
 
@@ -137,7 +138,7 @@ class PatchDataset(Dataset):
         if self._in_worker and type(self._in_worker[-1]) is RandAcquisitiond and not self._for_gpu:
             *self._in_worker, self._acquisition = self._in_worker
         self._for_gpu = True
-        for draw in (synthetic_vessel, synthetic_band) if self._pastes else ():
+        for draw in (synthetic_vessel, synthetic_band) if self._draws else ():
             decoy_stock(draw)  # once, for all workers
 
     def treat_crops_as_scans(self) -> None:

@@ -2,7 +2,6 @@
 
 from dataclasses import fields, replace
 
-from lungdet.errors import LungdetError
 from lungdet.model.architectures import Plan, get_architecture
 from lungdet.model.recipe import Recipe
 from lungdet.settings import Settings
@@ -16,12 +15,10 @@ def make_plan(settings: Settings, recipe: Recipe) -> Plan:
 
     Args:
         settings: The keys. Each overrides the field of its name.
-        recipe: The network's. It gives the architecture, the domain, and the patch, whose sides are rounded up to fit.
+        recipe: The network's. It gives the architecture, and the patch, whose sides are rounded up to fit.
     """
     plan = get_architecture(recipe.architecture).plan
     plan = replace(plan, patch_size=recipe.patch_size or plan.patch_size)
-    if recipe.domain != "lung_nodules":
-        plan = replace(plan, insertion=False)
     if settings.weights:
         # Statistics from a few new scans would undo what the weights learnt from many.
         plan = replace(plan, learning_rate=plan.learning_rate * _FINE_TUNING_FACTOR, freeze_norm_at=0.0)
@@ -31,11 +28,6 @@ def make_plan(settings: Settings, recipe: Recipe) -> Plan:
         plan = replace(plan, insertion=True)
     given = {key.name: value for key in fields(Plan) if (value := getattr(settings, key.name, None)) is not None}
     plan = replace(plan, **given)
-    if plan.insertion and recipe.domain != "lung_nodules":
-        raise LungdetError(
-            f"insertion and library paste lung nodules, but domain is {recipe.domain}. Leave them out, or give "
-            "--domain lung_nodules."
-        )
     x, y, z = recipe.padded(plan.patch_size)
     # On a CPU, oneDNN's bf16 weight gradient is wrong for a map that is two cells long in its first axis.
     return replace(plan, patch_size=(max(x, 3 * recipe.multiple[0]), y, z))
