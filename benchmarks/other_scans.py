@@ -12,6 +12,7 @@ from lungdet.records import Findings, Scan
 from lungdet.scans.phantoms import phantom, save_nifti
 
 Kind = Callable[[int], tuple[Scan, Findings]]
+_FIRST_TEST_SEED = 100
 
 
 def _lesions(seed: int, count: int) -> int:
@@ -79,7 +80,7 @@ KINDS: dict[str, Kind] = {kind.__name__: kind for kind in (micro_ct, large_lesio
 def write_data(kind: Kind, folder: Path, *, training: int, test: int) -> Path:
     """Return the path of the data list. Its validation section is the test set, which training never reads."""
     entries = []
-    for seed in range(training + test):
+    for seed in (*range(training), *range(_FIRST_TEST_SEED, _FIRST_TEST_SEED + test)):
         (scan, lesions), name = kind(seed), f"scan-{seed:02d}"
         save_nifti(scan, folder / f"{name}.nii")
         entries.append({"image": f"{name}.nii", "patient": name, "box": lesions.boxes.round(4).tolist()})

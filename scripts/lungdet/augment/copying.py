@@ -70,7 +70,9 @@ class Copier:
         model = self.lesions[rng.integers(len(self.lesions))]
         place = _find_place(model, model.radii + _RIM_VOXELS, host, rng)
         if place is not None and (plain := Lesion.cut(host.hu, place, model.radii, None)):
-            _copy(replace(plain, contrast_hu=model.contrast_hu), host, rng)
+            # A piece of a vessel or a wall could look like a lesion.
+            hu = np.where(model.resembles_surroundings(plain.hu), plain.hu, plain.surroundings_hu)
+            _copy(replace(plain, hu=hu, contrast_hu=model.contrast_hu), host, rng)
 
 
 def _copy(lesion: Lesion, host: Host, rng: np.random.Generator) -> None:
