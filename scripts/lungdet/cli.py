@@ -52,7 +52,8 @@ def run(task: str, keys: dict[str, Any]) -> None:
 
         demo.run(keys, run)
         return
-    presets = [name for name in str(keys.pop("preset", None) or "").split(",") if name] if TASKS[task].engine else []
+    preset = str(keys.pop("preset", None) or "") if TASKS[task].engine else ""
+    presets = [preset] if "," in preset and os.path.lexists(preset) else [name for name in preset.split(",") if name]
     customised = TASKS[task].engine and (presets or any(_needs_config(name, value) for name, value in keys.items()))
     if not customised:
         settings = Settings.of(keys)  # refuses a bad key without the wait for MONAI's import
