@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import nibabel
 import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor, bfloat16
@@ -51,6 +50,7 @@ def _on_host(values: Any) -> Any:
 
 
 def _array_and_affine(image: Any) -> tuple[np.ndarray, np.ndarray]:
+    import nibabel
     import SimpleITK
 
     if isinstance(image, nibabel.spatialimages.SpatialImage):
