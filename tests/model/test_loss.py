@@ -31,6 +31,7 @@ def targets(boxes=NODULE, ignored=NONE, valid_to=48):
 @pytest.mark.parametrize("keys", [{"valid_to": 28}, {"ignored": torch.tensor([[28.0, -1, -1, 50, 50, 50]])}])
 def test_padding_and_excluded_findings_are_not_trained_on(sampling, keys):
     output, anchors = predictions("compact")
+    torch.manual_seed(0)  # the zoo's sampling is random
     beyond = (anchors[:, 0] + anchors[:, 3]) / 2 >= 28
     for given, trained in ((targets(), True), (targets(**keys), False)):
         (gradient,) = torch.autograd.grad(sum(DetectionLoss(sampling=sampling)(output, given).values()), output.logits)

@@ -103,7 +103,7 @@ def test_detection_assumes_no_lungs(mice, trained, tmp_path):
 def test_evaluation_plans_nothing(mice, trained, tmp_path):
     run("evaluate", data_list_file_path=str(mice), ckpt_dir=str(trained / "models"), output_dir=str(tmp_path))
     assert read_json(tmp_path / "run.json")["plan"] == describe_plan(read_weights(trained / "models/model.pt").recipe)
-    assert "network's window" in (tmp_path / "report.html").read_text()
+    assert "Window of the plan (L -312, W 1424)" in (tmp_path / "report.html").read_text()
 
 
 def spoilt(scan, how):
