@@ -87,7 +87,11 @@ def test_the_weights_the_log_and_both_reports_have_the_plan(mice, trained, tmp_p
 
 
 def test_detection_assumes_no_lungs(mice, trained, tmp_path):
-    keys = {"input": str(mice.parent / "scan-100.nii"), "ckpt_dir": str(trained / "models"), "output_dir": str(tmp_path)}
+    keys = {
+        "input": str(mice.parent / "scan-100.nii"),
+        "ckpt_dir": str(trained / "models"),
+        "output_dir": str(tmp_path),
+    }
     run("detect", keys)
     assert [(row["status"], row["warnings"]) for row in read_csv(tmp_path / "findings.csv")][:1] == [("ok", "")]
     about = read_json(tmp_path / "run.json")

@@ -60,7 +60,7 @@ def labelled_lesions(case: Case, scan: Scan) -> list[Lesion]:
 
 @dataclass(frozen=True)
 class Copier:
-    lesions: Sequence[Lesion]
+    lesions: list[Lesion]
     count: Sequence[int]  # the smallest and the largest number to try in a patch
 
     def __call__(self, host: Host, rng: np.random.Generator) -> None:

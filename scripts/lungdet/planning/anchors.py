@@ -34,7 +34,8 @@ def fitted_anchors(recipe: Recipe, sizes_mm: np.ndarray) -> tuple[Sizes, ...]:
     logs = np.log(np.vstack([ordered * scale for scale in _SCALES]))
     volumes = logs.sum(axis=1)
     # Starting evenly from the smallest to the largest keeps an anchor for rare sizes.
-    starts = np.linspace(*np.quantile(volumes, [0.02, 0.98]), count)
+    smallest, largest = np.quantile(volumes, [0.02, 0.98])
+    starts = np.linspace(smallest, largest, count)
     centres = logs.mean(axis=0) + (starts[:, None] - volumes.mean()) / 3
     for _ in range(_ITERATIONS):
         nearest = overlaps(np.exp(logs), np.exp(centres)).argmax(axis=1)
