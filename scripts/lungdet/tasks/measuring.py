@@ -70,10 +70,12 @@ def _for_other_lesions(measurer: Any, settings: Settings) -> Any:
     """The shipped network has seen only lung nodules, so it measures other lesions only if the user names it."""
     if not getattr(measurer, "lung_nodules_only", False):
         return measurer
-    why = "the detector is not for lung nodules. To outline its findings anyway, give --measurement shipped or a file."
     if {"masks", "seg"} & set(settings.export):
-        raise LungdetError(f"masks and seg hold the findings' outlines, but measurement is off, as {why}")
-    note = f"Not measured: {why}"
+        raise LungdetError(
+            "masks and seg hold the findings' outlines, but measurement is off, as the detector is not for lung "
+            "nodules. To outline its findings anyway, give --measurement shipped or a file."
+        )
+    note = "Not measured: not a lung nodule. See --measurement."
     return LoadedMeasurer(lambda scan, boxes, **_: unmeasured(len(boxes), note), {"measurement": "off"})
 
 
