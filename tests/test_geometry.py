@@ -12,7 +12,7 @@ from lungdet.records import Scan
 
 
 def random_affine(rng, oblique):
-    turn = Rotation.random(rng=rng).as_matrix() if oblique else np.eye(3)[rng.permutation(3)]
+    turn = Rotation.random(random_state=rng).as_matrix() if oblique else np.eye(3)[rng.permutation(3)]
     affine = np.eye(4)
     affine[:3] = np.c_[turn * rng.choice([-1, 1], 3) * rng.uniform(0.4, 3, 3), rng.uniform(-500, 500, 3)]
     return affine
