@@ -189,6 +189,14 @@ def test_a_time_budget_ends_the_run_with_the_rate_decayed(tiny, tmp_path):
     assert (tmp_path / "models/model.pt").exists()
 
 
+def test_mining_and_validation_keep_torchs_convolutions_at_any_size(tiny, monkeypatch):
+    monkeypatch.setattr("lungdet.inference.convolutions._MIN_PLANE", 0)
+    monkeypatch.setattr("lungdet.inference.winograd.convolve_fp32", lambda *_, **__: pytest.fail("Winograd ran."))
+    trainer = build_trainer(tiny, weights=str(SHIPPED), mining_interval=1, precision="fp32")
+    trainer.run()
+    assert trainer.dataset.mined
+
+
 def test_mined_negatives_are_never_labelled_nodules(tiny):
     trainer = build_trainer(tiny, weights=str(SHIPPED), mining_interval=1)
     dataset = trainer.dataset

@@ -64,7 +64,9 @@ class HardNegativeHandler:
         sizes, mined, scans = self.dataset.sizes, self.dataset.mined, self.scans * distributed.world_size()
         search = trainer.state.epoch // self.interval - 1
         optimization = trainer.optimization
-        pipeline = self.evaluator.pipeline.refreshed(network=optimization.ema, precision=optimization.precision)
+        pipeline = self.evaluator.pipeline.refreshed(
+            network=optimization.ema, precision=optimization.precision, exact_fp32=True
+        )
         found = self._search(pipeline, _in_turn(sizes.whole, scans, search), self.new_per_scan)
         searched = f"{len(found)} scans"
         if crops := list(sizes.crops):

@@ -144,7 +144,7 @@ class BestWeightsHandler:
     def _validate(self, trainer: DetectionTrainer, validator: DetectionEvaluator) -> None:
         epoch, step = trainer.state.epoch, trainer.state.iteration
         self._allow_for_crops(trainer)  # a run that is resumed at its end never starts
-        validator.pipeline = validator.pipeline.refreshed(precision=trainer.optimization.precision)
+        validator.pipeline = validator.pipeline.refreshed(precision=trainer.optimization.precision, exact_fp32=True)
         with trainer.optimization.using_ema():  # so that a stock saver of @network saves what was validated
             validator.run(epoch)
         assert validator.evaluation is not None
