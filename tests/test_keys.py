@@ -6,7 +6,7 @@ import pytest
 from lungdet import cli
 from lungdet.config.keys import DERIVED
 from lungdet.settings import KEYS, Settings
-from tests.running import ROOT, python, read_json, run
+from tests.running import ROOT, flags, python, read_json, run
 
 
 @pytest.mark.parametrize(
@@ -89,3 +89,10 @@ def test_help_lists_every_key_with_its_default(capsys):
 def test_the_configs_show_the_defaults_that_help_states(path):
     keys = {key: value for key, value in json.loads(path.read_text()).items() if key in KEYS}
     assert Settings.of({key: value for key, value in keys.items() if value != DERIVED.get(key)}) == Settings()
+
+
+def test_bundle_root_may_stand_beside_both_folders_and_a_repeated_key_is_named(tiny, tmp_path, capsys):
+    keys = tiny | {"ckpt_dir": tmp_path / "a", "output_dir": tmp_path / "b", "val_share": 0}
+    cli.main(["train", *flags(keys), "--epochs", "1"])
+    assert (tmp_path / "a/model.pt").exists()
+    assert "--epochs is given again" in capsys.readouterr().err

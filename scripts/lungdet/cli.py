@@ -100,6 +100,9 @@ def _keys(words: Sequence[str]) -> dict[str, Any]:
     for word in words:
         if word.startswith("--"):
             name, _, value = word[2:].partition("=")
+            if name.replace("-", "_") in pairs:
+                hint = " For an ensemble, write --weights a.pt,b.pt." if name == "weights" else ""
+                print(f"lungdet: warning: --{name} is given again, and only the last counts.{hint}", file=sys.stderr)
             values = pairs[name.replace("-", "_")] = [value] if value else []
         elif values and values is pairs.get("weights"):
             values[0] += f",{word}"

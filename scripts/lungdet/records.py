@@ -248,6 +248,7 @@ class ScanProfile:
     low_hu: tuple[float, float]  # the 1st percentile
     high_hu: tuple[float, float]  # the 99th percentile
     noise_hu: tuple[float, float]
+    blank_end: tuple[float, float] = (0.0, 0.0)  # the largest share of an axis that is padding which cuts the body
 
 
 @dataclass(frozen=True, eq=False)

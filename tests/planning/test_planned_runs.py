@@ -52,8 +52,30 @@ def test_the_plan_for_micro_ct(mice):
     assert 0.3 < np.min(recipe.anchors_mm) < np.max(recipe.anchors_mm) < 2.5
 
 
-def test_the_plan_for_large_lesions(tmp_path):
-    recipe = plan(survey(cases_of(write_data(KINDS["large_lesions"], tmp_path, training=2, test=0))))
+@pytest.fixture(scope="module")
+def abdomens(tmp_path_factory):
+    return write_data(KINDS["large_lesions"], tmp_path_factory.mktemp("abdomens"), training=2, test=0)
+
+
+def test_a_scan_that_an_offset_moves_out_of_a_narrow_window_is_degenerate(abdomens, tmp_path):
+    run("train", BRIEF, data_list_file_path=str(abdomens), bundle_root=str(tmp_path))
+    model, scan = lungdet.load_model(tmp_path / "models/model.pt"), KINDS["large_lesions"](7)[0]
+    assert model.detect(scan.hu, scan.affine).events == ()
+    shifted = model.detect(scan.hu - 180, scan.affine)
+    assert (shifted.status, shifted.events[0].kind) == ("degenerate", "outside_window")
+
+
+def test_labels_without_a_size_are_refused_at_another_scale(mice, tmp_path):
+    (tmp_path / "points.csv").write_text(
+        "seriesuid,coordX,coordY,coordZ\nscan-00,{},{},{}\n".format(*cases_of(mice)[0].nodules.centres[0])
+    )
+    keys = {"dataset_dir": str(mice.parent), "annotations": str(tmp_path / "points.csv"), "output_dir": str(tmp_path)}
+    with pytest.raises(SystemExit, match="labels without a size"):
+        run("check", keys, test_share=0)
+
+
+def test_the_plan_for_large_lesions(abdomens):
+    recipe = plan(survey(cases_of(abdomens)))
     assert (recipe.domain, changed(recipe) - {"patch_size"}) == ("other", {"domain", "spacing", "window_hu", "anchors"})
     assert np.allclose(recipe.spacing_mm, 3.5, atol=1)
     assert -100 < recipe.window_hu[0] < 0 < 100 < recipe.window_hu[1] < 200
@@ -114,6 +136,8 @@ def spoilt(scan, how):
     hu, affine = scan.hu.copy(), scan.affine
     if how == "blank":
         hu[:, :, 30:40] = -1024
+    elif how == "truncated":
+        hu[:, :, 40:] = 0
     elif how == "shuffled":
         hu = hu[:, :, np.random.default_rng(0).permutation(hu.shape[2])]
     elif how == "noisy":
@@ -131,6 +155,7 @@ def spoilt(scan, how):
         (10, "odd_spacing", "degenerate"),
         (3, "unusual_size", "ok"),
         ("blank", "blank_slices", "degenerate"),
+        ("truncated", "blank_slices", "degenerate"),
         ("shuffled", "slice_order", "degenerate"),
         ("halved", "odd_intensities", "degenerate"),
         ("noisy", "heavy_noise", "ok"),
@@ -200,8 +225,9 @@ def test_a_custom_network_gets_the_planned_anchors_on_its_own_levels(mice, train
 
 
 def test_anchors_that_the_levels_cannot_share_and_a_library_for_other_lesions_are_refused(tiny):
-    with pytest.raises(SystemExit, match="anchors has 3 sizes, but the network has 2 levels"):
-        run("train", tiny, anchors="4,8,16")
+    for task in ("check", "train"):
+        with pytest.raises(SystemExit, match="anchors has 3 sizes, but the network has 2 levels"):
+            run(task, tiny, anchors="4,8,16")
     with pytest.raises(SystemExit, match="A library holds lung nodules, but domain is chest"):
         run("train", tiny, domain="chest", library=tiny["bundle_root"])
 

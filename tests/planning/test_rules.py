@@ -25,7 +25,9 @@ IN_LUNG, IN_LIVER = Lesion(20, -820, 0.9), Lesion(50, 100, 0.0)
 
 def surveyed(diameters, voxel=(0.7, 0.7, 1.25), extent=(350, 350, 300), lacks="", lesion=IN_LUNG):
     profile = ScanProfile((min(voxel),) * 2, (-1000, -1000), (400, 400), (15, 15))
-    scan = SurveyedScan(np.array(voxel), np.array(extent), lacks, False, profile, [lesion])
+    scan = SurveyedScan(
+        np.array(voxel), np.array(extent), lacks, False, profile, [lesion], np.array(lesion[:2]), bool(lacks)
+    )
     sizes = np.asarray(diameters, float)
     return Survey(sizes if sizes.ndim == 2 else sizes[:, None].repeat(3, axis=1), [scan] * 5)
 

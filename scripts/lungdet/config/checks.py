@@ -15,7 +15,8 @@ from lungdet.settings import KEYS, PART_IDS, TRACKING_IDS, Settings, not_a_key
 _MONAI = ComponentLocator()  # finds the classes that a config names without their module
 _READ_BY_MONAI = ("imports", "initialize", "run", "finalize", "_desc_", *TRACKING_IDS)
 _FOR_MONAI_LABEL = ("detector", "detector_ops")
-_READ_BY_TASKS = {"seed", "device", "output_dir", "ckpt_dir", "dataset_dir", "cache_dir", "resume", "epochs"}
+_READ_BY_TASKS = {"seed", "device", "resume", "epochs"}
+_READ_BY_TASKS |= {"bundle_root", "output_dir", "ckpt_dir", "dataset_dir", "cache_dir"}
 # Presets and hosts set these beside overlays that replace their part, so an unused one is only a warning.
 _MINOR_KEYS = {"val_interval", "mining_interval", "checkpoint_minutes", "skip_patience", "min_loss_scale"}
 _MINOR_KEYS |= {"max_rollbacks", "rollback_factor", "crop_to_lungs"}.union(*KEYS_OF_TARGET.values())

@@ -16,10 +16,12 @@ from lungdet.model.degeneracy import MIN_SIDE, ScoreSummary, box_faults, input_r
 from lungdet.model.network import DetectionNetwork, RetinaNet, inference_copy, level_outputs, nonfinite_entries
 from lungdet.ops import nms, select_boxes
 from lungdet.records import Event
+from lungdet.scans.plausibility.window import check_window, share_within, sparse_values
 
 SCORE_THRESHOLD, CANDIDATES_PER_LEVEL, MAX_DETECTIONS = 0.02, 1000, 300  # the model zoo's
 _QUIET_LOGIT = math.log(SCORE_THRESHOLD / (1 - SCORE_THRESHOLD)) - 0.1  # safely under it in any precision
 _SHRINKS = (1, 2, 4)
+_ROUNDING = 1e-4  # of a clipped value, once an ensemble has rescaled it
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,14 @@ class Detector:
 
     def __call__(self, image: Tensor, precision: str = "fp32") -> Detections:
         """`image` is (X, Y, Z), scaled to 0..1. Output that is degenerate in half precision is retried in fp32."""
+        found, recipe = self._in_any_precision(image, precision), self.recipe
+        if not recipe.window_share:
+            return found
+        share = share_within(sparse_values(image.detach().cpu().numpy()), (_ROUNDING, 1 - _ROUNDING))
+        unseen = check_window(share, recipe.window_share, recipe.window_hu, "The scan")
+        return replace(found, events=(*unseen, *found.events))
+
+    def _in_any_precision(self, image: Tensor, precision: str) -> Detections:
         found = self._within_memory(image, precision)
         weights_are_usable = not self.nonfinite_weights and not self.recipe.nothing_learnt
         if not found.faults or precision == "fp32" or not weights_are_usable:

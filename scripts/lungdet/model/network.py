@@ -15,7 +15,7 @@ from lungdet.model.architectures import get_architecture
 from lungdet.model.backbones import ConvUnit, ResNet50Features
 from lungdet.model.dry_run import as_list, dry_run, fit_recipe, strides_of
 from lungdet.model.heads import BoxHead, ClassificationHead
-from lungdet.model.recipe import RECIPE_KEY, Recipe
+from lungdet.model.recipe import PLAN_FIELDS, RECIPE_KEY, Recipe
 from lungdet.model.second_stage import SecondStage, pop_entries
 
 
@@ -168,8 +168,7 @@ def _adopt_plan(network: DetectionNetwork, stored: Recipe, different: list[str])
             f"The loaded weights were trained with other {', '.join(different)} than this network has. Name their file "
             "in the key weights, so that everything is built for them."
         )
-    names = ("domain", "profile", "spacing_mm", "window_hu", "anchors", "decisions", "coverage", "patch_size")
-    network.recipe = replace(own, **{name: getattr(stored, name) for name in names})
+    network.recipe = replace(own, **{name: getattr(stored, name) for name in (*PLAN_FIELDS, "anchors", "coverage")})
 
 
 def _read_recipe(network: DetectionNetwork, state: dict[str, Tensor], prefix: str, *_: object) -> None:

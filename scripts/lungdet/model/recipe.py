@@ -21,6 +21,7 @@ Sizes = tuple[tuple[float, float, float], ...]
 
 Origin = Literal["default", "weights", "given", "planned"]
 
+PLAN_FIELDS = ("domain", "profile", "spacing_mm", "window_hu", "window_share", "decisions")  # of any network
 ANCHOR_VOXELS = (0.1, 4096)
 _LONGEST_BOX_MM, _LONGEST_BOX_ANCHORS = 200.0, 7
 
@@ -52,6 +53,7 @@ class Recipe:
     size_divisible: Triple | None = None  # where the network needs more than its coarsest stride
     domain: Domain = "lung_nodules"
     profile: ScanProfile | None = None  # where the scans are not human chests
+    window_share: float | None = None  # for a narrow window: the least share of a training scan's voxels within it
     patch_size: Triple | None = None  # for training, where it is not the architecture's
     decisions: tuple[Decision, ...] = ()
     coverage: float | None = None  # the share of the training labels that an anchor fits
@@ -204,5 +206,6 @@ _RULES: dict[str, tuple[Any, str]] = {
     "profile": (lambda v: v is None or _is_profile(v), "null or ranges of two numbers"),
     "patch_size": (lambda v: v is None or _is_stride(v), "null or three whole numbers over 0"),
     "decisions": (lambda v: all(_are_names(one[:3]) for one in v), "a list of keys with their origins and reasons"),
+    "window_share": (lambda v: v is None or _is_number(v, 0, 1), "null or a number from 0 to 1"),
     "coverage": (lambda v: v is None or _is_number(v, 0, 1), "null or a number from 0 to 1"),
 }

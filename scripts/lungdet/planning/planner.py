@@ -1,17 +1,22 @@
 """Deciding each planned key: the user's value, or else the present one if it suits the data, or else a new one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from lungdet.errors import LungdetError
 from lungdet.key_values import AUTO
+from lungdet.labels.common import ASSUMED_DIAMETER_MM
 from lungdet.model.anchor_levels import given_anchors
 from lungdet.model.recipe import Decision, Origin, Recipe
 from lungdet.planning import rules
 from lungdet.planning.description import value_text
 from lungdet.planning.survey import Survey
+from lungdet.records import Case
 from lungdet.scans.plausibility.profile import ANY_SCAN, joint_profile
+from lungdet.scans.plausibility.window import NARROW_HU, share_within
 from lungdet.settings import Settings
 
 # Each key with its field of the recipe and its rule. A rule relies on the keys before it.
@@ -42,11 +47,33 @@ def planned_recipe(start: Recipe, settings: Settings, survey: Survey | None, *, 
         recipe = replace(recipe, decisions=(*recipe.decisions, Decision(key, origin, "")))
         if survey is not None:
             recipe = _after(PLANNED[key][1](recipe, survey, start), recipe, is_auto)
+    recipe = replace(recipe, window_share=_window_share(recipe, survey, start))
     if recipe.domain != "other":
         return replace(recipe, profile=None)
     known = [start.profile] if start.profile and start.spacing_mm == recipe.spacing_mm else []
     profiles = [*known, survey.profile] if survey else known
     return replace(recipe, profile=joint_profile(profiles) if profiles else ANY_SCAN)
+
+
+def require_sizes(cases: Sequence[Case], recipe: Recipe) -> None:
+    """A label without a size counts as a lung nodule of a usual size, which at another scale is far off."""
+    unsized = [case.source.scan_id for case in cases if len(case.unsized)]
+    smallest, largest = min(map(min, recipe.anchors_mm)), max(map(max, recipe.anchors_mm))
+    if unsized and recipe.domain != "lung_nodules" and not smallest / 2 <= ASSUMED_DIAMETER_MM <= 2 * largest:
+        raise LungdetError(
+            f"{len(unsized)} scans, such as {unsized[0]}, have labels without a size. Those count as "
+            f"{ASSUMED_DIAMETER_MM:g} mm, but the anchors are {smallest:.2g} to {largest:.3g} mm. Give their diameters."
+        )
+
+
+def _window_share(recipe: Recipe, survey: Survey | None, start: Recipe) -> float | None:
+    if recipe.window_hu[1] - recipe.window_hu[0] >= NARROW_HU:
+        return None
+    known = [start.window_share] if start.window_share and start.window_hu == recipe.window_hu else []
+    if survey is not None:
+        shares = np.array([share_within(scan.values, recipe.window_hu) for scan in survey.scans])
+        known.append(round(float(shares[shares >= np.median(shares) / 3].min()), 4))  # a spoilt scan sets no limit
+    return min(known, default=None)
 
 
 def with_given(recipe: Recipe, key: str, value: Any) -> Recipe:

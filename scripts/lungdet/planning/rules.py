@@ -19,7 +19,8 @@ from lungdet.scans.plausibility import MICRO_CT_MM
 
 _NODULE_MM = (2.5, 32.0)  # the median size of lung nodules lies between these
 _MIN_AERATED = 0.1  # of a lung nodule's surroundings
-_MOST_ODD_CHESTS = 0.2  # of the scans, where the labels are not lung nodules
+_PLAIN_AIR_HU = -975
+_MOST_ODD_CHESTS = 0.1  # of the scans, where the labels are not lung nodules
 _LESION_VOXELS = (4, 28)  # what the networks are built for
 _AMPLE_VOXELS = 16  # across a small lesion; finer voxels only cost time
 _THICK = 3.0  # slices this many times the spacing are mostly interpolated
@@ -54,8 +55,12 @@ def _domain(survey: Survey) -> tuple[Domain, str]:
         voxel, extent = sides_text(survey.voxel_mm), survey.extent_mm.max()
         return "other", f"The scans are {extent:.0f} mm across in voxels of {voxel} mm, as in micro-CT."
     lacking = Counter(scan.lacks for scan in scans if scan.lacks)
-    if lacking.total() > len(scans) * (_MOST_ODD_CHESTS if why_not_nodules else 0.5):
+    if lacking.total() > len(scans) / 2:
         return "other", f"{lacking.total()} of {len(scans)} sampled scans show {lacking.most_common(1)[0][0]}."
+    if lesions and np.median([lesion.surroundings_hu for lesion in lesions]) < _PLAIN_AIR_HU and lacking:
+        return "other", f"Most labels lie in plain air, and {lacking.total()} sampled scans show no lungs."
+    if why_not_nodules and (unusable := sum(scan.is_unusable for scan in scans)) > _MOST_ODD_CHESTS * len(scans):
+        return "other", f"{why_not_nodules} {unusable} of {len(scans)} sampled scans fail the checks for a chest."
     if why_not_nodules:
         return "chest", why_not_nodules
     return "lung_nodules", "The scans show human lungs, and the labels can be nodules."

@@ -15,11 +15,12 @@ from lungdet.records import Case, Scan, ScanProfile
 from lungdet.scans.grid import Grid
 from lungdet.scans.plausibility.anatomy import is_small
 from lungdet.scans.plausibility.profile import scan_profile, usual_profile
-from lungdet.scans.plausibility.sampling import evenly
+from lungdet.scans.plausibility.sampling import axial_axis, evenly
 from lungdet.scans.plausibility.segmentation import TISSUE_HU, segment
+from lungdet.scans.plausibility.window import sparse_values
 from lungdet.scans.reading import read_scan
 
-_SCANS, _LESIONS_PER_SCAN = 12, 20
+_SCANS, _HEALTHY_SCANS, _LESIONS_PER_SCAN = 12, 3, 20
 _NOT_A_CHEST = {"no_air": "no air", "no_lungs": "no lungs", "odd_spacing": "no lungs of a human size"}
 _MIN_LUNGS_ML = 500
 _POINTS = 2000
@@ -39,6 +40,8 @@ class SurveyedScan(NamedTuple):
     is_crop: bool
     profile: ScanProfile
     lesions: list[Lesion]
+    values: np.ndarray  # a sample of its HU
+    is_unusable: bool = False  # as a human chest
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,12 +54,16 @@ class Survey:
         return np.cbrt(self.sizes_mm.prod(axis=1))
 
     @property
+    def _typical(self) -> Sequence[SurveyedScan]:
+        return [scan for scan in self.scans if scan.lesions] or self.scans
+
+    @property
     def voxel_mm(self) -> np.ndarray:
-        return np.median([scan.voxel_mm for scan in self.scans], axis=0)
+        return np.median([scan.voxel_mm for scan in self._typical], axis=0)
 
     @property
     def extent_mm(self) -> np.ndarray:
-        return np.median([scan.extent_mm for scan in self.scans], axis=0)
+        return np.median([scan.extent_mm for scan in self._typical], axis=0)
 
     @property
     def profile(self) -> ScanProfile:
@@ -79,11 +86,12 @@ def label_sizes(cases: Sequence[Case]) -> np.ndarray:
 def survey(cases: Sequence[Case]) -> Survey | None:
     """None if no scan can be read. The order of `cases` makes no difference."""
     ordered = sorted(cases, key=lambda case: case.source.scan_id)
-    candidates = [case for case in ordered if len(case.nodules)] or ordered
+    labelled, healthy = ([case for case in ordered if bool(len(case.nodules)) == kind] for kind in (True, False))
     scans = []
-    for index in evenly(len(candidates), _SCANS) if candidates else ():
-        with suppress(LungdetError):  # preparing the scans reports it
-            scans.append(_survey_scan(candidates[index], read_scan(candidates[index].source)))
+    for group, count in ((labelled, _SCANS), (healthy, _HEALTHY_SCANS if labelled else _SCANS)):
+        for index in evenly(len(group), count) if group else ():
+            with suppress(LungdetError):  # preparing the scans reports it
+                scans.append(_survey_scan(group[index], read_scan(group[index].source)))
     return Survey(label_sizes(ordered), scans) if scans else None
 
 
@@ -102,6 +110,8 @@ def _survey_scan(case: Case, scan: Scan) -> SurveyedScan:
         is_crop=any(event.kind == "crop" for event in scan.events),
         profile=scan_profile(scan.hu, grid),
         lesions=[lesion for lesion in lesions if lesion],
+        values=sparse_values(scan.hu),
+        is_unusable=any(event.is_error for event in scan.events),
     )
 
 
@@ -111,6 +121,9 @@ def _lacks(scan: Scan, grid: Grid) -> str:
         return named[0]
     if not faults:
         return ""
+    # Slices get lost or shuffled from head to foot. A jump in the axial plane is a flat wall, which no lung has.
+    if any(event.kind == "slice_order" and event.details["axis"] != axial_axis(grid) for event in scan.events):
+        return "no lungs of a human shape"
     # A spoilt scan with lungs is a chest, and must stay unusable. Without, the checks were misled by gas or by nothing.
     cells = segment(scan.hu, grid)
     lung_ml = cells.lungs.sum() * cells.grid.spacing.prod() / 1000

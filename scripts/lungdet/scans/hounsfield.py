@@ -9,6 +9,7 @@ AIR = -1024
 DEGENERATE_SHARE = 0.02  # of voxels lost, above which the result is degenerate
 FILL_DEPTH = 4  # voxels from the rim of a hole
 SAMPLE_SIZE = 200_000
+_MIN_NOISE_RANGE_HU = 30  # z-scores span less
 
 
 def rescale(stored: np.ndarray, slope: float = 1.0, intercept: float = 0.0) -> np.ndarray:
@@ -29,7 +30,7 @@ def rescale(stored: np.ndarray, slope: float = 1.0, intercept: float = 0.0) -> n
     return values
 
 
-def clean(hu: np.ndarray, name: str) -> tuple[np.ndarray, list[Event]]:
+def clean(hu: np.ndarray, name: str, *, needs_air: bool = True) -> tuple[np.ndarray, list[Event]]:
     """Check an array that `rescale` made, and repair it in place: padding becomes air and every voxel finite."""
     events = _fill_nonfinite(hu, name) if hu.dtype.kind == "f" else []
     sample = _sample(hu)
@@ -38,12 +39,13 @@ def clean(hu: np.ndarray, name: str) -> tuple[np.ndarray, list[Event]]:
         hu[hu == corner] = AIR
         sample = _sample(hu)
     low, high = float(hu.min()), float(hu.max())
-    if cause := _why_not_ct(sample, low, high):
+    is_plain_tissue = not needs_air and low < 0 and _MIN_NOISE_RANGE_HU < high - low < 100
+    if not is_plain_tissue and (cause := _why_not_ct(sample, low, high)):
         raise LungdetError(
             f"{name} is not CT in Hounsfield units: its values run from {low:g} to {high:g}, so {cause}. "
             "Give the scan as the scanner wrote it, with air near -1000 and water near 0."
         )
-    if low > -300:
+    if low > -300 and needs_air:
         message = (
             f"{name} holds no air (its lowest value is {low:g}), so it shows no lung. It may be windowed, or not CT. "
             "Give the chest CT in Hounsfield units."

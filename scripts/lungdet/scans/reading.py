@@ -74,10 +74,9 @@ def _located(source: Source) -> Source:
 
 def _checked(image: Image, name: str, profile: ScanProfile | None) -> Scan:
     require_body_size(image.grid, name)
-    hu, events = clean(image.read(), name)
+    hu, events = clean(image.read(), name, needs_air=profile is None)
     if profile is None:
         found = check_plausibility(hu, image.grid, image.slice_thickness, name)
     else:
-        events = [event for event in events if event.kind != "no_air"]
         found = Assessment(check_against_profile(hu, image.grid, profile, name), None)
     return Scan(hu, image.grid.affine, (*image.events, *image.read_events, *events, *found.events), found.lung_points)

@@ -11,6 +11,7 @@ from lungdet.labels.study import Study
 from lungdet.model.network import DetectionNetwork
 from lungdet.model.recipe import Recipe
 from lungdet.model.weights import Weights
+from lungdet.planning.planner import require_sizes
 from lungdet.records import Case
 from lungdet.settings import Settings
 from lungdet.tasks import inputs
@@ -64,7 +65,9 @@ def evaluation_cases(settings: Settings, network: DetectionNetwork) -> list[Case
     """
     if settings.classes not in (None, network.recipe.classes):
         log.warning("The labels are read as %s, but the weights have %s.", settings.classes, network.recipe.classes)
-    return inputs.cases_to_evaluate(with_classes(settings, network.recipe))
+    cases = inputs.cases_to_evaluate(with_classes(settings, network.recipe))
+    require_sizes(cases, network.recipe)
+    return cases
 
 
 def detection_cases(settings: Settings) -> list[Case]:

@@ -12,14 +12,16 @@ from lungdet.errors import LungdetError
 from lungdet.labels.checks import box_problems, coinciding_box_problems, empty_box_problems, overlap_problems
 from lungdet.labels.split import training_and_test
 from lungdet.labels.study import Study, Unlabelled
+from lungdet.model.anchor_levels import anchors_for_levels
 from lungdet.model.recipe import DEFAULT_PATCH, DEFAULT_RECIPE, Recipe
 from lungdet.output.folder import archive
 from lungdet.output.report.pages import write_label_report
 from lungdet.planning.anchors import coverage
 from lungdet.planning.description import describe_plan, log_coverage, log_plan
-from lungdet.planning.planner import planned_recipe
+from lungdet.planning.planner import planned_recipe, require_sizes
 from lungdet.planning.survey import label_sizes, survey
-from lungdet.records import Case, Event, ScanProfile
+from lungdet.records import Case, Event
+from lungdet.scans.plausibility.window import check_window, share_within, sparse_values
 from lungdet.scans.reading import read_scan
 from lungdet.settings import Settings
 from lungdet.tasks import inputs
@@ -36,6 +38,8 @@ def run(settings: Settings) -> None:
     study = inputs.study(settings, log_warnings=False)
     training, _ = training_and_test(study, settings)
     recipe = planned_recipe(start, settings, survey(training), automatic=not settings.weights)
+    require_sizes([*study.training, *study.validation], recipe)
+    recipe = anchors_for_levels(recipe, recipe.strides, None)  # refuses those that the levels cannot share
     sizes_mm = label_sizes(training)
     recipe = replace(recipe, coverage=coverage(recipe, sizes_mm))
     warnings = [*log_plan(recipe), *log_coverage(recipe, len(sizes_mm))]
@@ -61,7 +65,7 @@ def check(study: Study, output_dir: Path, recipe: Recipe = DEFAULT_RECIPE, plan_
         events[event.details.get("scan_id", "")].append(event)
     for case in tqdm(cases, desc="Checking", unit="scan", disable=None):
         known = events[case.source.scan_id]
-        known += [event for event in _examine(case, recipe.profile) if event not in known]
+        known += [event for event in _examine(case, recipe) if event not in known]
 
     everything = [event for group in events.values() for event in group]
     problems = [event for event in everything if _is_problem(event)]
@@ -79,15 +83,17 @@ def check(study: Study, output_dir: Path, recipe: Recipe = DEFAULT_RECIPE, plan_
     )
 
 
-def _examine(case: Case, profile: ScanProfile | None) -> list[Event]:
+def _examine(case: Case, recipe: Recipe) -> list[Event]:
     try:
-        scan = read_scan(case.source, profile)
+        scan = read_scan(case.source, recipe.profile)
     except LungdetError as error:
         return [Event("unreadable_scan", str(error), "failed")]
+    share = share_within(sparse_values(scan.hu), recipe.window_hu)
+    unseen = check_window(share, recipe.window_share or 0, recipe.window_hu, str(case.source.path))
     if isinstance(case, Unlabelled):  # among the study's problems already, unless it is a test scan
-        return list(scan.events)
+        return [*scan.events, *unseen]
     misfits = [*box_problems(case, scan.hu.shape, scan.affine), *empty_box_problems(case, scan)]
-    return [*scan.events, *misfits, *coinciding_box_problems(case)]
+    return [*scan.events, *unseen, *misfits, *coinciding_box_problems(case)]
 
 
 def _log_warnings(warnings: list[Event]) -> None:

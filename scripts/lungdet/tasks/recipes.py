@@ -7,9 +7,9 @@ from lungdet import distributed
 from lungdet.errors import LungdetError
 from lungdet.key_values import AUTO
 from lungdet.model.architectures import get_architecture
-from lungdet.model.recipe import Recipe
+from lungdet.model.recipe import PLAN_FIELDS, Recipe
 from lungdet.model.weights import Weights, stored_recipe
-from lungdet.planning.planner import PLANNED, planned_recipe, with_given
+from lungdet.planning.planner import PLANNED, planned_recipe, require_sizes, with_given
 from lungdet.planning.survey import survey
 from lungdet.records import Case
 from lungdet.settings import CHECKPOINT_FILE, Settings
@@ -37,7 +37,9 @@ def training_recipe(
     def plan() -> Recipe:
         if settings.resume and checkpoint.exists():
             return _resumed(start, settings, stored_recipe(checkpoint, read_checkpoint(checkpoint)["model"]) or start)
-        return planned_recipe(start, settings, survey(cases), automatic=automatic)
+        recipe = planned_recipe(start, settings, survey(cases), automatic=automatic)
+        require_sizes(cases, recipe)
+        return recipe
 
     return distributed.from_main_process(plan)
 
@@ -51,8 +53,7 @@ def _resumed(start: Recipe, settings: Settings, earlier: Recipe) -> Recipe:
     """A run keeps the plan that it began with. Keys that contradict it take effect, so that the resume is refused."""
     if earlier.architecture != start.architecture:
         return start
-    kept = ("spacing_mm", "window_hu", "domain", "profile", "decisions")
-    recipe = replace(start, **{name: getattr(earlier, name) for name in kept})
+    recipe = replace(start, **{name: getattr(earlier, name) for name in PLAN_FIELDS})
     if earlier.origin("anchors") in ("planned", "given"):
         recipe = replace(recipe, anchors=earlier.anchors)
     if earlier.origin("patch_size") == "planned":

@@ -93,6 +93,7 @@ def usable_cases(cases: Sequence[Case], cache: ScanCache, classes: Sequence[str]
         raise LungdetError(
             f"{len(bad)} of {len(cases)} training scans are unusable; `lungdet check` lists them. "
             f"The first: {next(iter(bad.values())).message}"
+            + ("" if cache.profile else " If they are not human chests, give --domain other.")
         )
     for scan_id, event in bad.items():
         health.add(Event("scan_set_aside", f"{scan_id} is set aside ({event.kind}).", "failed"), scan_id=scan_id)

@@ -9,8 +9,8 @@ from lungdet.key_values import HU_RANGE
 from lungdet.records import Event, ScanProfile
 from lungdet.scans.grid import SPACING_MM, Grid
 from lungdet.scans.plausibility.continuity import check_continuity
-from lungdet.scans.plausibility.padding import scanned_region
-from lungdet.scans.plausibility.sampling import evenly, subgrid, take
+from lungdet.scans.plausibility.padding import is_textured, scanned_region
+from lungdet.scans.plausibility.sampling import Region, evenly, subgrid, take
 
 # For weights whose training scans a host brought, so that planning did not see them.
 ANY_SCAN = ScanProfile(SPACING_MM, HU_RANGE, HU_RANGE, (0, HU_RANGE[1]))
@@ -19,12 +19,15 @@ _SIDE = 40  # points along each axis
 _MAD_PER_SIGMA = 0.954  # the median absolute difference of two independent normal values
 _UNUSUAL_SCALE, _WRONG_SCALE = 2.0, 4.0  # a wrong unit is a factor of 10 or more
 _SHIFT_SHARE, _MIN_SHIFT_HU = 0.2, 100.0  # of the usual range of values
+_ROOM_AIR_HU, _MIN_CUT_SHARE = -900, 0.15
+_MIN_BLANK_END, _PADDING_FACTOR = 0.02, 1.5
 _NOISE_FACTOR, _MIN_NOISE_HU = 3.0, 30.0
 
 
 def scan_profile(hu: np.ndarray, grid: Grid) -> ScanProfile:
     """Of one scan, so each range is a single value."""
-    hu = hu[scanned_region(hu)]
+    region = scanned_region(hu)
+    hu, blank_end = hu[region], _blank_end(hu, region)
     indices = [evenly(length, _SIDE) for length in hu.shape]
     values = take(hu, indices).astype(np.float32)
     finest = int(grid.spacing.argmin())
@@ -33,7 +36,20 @@ def scan_profile(hu: np.ndarray, grid: Grid) -> ScanProfile:
     differences = differences[values > values.min()]  # padding has no noise
     noise = np.median(differences) / _MAD_PER_SIGMA if differences.size else 0.0
     numbers = (round(float(grid.spacing.min()), 4), *np.round([*np.percentile(values, [1, 99]), noise]).tolist())
-    return ScanProfile(*((number, number) for number in numbers))
+    return ScanProfile(*((number, number) for number in (*numbers, blank_end)))
+
+
+def _blank_end(hu: np.ndarray, region: Region) -> float:
+    """Padding beside a round field of view, or beside room air, cuts nothing."""
+    shares = [0.0]
+    for axis, part in enumerate(region):
+        slices = np.moveaxis(hu, axis, 0)
+        for lost, edge, end in ((part.start, part.start, 0), (len(slices) - part.stop, part.stop - 1, -1)):
+            values = slices[edge, ::2, ::2]
+            body = (values > _ROOM_AIR_HU) & (values != slices[end, 0, 0])
+            if lost > 1 and body.mean() > _MIN_CUT_SHARE and is_textured(values):
+                shares.append(lost / len(slices))
+    return round(float(max(shares)), 3)
 
 
 def usual_profile(profiles: Sequence[ScanProfile]) -> ScanProfile:
@@ -42,7 +58,8 @@ def usual_profile(profiles: Sequence[ScanProfile]) -> ScanProfile:
     median = ScanProfile(*map(tuple, medians.tolist()))
 
     def is_usual(own: ScanProfile) -> bool:
-        return not any(event.is_error for event in _check_voxels(own, median, "") + _check_values(own, median, ""))
+        checks = (_check_voxels, _check_values, _check_ends)
+        return not any(event.is_error for check in checks for event in check(own, median, ""))
 
     return joint_profile(list(filter(is_usual, profiles)) or profiles)
 
@@ -55,6 +72,7 @@ def joint_profile(profiles: Sequence[ScanProfile]) -> ScanProfile:
 def check_against_profile(hu: np.ndarray, grid: Grid, profile: ScanProfile, name: str) -> list[Event]:
     own = scan_profile(hu, grid)
     events = _check_voxels(own, profile, name) + _check_values(own, profile, name) + _check_noise(own, profile, name)
+    events += _check_ends(own, profile, name)
     region = scanned_region(hu)
     whole = tuple(slice(0, part.stop - part.start) for part in region)
     # As in a crop, a flat surface may fill a slice, so a jump between two slices proves nothing.
@@ -87,6 +105,17 @@ def _check_values(own: ScanProfile, profile: ScanProfile, name: str) -> list[Eve
         "and that these weights are for such scans."
     )
     return [Event("odd_intensities", message, "degenerate") if all(moved) else Event("unusual_intensities", message)]
+
+
+def _check_ends(own: ScanProfile, profile: ScanProfile, name: str) -> list[Event]:
+    """Some data sets are padded to one shape, each scan by another amount."""
+    if (share := own.blank_end[0]) <= _PADDING_FACTOR * profile.blank_end[1] + _MIN_BLANK_END:
+        return []
+    message = (
+        f"{name} breaks off in the body: {share:.0%} of its slices along one axis are blank or copies, unlike in the "
+        "training scans. Copy or convert the scan again from its original."
+    )
+    return [Event("blank_slices", message, "degenerate")]
 
 
 def _check_noise(own: ScanProfile, profile: ScanProfile, name: str) -> list[Event]:
