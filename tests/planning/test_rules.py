@@ -91,7 +91,7 @@ def test_at_any_scale_the_plan_resolves_covers_and_holds_the_lesions(pixel, thic
     assert (voxels.max(axis=0) < recipe.patch_size).all()
     assert coverage(recipe, survey.sizes_mm) >= 0.9
     assert Recipe.from_json(recipe.to_json(), "a") == recipe
-    assert unsuited(plan(survey, replace(recipe, patch_size=DEFAULT_PATCH), weights="a.pt")) == {}
+    assert unsuited(plan(survey, recipe, weights="a.pt")) == {}
 
 
 def test_coverage_is_by_monais_iou_and_anchors_take_the_shape_of_the_labels():
@@ -116,11 +116,15 @@ def test_anchors_for_a_few_large_nodules_still_cover_the_pasted_ones():
 def test_fine_tuning_keeps_the_weights_plan_and_says_what_would_suit():
     survey = surveyed([55, 60, 65])
     recipe = plan(survey, weights="a.pt")
-    assert recipe.other_plan_than(START) == []
+    assert (recipe.other_plan_than(START), recipe.patch_size) == ([], DEFAULT_PATCH)
     assert unsuited(recipe).keys() == {"domain", "spacing", "anchors"}
     assert "--spacing auto gives 4 x 4 x 4 mm" in unsuited(recipe)["spacing"]
     again = plan(survey, weights="a.pt", spacing="auto", domain="auto")
     assert (again.spacing_mm, again.anchors, unsuited(again)) == ((4, 4, 4), START.anchors, {})
+
+
+def test_fine_tuning_the_lung_window_warns_of_lesions_that_hardly_show_in_it():
+    assert unsuited(plan(surveyed([10, 20], lesion=IN_LIVER), weights="a.pt")).keys() == {"domain", "window_hu"}
 
 
 def test_given_values_are_kept_with_a_warning_where_they_do_not_suit():

@@ -39,9 +39,10 @@ def planned_recipe(start: Recipe, settings: Settings, survey: Survey | None, *, 
                 f"{key} is auto, but there is no readable training scan to plan it from. Give the data, with this "
                 "release's configs, or give a value."
             )
-        # The patch means nothing to trained weights, so fine-tuning plans it too.
-        is_auto = given == AUTO or (given is None and (automatic or key == "patch_size"))
-        origin: Origin = "weights" if settings.weights and key != "patch_size" else "default"
+        follows_spacing = key == "patch_size" and recipe.spacing_mm != start.spacing_mm
+        is_auto = given == AUTO or (given is None and (automatic or follows_spacing))
+        is_inherited = settings.weights and (key != "patch_size" or has_own_patch(start))
+        origin: Origin = "weights" if is_inherited else "default"
         if given not in (None, AUTO):
             recipe, origin = with_given(recipe, key, given), "given"
         recipe = replace(recipe, decisions=(*recipe.decisions, Decision(key, origin, "")))
@@ -53,6 +54,11 @@ def planned_recipe(start: Recipe, settings: Settings, survey: Survey | None, *, 
     known = [start.profile] if start.profile and start.spacing_mm == recipe.spacing_mm else []
     profiles = [*known, survey.profile] if survey else known
     return replace(recipe, profile=joint_profile(profiles) if profiles else ANY_SCAN)
+
+
+def has_own_patch(recipe: Recipe) -> bool:
+    """Fine-tuning inherits a planned patch. A given one may only have been what fitted in memory."""
+    return recipe.origin("patch_size") in ("planned", "weights")
 
 
 def require_sizes(cases: Sequence[Case], recipe: Recipe) -> None:
@@ -87,7 +93,7 @@ def _after(verdict: rules.Verdict, recipe: Recipe, is_auto: bool) -> Recipe:
     if better and is_auto:
         recipe, decision = better, Decision(key, "planned", reason)
     elif better:
-        remedy = f"Without --{key} it would be" if key == "patch_size" else f"--{key} auto gives"
+        remedy = "Planning would give" if key == "patch_size" else f"--{key} auto gives"
         decision = Decision(key, origin, f"{reason} {remedy} {value_text(better, key)}.", suits)
     else:
         decision = Decision(key, origin, reason)

@@ -27,7 +27,7 @@ _THICK = 3.0  # slices this many times the spacing are mostly interpolated
 _ROUND_SPACINGS = np.outer([0.01, 0.1, 1, 10], [1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8]).ravel().round(4)[:-4]
 _MIN_CONTRAST = 0.15  # of the window's width
 _MIN_MARGIN_HU = 50
-_PATCH_NEEDS, _PATCH_GETS, _LARGEST_PATCH = 1.5, 2.0, 160  # times the largest lesions; voxels
+_PATCH_FACTOR, _LARGEST_PATCH = 1.5, 128  # times the largest lesions; voxels
 _NO_SIZES = "No label has a size to plan from."
 
 
@@ -127,7 +127,9 @@ def review_window(recipe: Recipe, survey: Survey, start: Recipe) -> Verdict:
 
     seen, could_see = (_visible_contrast(values, one.window_hu) for one in (recipe, better))
     window = "{:g} to {:g} HU".format(*recipe.window_hu)
-    if recipe.domain == "lung_nodules" and recipe.origin("window_hu") != "given" and recipe.window_hu[0] <= AIR:
+    is_lung_window = recipe.domain == "lung_nodules" and recipe.window_hu[0] <= AIR
+    origin = recipe.origin("window_hu")
+    if is_lung_window and (origin == "default" or (origin == "weights" and _domain(survey)[0] == "lung_nodules")):
         return Verdict(facts)  # faint nodules must still be told from vessels
     if not recipe.window_hu[0] <= core <= recipe.window_hu[1]:
         return Verdict(f"{facts} That is outside {window}.", better, suits=False)
@@ -169,10 +171,10 @@ def review_patch(recipe: Recipe, survey: Survey, start: Recipe) -> Verdict:
     largest_mm[:2] = largest_mm[:2].max()  # training turns the axial plane
     largest = largest_mm / recipe.spacing_mm
     reason = f"The largest lesions are {sides_text(np.ceil(largest))} voxels."
-    wanted = np.where(_PATCH_NEEDS * largest > patch, np.minimum(_PATCH_GETS * largest, _LARGEST_PATCH), 0).clip(patch)
+    wanted = np.maximum(patch, needed := np.minimum(_PATCH_FACTOR * largest, _LARGEST_PATCH))
     if recipe.spacing_mm != start.spacing_mm and ((scan := survey.extent_mm / recipe.spacing_mm) < wanted - 4).any():
         reason += f" The scans are {sides_text(scan.round())}."
-        wanted = np.minimum(wanted, np.maximum(scan, _PATCH_NEEDS * largest))
+        wanted = np.minimum(wanted, np.maximum(scan, needed))
     x, y, z = np.maximum(recipe.padded(wanted.round().tolist()), 3 * np.array(recipe.multiple)).tolist()
     better = None if (x, y, z) == recipe.patch_size else replace(recipe, patch_size=(x, y, z))
     typical = np.quantile(survey.sizes_mm, 0.9, axis=0) / recipe.spacing_mm

@@ -9,7 +9,7 @@ from lungdet.key_values import AUTO
 from lungdet.model.architectures import get_architecture
 from lungdet.model.recipe import PLAN_FIELDS, Recipe
 from lungdet.model.weights import Weights, stored_recipe
-from lungdet.planning.planner import PLANNED, planned_recipe, require_sizes, with_given
+from lungdet.planning.planner import PLANNED, has_own_patch, planned_recipe, require_sizes, with_given
 from lungdet.planning.survey import survey
 from lungdet.records import Case
 from lungdet.settings import CHECKPOINT_FILE, Settings
@@ -46,6 +46,8 @@ def training_recipe(
 
 def starting_recipe(settings: Settings, weights: Weights | None) -> Recipe:
     recipe = _stored_recipe(settings, weights, True)
+    if has_own_patch(recipe):
+        return recipe
     return replace(recipe, patch_size=get_architecture(recipe.architecture).plan.patch_size)
 
 
@@ -56,7 +58,7 @@ def _resumed(start: Recipe, settings: Settings, earlier: Recipe) -> Recipe:
     recipe = replace(start, **{name: getattr(earlier, name) for name in PLAN_FIELDS})
     if earlier.origin("anchors") in ("planned", "given"):
         recipe = replace(recipe, anchors=earlier.anchors)
-    if earlier.origin("patch_size") == "planned":
+    if has_own_patch(earlier):
         recipe = replace(recipe, patch_size=earlier.patch_size)
     for key in PLANNED:
         if (value := getattr(settings, key)) not in (None, AUTO):
