@@ -122,6 +122,11 @@ def test_a_degenerate_member_is_logged_and_left_out(member, scan, tmp_path):
     assert b"Jones" not in written
 
 
+def test_a_member_without_a_threshold_counts_as_zero(member):
+    files = [member("a.pt", threshold=None), member("b.pt", threshold=0.6)]
+    assert [lungdet.load_model(weights, **KEYS).threshold for weights in (files, files[:1] * 2)] == [0.3, None]
+
+
 def test_a_scan_is_degenerate_if_every_member_is(member, scan):
     result = detect([member("a.pt", math.nan), member("b.pt", nothing_learnt=True), member("c.pt", math.nan)], scan)
     assert result.status == "degenerate"

@@ -74,10 +74,15 @@ def _description(member: DetectionNetwork) -> dict[str, object]:
 
 
 def _mean_threshold(members: Sequence[DetectionNetwork]) -> float | None:
-    """A member that will be left out of every scan has no say, unless all will."""
+    """A member that will be left out of every scan has no say, unless all will.
+
+    One that stores none counts as 0, as it does alone. Otherwise its low scores could hide the others' findings.
+    """
     sound = [one for one in members if not one.recipe.nothing_learnt and not nonfinite_entries(one.state_dict())]
-    stored = [threshold for one in sound or members if (threshold := one.operating_threshold()) is not None]
-    return statistics.mean(stored) if stored else None  # exact for equal values, unlike a sum of floats
+    stored = [one.operating_threshold() for one in sound or members]
+    if all(threshold is None for threshold in stored):
+        return None
+    return statistics.mean(threshold or 0.0 for threshold in stored)  # exact for equal values, unlike a sum of floats
 
 
 def _shared_recipe(recipes: Sequence[Recipe]) -> Recipe:

@@ -207,5 +207,7 @@ def provenance(network: DetectionNetwork, precision: str, **settings: Any) -> di
     recipe = network.recipe
     custom = {"custom_network": recipe.custom_network} if recipe.custom_network else {}
     settings = {"architecture": recipe.architecture, **custom, "anchor_offset": recipe.anchor_offset, **settings}
+    if isinstance(network, Ensemble):
+        settings["architecture"] = ",".join(sorted({member.recipe.architecture for member in network.members}))
     plan = {"plan": describe_plan(recipe)} if recipe.decisions else {}
     return {"version": __version__, **network.origin, "precision": precision, **plan, "settings": settings}
