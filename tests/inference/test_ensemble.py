@@ -13,9 +13,12 @@ import lungdet
 from lungdet.geometry import ellipsoid, to_voxels
 from lungdet.inference import pipeline, transforms
 from lungdet.inference.detector import Detections
+from lungdet.inference.images import load_image
 from lungdet.model.weights import file_sha256, read_weights, save_tensors, with_recipe
 from lungdet.records import Event, text_hash
+from lungdet.scans.grid import Grid
 from lungdet.scans.phantoms import phantom, save_nifti
+from lungdet.scans.plausibility.profile import scan_profile
 from lungdet.tasks.weights_files import split_names
 from tests.running import ROOT, SHIPPED, events, read_json, run, write_overlay
 
@@ -216,6 +219,22 @@ def test_members_that_do_not_go_together_are_refused(member, tmp_path):
     stock = write_overlay(tmp_path, {"preprocessing": {"_target_": "LoadImaged", "keys": "image"}})
     with pytest.raises(lungdet.LungdetError, match="different intensity windows"):
         lungdet.load_model([tmp_path / "a.pt", member("b.pt", window_hu=(-900, 0))], preset=stock)
+
+
+def test_members_for_other_scans_cannot_outvote_one_for_lungs(member, scan):
+    image = load_image(scan)[1]
+    profile = scan_profile(image.hu, Grid(image.hu.shape, image.affine))
+    lungs, other = member("a.pt"), member("b.pt", domain="other", profile=profile)
+    with pytest.raises(lungdet.LungdetError, match=r"a\.pt is for human chests, but .*b\.pt is for other scans"):
+        lungdet.load_model([other, lungs, other])
+    with pytest.raises(lungdet.LungdetError, match=r"a\.pt has voxels .* over 4 times those of .*c\.pt"):
+        lungdet.load_model([member("c.pt", spacing_mm=(1, 0.2, 1)), lungs])
+    assert detect([other, other], scan).status == "ok"
+
+
+def test_a_second_stage_is_only_for_lung_nodules(member):
+    with pytest.raises(lungdet.LungdetError, match=r"would discard the findings of .*a\.pt, whose domain is chest"):
+        lungdet.load_model(member("a.pt", domain="chest"), second_stage="shipped")
 
 
 def test_a_comma_separates_files_unless_a_name_holds_it(tmp_path, monkeypatch):

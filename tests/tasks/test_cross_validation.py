@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from dataclasses import replace
 
 import nibabel
 import numpy as np
@@ -13,6 +14,7 @@ from lungdet import cli
 from lungdet.geometry import RAS_TO_LPS, to_indices
 from lungdet.model.ensemble_folder import FoldRecord, write_record
 from lungdet.model.weights import file_sha256, load_network, save_tensors, with_recipe
+from lungdet.tasks import cross_validation
 from tests.running import SHIPPED, read_csv, read_json, run, write_overlay
 
 OWN_THRESHOLD = pytest.approx(load_network(SHIPPED).recipe.threshold)
@@ -57,6 +59,21 @@ def test_the_last_log_line_detects_with_the_folds_at_their_out_of_fold_threshold
     assert (about["settings"]["threshold"], about["settings"]["crop_to_lungs"]) == (threshold, False)
     assert about["settings"]["overridden"] == ["my_shift", "network"]
     assert read_json(tmp_path / "found/detections.json")[0]["status"] == "ok"
+
+
+def test_folds_that_do_not_go_together_get_no_command(tiny, tmp_path, monkeypatch):
+    def with_own_spacing(*arguments):
+        done = run_fold(*arguments)
+        network = done.pipeline.network
+        network.recipe = replace(network.recipe, spacing_mm=(5.0 ** arguments[-1],) * 3)
+        return done
+
+    run_fold = cross_validation._run_fold
+    monkeypatch.setattr(cross_validation, "_run_fold", with_own_spacing)
+    monkeypatch.setattr(cross_validation, "_write_pooled", lambda *_: None)  # its report takes seconds
+    run("train", tiny, folds=2, epochs=1, steps_per_epoch=1, val_share=0, weights=str(SHIPPED))
+    last = (tmp_path / "eval/lungdet.log").read_text().splitlines()[-1]
+    assert "planned too differently to be used together: fold-2 has voxels" in last
 
 
 def test_an_interrupted_cross_validation_is_no_ensemble(tiny, tmp_path, monkeypatch):

@@ -1,10 +1,11 @@
 """Several trained networks that search each scan together."""
 
 import hashlib
+import itertools
 import math
 import statistics
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
@@ -12,7 +13,9 @@ from lungdet.errors import LungdetError
 from lungdet.model.network import DetectionNetwork, nonfinite_entries
 from lungdet.model.recipe import Recipe
 from lungdet.model.weights import Weights
-from lungdet.records import Domain, ScanProfile
+from lungdet.scans.plausibility.profile import joint_profile
+
+_MAX_SPACING_RATIO = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +71,28 @@ class Ensemble(DetectionNetwork):
         raise LungdetError("An ensemble fuses boxes, so it has no raw output. Give one weights file to run a network.")
 
 
+def why_incompatible(recipes: Mapping[str, Recipe]) -> str | None:
+    """For recipes by name. Members that were made for other scans would find nothing, and outvote the rest."""
+    for (name, recipe), (other_name, other) in itertools.permutations(recipes.items(), 2):
+        if recipe.classes != other.classes:
+            return (
+                f"{name} has the classes {', '.join(recipe.classes)}, but {other_name} has {', '.join(other.classes)}. "
+                "An ensemble's members need the same classes, in the same order."
+            )
+        if recipe.domain != "other" and other.domain == "other":
+            return (
+                f"{name} is for human chests, but {other_name} is for other scans. Give members for one kind of scan. "
+                "If they are folds, train them again with --domain."
+            )
+        if any(a > _MAX_SPACING_RATIO * b for a, b in zip(recipe.spacing_mm, other.spacing_mm, strict=True)):
+            return (
+                f"{name} has voxels of {list(recipe.spacing_mm)} mm, over {_MAX_SPACING_RATIO} times those of "
+                f"{other_name} ({list(other.spacing_mm)} mm), so they are for different lesions. Give members of a "
+                "similar spacing. If they are folds, train them again with --spacing."
+            )
+    return None
+
+
 def _description(member: DetectionNetwork) -> dict[str, object]:
     fields = ("architecture", "anchor_offset", "spacing_mm", "window_hu")
     return {**member.origin, **{name: getattr(member.recipe, name) for name in fields}}
@@ -87,7 +112,7 @@ def _mean_threshold(members: Sequence[DetectionNetwork]) -> float | None:
 
 def _shared_recipe(recipes: Sequence[Recipe]) -> Recipe:
     """The finest spacing, with a window and a lung crop that serve every member, whatever their order."""
-    domain = _shared_domain([recipe.domain for recipe in recipes])
+    domains, profiles = {recipe.domain for recipe in recipes}, [one.profile for one in recipes if one.profile]
     finest = min(recipes, key=lambda recipe: (math.prod(recipe.spacing_mm), recipe.to_json()))
     lows, highs = zip(*(recipe.window_hu for recipe in recipes), strict=True)
     x, y, z = (math.lcm(*steps) for steps in zip(*(recipe.multiple for recipe in recipes), strict=True))
@@ -97,17 +122,6 @@ def _shared_recipe(recipes: Sequence[Recipe]) -> Recipe:
         size_divisible=(x, y, z),
         nms_iou=min(recipe.nms_iou for recipe in recipes),
         patients=tuple(sorted({patient for recipe in recipes for patient in recipe.patients})),
-        domain=domain,
-        profile=_widest([recipe.profile for recipe in recipes if recipe.profile]) if domain == "other" else None,
+        domain=finest.domain if len(domains) == 1 else "chest",
+        profile=joint_profile(profiles) if profiles else None,
     )
-
-
-def _shared_domain(domains: Sequence[Domain]) -> Domain:
-    if domains.count("other") > len(domains) / 2:
-        return "other"
-    return "lung_nodules" if set(domains) == {"lung_nodules"} else "chest"
-
-
-def _widest(profiles: Sequence[ScanProfile]) -> ScanProfile:
-    by_field = zip(*map(astuple, profiles), strict=True)
-    return ScanProfile(*((min(low for low, _ in ends), max(high for _, high in ends)) for ends in by_field))

@@ -11,6 +11,7 @@ from lungdet.errors import LungdetError, StoppedBySignalError, WriteError, root_
 from lungdet.inference.cohort import Cohort, ScanDataset, ScanLoader
 from lungdet.inference.pipeline import Pipeline
 from lungdet.labels.split import fold
+from lungdet.model.ensemble import why_incompatible
 from lungdet.model.ensemble_folder import ENSEMBLE_FILE, FoldRecord, fold_folder, fold_numbers, write_record
 from lungdet.model.weights import file_sha256, load_weights, read_weights
 from lungdet.preprocess.cache import ScanCache
@@ -79,7 +80,7 @@ def cross_validate(settings: Settings, config: "BundleConfig") -> None:
         conclude(results, settings)
     finally:  # a scan that failed leaves the folds usable
         if distributed.is_main_process():
-            _log_ensemble(settings, config, threshold)
+            _log_ensemble(settings, config, folds, threshold)
 
 
 def _run_fold(settings: Settings, config: "BundleConfig", index: int) -> _Fold:
@@ -138,8 +139,12 @@ def _ensemble_threshold(scoring: CropScoring, results: list[Result]) -> float | 
     return operating_threshold(metrics | {"scans": shares.sum()})
 
 
-def _log_ensemble(settings: Settings, config: "BundleConfig", threshold: float | None) -> None:
-    count = settings.folds or 0
+def _log_ensemble(settings: Settings, config: "BundleConfig", folds: list[_Fold], threshold: float | None) -> None:
+    count = len(folds)
+    recipes = {f"fold-{n}": one.pipeline.network.recipe for n, one in enumerate(folds, 1) if one.pipeline}
+    if reason := why_incompatible(recipes):
+        log.warning("The folds were planned too differently to be used together: %s", reason)
+        return
     if any(number > count for number in fold_numbers(settings.models)):
         log.warning("The folders after fold-%d are from an earlier run, and no part of this ensemble.", count)
     if threshold is None:

@@ -8,7 +8,7 @@ from dataclasses import fields, replace
 import torch
 
 from lungdet.errors import LungdetError
-from lungdet.model.ensemble import Ensemble, EnsembleWeights, Member
+from lungdet.model.ensemble import Ensemble, EnsembleWeights, Member, why_incompatible
 from lungdet.model.ensemble_folder import member_name
 from lungdet.model.network import DetectionNetwork, RetinaNet, frozen_copy
 from lungdet.model.recipe import Recipe
@@ -23,12 +23,8 @@ log = logging.getLogger(__name__)
 def ensemble_weights(weights: Sequence[Weights], threshold: float | None, settings: Settings) -> EnsembleWeights:
     """`threshold` is from out-of-fold results."""
     members = [Member(member_name(one.path), one, make_recipe(settings, one)) for one in weights]
-    for first, other in itertools.pairwise(members):
-        if other.recipe.classes != first.recipe.classes:
-            raise LungdetError(
-                f"{first.weights.path} has the classes {', '.join(first.recipe.classes)}, but {other.weights.path} has "
-                f"{', '.join(other.recipe.classes)}. An ensemble's members need the same classes, in the same order."
-            )
+    if reason := why_incompatible({str(member.weights.path): member.recipe for member in members}):
+        raise LungdetError(reason)
     if not settings.pseudonyms:
         log.info("An ensemble of %d members: %s.", len(members), ", ".join(str(one.path) for one in weights))
     return EnsembleWeights.of(members, threshold)

@@ -56,7 +56,8 @@ def _starting_weights(settings: Settings) -> Weights | None:
     if weights.second_stage:
         log.warning(
             "The second stage in %s is calibrated for that detector, so the new weights will have none. "
-            "Afterwards, run `lungdet train_second_stage --second_stage %s` on the same data.",
+            "If they are for lung nodules, afterwards run `lungdet train_second_stage --second_stage %s` on the "
+            "same data.",
             *(weights.path, settings.weights),
         )
     return replace(weights, second_stage=None)
@@ -67,6 +68,12 @@ def _with_second_stage(weights: list[Weights], settings: Settings) -> list[Weigh
         return [replace(one, second_stage=None) for one in weights]
     if settings.second_stage == ON:
         return weights
+    for one in weights:
+        if one.recipe and one.recipe.domain != "lung_nodules":
+            raise LungdetError(
+                f"A second stage knows only lung nodules, and would discard the findings of {one.path}, whose domain "
+                f"is {one.recipe.domain}. Leave second_stage out."
+            )
     other = read_weights(
         shipped_file() if settings.second_stage == "shipped" else Path(settings.second_stage).expanduser()
     )
