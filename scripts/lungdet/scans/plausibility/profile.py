@@ -11,12 +11,12 @@ from lungdet.scans.grid import SPACING_MM, Grid
 from lungdet.scans.plausibility.continuity import check_continuity
 from lungdet.scans.plausibility.padding import is_textured, scanned_region
 from lungdet.scans.plausibility.sampling import Region, evenly, subgrid, take
+from lungdet.scans.plausibility.texture import MAD_PER_SIGMA
 
 # For weights whose training scans a host brought, so that planning did not see them.
 ANY_SCAN = ScanProfile(SPACING_MM, HU_RANGE, HU_RANGE, (0, HU_RANGE[1]))
 
 _SIDE = 40  # points along each axis
-_MAD_PER_SIGMA = 0.954  # the median absolute difference of two independent normal values
 _UNUSUAL_SCALE, _WRONG_SCALE = 2.0, 4.0  # a wrong unit is a factor of 10 or more
 _SHIFT_SHARE, _MIN_SHIFT_HU = 0.2, 100.0  # of the usual range of values
 _ROOM_AIR_HU, _MIN_CUT_SHARE = -900, 0.15
@@ -26,7 +26,10 @@ _NOISE_FACTOR, _MIN_NOISE_HU = 3.0, 30.0
 
 def scan_profile(hu: np.ndarray, grid: Grid) -> ScanProfile:
     """Of one scan, so each range is a single value."""
-    region = scanned_region(hu)
+    return _profile_within(hu, grid, scanned_region(hu))
+
+
+def _profile_within(hu: np.ndarray, grid: Grid, region: Region) -> ScanProfile:
     hu, blank_end = hu[region], _blank_end(hu, region)
     indices = [evenly(length, _SIDE) for length in hu.shape]
     values = take(hu, indices).astype(np.float32)
@@ -34,7 +37,7 @@ def scan_profile(hu: np.ndarray, grid: Grid) -> ScanProfile:
     indices[finest] = (indices[finest] + 2) % hu.shape[finest]  # the next voxel shares much of the noise
     differences = np.abs(values - take(hu, indices))
     differences = differences[values > values.min()]  # padding has no noise
-    noise = np.median(differences) / _MAD_PER_SIGMA if differences.size else 0.0
+    noise = np.median(differences) / MAD_PER_SIGMA if differences.size else 0.0
     numbers = (round(float(grid.spacing.min()), 4), *np.round([*np.percentile(values, [1, 99]), noise]).tolist())
     return ScanProfile(*((number, number) for number in (*numbers, blank_end)))
 
@@ -70,10 +73,10 @@ def joint_profile(profiles: Sequence[ScanProfile]) -> ScanProfile:
 
 
 def check_against_profile(hu: np.ndarray, grid: Grid, profile: ScanProfile, name: str) -> list[Event]:
-    own = scan_profile(hu, grid)
+    region = scanned_region(hu)
+    own = _profile_within(hu, grid, region)
     events = _check_voxels(own, profile, name) + _check_values(own, profile, name) + _check_noise(own, profile, name)
     events += _check_ends(own, profile, name)
-    region = scanned_region(hu)
     whole = tuple(slice(0, part.stop - part.start) for part in region)
     # As in a crop, a flat surface may fill a slice, so a jump between two slices proves nothing.
     breaks, _ = check_continuity(hu[region], whole, subgrid(grid, region), [s.start for s in region], name, crop=True)

@@ -15,7 +15,7 @@ _SLICE_MM, _HEAVY_NOISE_HU = (1.25, 2.5), (160, 125)
 _HEAVY_LOCAL_NOISE_HU, _UNUSABLE_NOISE_HU = 180, 420
 _BANDS = 12  # of equal lung volume, from base to apex
 _NOISE_LAG_MM = 2.0  # voxels this far apart have nearly independent noise
-_MAD_PER_SIGMA = 0.954  # the median absolute difference of two independent normal values
+MAD_PER_SIGMA = 0.954  # the median absolute difference of two independent normal values
 _DETAIL_LAG_MM, _DETAIL_HU = 2.5, 200
 _MIN_DETAIL_RATIO = 0.58  # of the detail across slices to that within them. Real scans have over 0.85
 _MIN_BLANK_CELLS = 5  # along each axis: a cube of 20 mm, which does not fit into a drawn nodule
@@ -113,4 +113,4 @@ def _differences(hu: np.ndarray, voxels: np.ndarray, axis: int, steps: float) ->
 
 def _sigma(differences: np.ndarray) -> float:
     """The standard deviation of the noise, from a row of differences for each axis."""
-    return float(np.median(differences, axis=1).min()) / _MAD_PER_SIGMA
+    return float(np.median(differences, axis=1).min()) / MAD_PER_SIGMA
