@@ -15,6 +15,7 @@ from lungdet.scoring import wording
 from lungdet.scoring.agreement import OutlinePair, outline_agreement
 from lungdet.scoring.bootstrap import Bootstrap, Estimate
 from lungdet.scoring.coco import KEYS, coco_by_class
+from lungdet.scoring.crops import crop_warnings
 from lungdet.scoring.froc import RATES, Froc
 from lungdet.scoring.matching import Match, Outcome, diameters, match
 
@@ -114,6 +115,8 @@ def evaluate(
     positive_patients = len({group for group, case in zip(groups, cases, strict=True) if len(case.nodules)})
     metrics["undefined"] = wording.reasons(metrics, undefined, comparison.why_undefined, unmeasured)
     metrics["warnings"] = wording.warnings(metrics, matches, positive_patients)
+    if scan_shares is None:
+        metrics["warnings"] += crop_warnings(matches, has_curve=not undefined)
     return Evaluation(metrics, matches, curve, comparison.second_curve, comparison.first_curve, pairs)
 
 
