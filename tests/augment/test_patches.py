@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy import ndimage
+from scipy.spatial.transform import Rotation
 
 from lungdet.augment.insertion import Host, Inserter, paste
 from lungdet.augment.pose import RandPosed
@@ -55,6 +56,25 @@ def test_a_pasted_nodule_lies_in_its_box(kind, quick):
     (box,) = lung.boxes
     assert box[:3] == pytest.approx(ndimage.center_of_mass(shows), abs=1.5)
     assert box[3] == pytest.approx(np.cbrt(6 / np.pi * shows.sum()), rel=0.25)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_nodule_drawn_quickly_is_the_same(kind):
+    for seed in range(3):
+        usual, quick = (synthetic_nodule(np.random.default_rng(seed), kind, quick=quick) for quick in (False, True))
+        np.testing.assert_allclose(quick.excess, usual.excess, atol=0.1)
+        assert np.array_equal(quick.core, usual.core)
+
+
+@pytest.mark.parametrize(("x", "shows"), [(14.0, True), (27.7, True), (32.2, False), (1.6, True), (-3.0, False)])
+def test_quick_pasting_gives_the_same_voxels_and_box_also_at_a_wall_or_an_edge(x, shows):
+    stamp, usual, quick = synthetic_nodule(np.random.default_rng(0), "lobulated", 12), host(), host()
+    quick.quick, warp = True, Rotation.random(random_state=0).as_matrix() * [0.9, 1.1, 1.3]
+    for lung in (usual, quick):
+        lung.hu[30:] = 40
+        assert paste(stamp, lung, np.array([x, 24.3, 23.6]), warp, 0, np.random.default_rng(0)) == shows
+    np.testing.assert_allclose(quick.boxes, usual.boxes, atol=0.1)
+    np.testing.assert_allclose(quick.hu[4:], usual.hu[4:], atol=1)  # the two blurs differ at the patch's edge
 
 
 def test_a_pasted_nodule_takes_on_the_hosts_blur_and_noise():

@@ -5,7 +5,7 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from lungdet.augment.insertion import _aligning, _turn
-from lungdet.augment.resampling import StampSampler, blur_quickly, needed_block, sample_on_device, sample_quickly
+from lungdet.augment.resampling import blur_quickly, needed_block, sample_on_device, sample_quickly, sample_stamp
 
 VALUES = np.random.default_rng(0).uniform(-1000, 400, (21, 18, 15)).astype(np.float32)
 SHAPE = (12, 14, 10)
@@ -39,12 +39,15 @@ def test_a_patch_is_scipys_with_air_outside(sampler, seed):
 def test_a_stamp_is_scipys_with_nothing_outside():
     (affine, places), stamp = placed(1), np.asfortranarray(np.pad(VALUES[1:-1, 1:-1, 1:-1], 1))
     expected = ndimage.map_coordinates(stamp, places, order=1, mode="grid-constant")
-    np.testing.assert_allclose(StampSampler(affine, stamp.shape, SHAPE)(stamp), expected, atol=0.2)
+    np.testing.assert_allclose(sample_stamp(stamp, affine, SHAPE), expected, atol=0.2)
 
 
-def test_the_quick_blur_is_scipys():
-    expected = ndimage.gaussian_filter(VALUES, (0.4, 0, 1.3), mode="constant")
-    np.testing.assert_allclose(blur_quickly(VALUES, np.array([0.4, 0, 1.3])), expected, atol=0.01)
+@pytest.mark.parametrize("mode", ["constant", "wrap"])
+@pytest.mark.parametrize("sigmas", [(0.4, 0, 1.3), (2, 5, 9)])  # the widest reaches past the array
+def test_the_quick_blur_is_scipys(sigmas, mode):
+    expected = ndimage.gaussian_filter(VALUES, sigmas, mode=mode, truncate=2.5)
+    blurred = blur_quickly(VALUES, np.array(sigmas), wrap=mode == "wrap", truncate=2.5)
+    np.testing.assert_allclose(blurred, expected, atol=0.01)
 
 
 def test_rotations_are_scipys():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from scipy import ndimage
 
-from lungdet.augment.resampling import StampSampler, blur_quickly
+from lungdet.augment.resampling import blur_quickly, sample_stamp
 from lungdet.augment.stamps import LUNG_HU, Stamp, centroid, cut_out
 from lungdet.augment.synthetic import (
     decoy_stock,
@@ -52,7 +52,7 @@ class Host:
     taken: list[np.ndarray]  # centre-and-size boxes to keep clear of
     boxes: list[np.ndarray] = field(default_factory=list)  # of the pasted nodules
     labels: list[int] = field(default_factory=list)
-    quick: bool = False  # take decoys from a stock, and interpolate in the quicker way
+    quick: bool = False  # take decoys from a stock, and draw and interpolate in the quicker way
     drawn: list[Stamp] = field(default_factory=list)  # if `quick`: the batch's drawn nodules, to be used again
 
 
@@ -83,7 +83,7 @@ class Inserter:
         if rng.random() >= self.real_share:
             if host.quick and host.drawn and rng.random() < _REUSE_PROB:
                 return host.drawn[rng.integers(len(host.drawn))]
-            host.drawn.append(synthetic_nodule(rng))
+            host.drawn.append(synthetic_nodule(rng, quick=host.quick))
             return host.drawn[-1]
         stamp = self.stamps[rng.choice(len(self.stamps), p=self.chances)]
         # Ground glass is rare and easily missed, so some solid nodules are faded to look like it.
@@ -156,21 +156,25 @@ def paste(
     aerated, whole = region < _AERATED_HU, stamp.voxels * abs(np.linalg.det(to_host))
     if np.count_nonzero(aerated) < 0.99 * _MIN_VISIBLE * whole:  # known without sampling
         return False
-    sampled = _sampler(to_stamp, stamp, region.shape, quick=host.quick)
-    visible = sampled(stamp.core) * aerated
-    if visible.sum() < _MIN_VISIBLE * whole:
+    if host.quick:
+        visible, place = _visible_quickly(stamp, to_host, centre - low, aerated)
+    else:
+        visible, place = _visible(stamp, to_stamp, aerated)
+    if visible < _MIN_VISIBLE * whole:
         return False
-    excess = sampled(stamp.excess)
     # A scanner blurs by a little more than its voxel. A real stamp has had part of that blur already.
     missing = ((1.4 * host.resolution_mm) ** 2 - (1.4 * stamp.resolution_mm) ** 2).clip(0)
     sigmas = np.sqrt(missing) / _FWHM / host.spacing_mm * rng.uniform(0.6, 1.1)
-    excess = blur_quickly(excess, sigmas) if host.quick else ndimage.gaussian_filter(excess, sigmas)
+    if host.quick:
+        excess = blur_quickly(sample_stamp(stamp.excess, to_stamp, region.shape), sigmas)
+    else:
+        excess = ndimage.gaussian_filter(sample(stamp.excess, to_stamp, region.shape, outside=0)[0].numpy(), sigmas)
     # Tissue replaces air, so density adds up only until the voxel is full. The host's noise shows through.
     full = np.maximum(excess + LUNG_HU, _TISSUE_HU) + noise * rng.standard_normal(region.shape, np.float32)
     region[:] = np.minimum(region + excess, np.maximum(region, full))
 
-    volume_mm3 = (visible.sum() + whole) / 2 * host.spacing_mm.prod()
-    box = np.r_[low + centroid(visible), np.cbrt(6 / np.pi * volume_mm3) / host.spacing_mm]
+    volume_mm3 = (visible + whole) / 2 * host.spacing_mm.prod()
+    box = np.concatenate([low + place, np.cbrt(6 / np.pi * volume_mm3) / host.spacing_mm])
     host.taken.append(box)
     if stamp.label is not None:
         host.boxes.append(box)
@@ -178,12 +182,22 @@ def paste(
     return True
 
 
-def _sampler(
-    to_stamp: np.ndarray, stamp: Stamp, shape: Sequence[int], *, quick: bool
-) -> Callable[[np.ndarray], np.ndarray]:
-    if quick:
-        return StampSampler(to_stamp, stamp.core.shape, shape)
-    return lambda values: sample(values, to_stamp, shape, outside=0)[0].numpy()
+def _visible(stamp: Stamp, to_stamp: np.ndarray, aerated: np.ndarray) -> tuple[float, np.ndarray]:
+    """The volume and centroid of the core's part in `aerated`, in the voxels of that mask."""
+    shows = sample(stamp.core, to_stamp, aerated.shape, outside=0)[0].numpy() * aerated
+    return shows.sum(), centroid(shows) if shows.any() else np.zeros(3)
+
+
+def _visible_quickly(
+    stamp: Stamp, to_host: np.ndarray, centre: np.ndarray, aerated: np.ndarray
+) -> tuple[float, np.ndarray]:
+    """As `_visible`, by looking up each voxel of the core. There are far fewer of them than in the box around it."""
+    places = to_host @ stamp.core_offsets + centre[:, None]
+    voxels = np.rint(places).astype(int)
+    inside = ((voxels >= 0) & (voxels < np.array(aerated.shape)[:, None])).all(0)
+    shows = inside & aerated.take(np.ravel_multi_index(tuple(voxels), aerated.shape, "clip"))
+    count = np.count_nonzero(shows)
+    return count * abs(np.linalg.det(to_host)), places @ shows / max(count, 1)
 
 
 def _turn(about_z: float, about_x: float) -> np.ndarray:
@@ -218,7 +232,8 @@ def _nearest_wall(host: Host, start: np.ndarray, rng: np.random.Generator) -> tu
     """Where the shortest of some rays from `start` enters 8 mm of tissue, and that ray's direction."""
     rays = rng.normal(size=(48, 3))
     rays /= np.linalg.norm(rays, axis=1, keepdims=True)
-    places = start + rays[:, None] * np.arange(48)[:, None] / host.spacing_mm
+    steps = rays.T[:, :, None] * np.arange(48) / host.spacing_mm[:, None, None]  # NumPy is slow on a last axis of 3
+    places = (start[:, None, None] + steps).transpose(1, 2, 0)
     thick = _at(host, places) > _SOLID_HU
     for run in (1, 2, 4):
         thick = thick[:, :-run] & thick[:, run:]

@@ -1,5 +1,6 @@
 """Resampling and blurring for training on a GPU: on that device, or in a quicker way on the CPU."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -48,25 +49,27 @@ def sample_quickly(values: np.ndarray, to_source: np.ndarray, shape: Sequence[in
     return torch.from_numpy(hu), torch.from_numpy(inside)
 
 
-class StampSampler:
-    """Samples several arrays of one shape at the same places. Their outermost voxels must be 0, as is all outside."""
-
-    def __init__(self, to_source: np.ndarray, source_shape: Sequence[int], shape: Sequence[int]) -> None:
-        self._grid, self._weight = _plane_grid(_points(to_source, shape), source_shape)
-
-    def __call__(self, values: np.ndarray) -> np.ndarray:
-        return _between_planes(values, self._grid, self._weight)
+def sample_stamp(values: np.ndarray, to_source: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """The outermost voxels of `values` must be 0, as is all outside."""
+    return _interpolate(values, _points(to_source, shape))
 
 
-def blur_quickly(values: np.ndarray, sigmas: np.ndarray) -> np.ndarray:
-    """A Gaussian filter with 0 outside, by matrix products. For a small array, SciPy's takes several times as long."""
+def blur_quickly(values: np.ndarray, sigmas: np.ndarray, *, wrap: bool = False, truncate: float = 4.0) -> np.ndarray:
+    """A Gaussian filter by matrix products, with 0 outside unless it wraps. SciPy's takes several times as long."""
     for sigma in sigmas.tolist():
-        side = len(values)
-        offsets = np.arange(1 - side, side, dtype=np.float32)
-        taps = np.exp(-0.5 * (offsets / max(sigma, 1e-3)) ** 2) * (np.abs(offsets) <= 4 * sigma + 0.5)
-        weights = (taps / taps.sum())[np.arange(side - 1, 2 * side - 1)[:, None] - np.arange(side)]
+        side, radius = len(values), int(truncate * sigma + 0.5)
+        offsets = np.arange(-radius, radius + 1)
+        taps = np.exp(-0.5 / max(sigma, 1e-3) ** 2 * offsets**2)
+        period = side if wrap else side + radius  # long enough that nothing comes round
+        kernel = np.bincount(offsets % period, taps / taps.sum(), period).astype(np.float32)
+        weights = kernel[_differences(side)]
         values = (values.reshape(side, -1).T @ weights).reshape(*values.shape[1:], side)  # that axis moves to the end
     return values
+
+
+@functools.cache
+def _differences(side: int) -> np.ndarray:
+    return np.subtract.outer(np.arange(side), np.arange(side))
 
 
 def _points(to_source: np.ndarray, shape: Sequence[int]) -> list[np.ndarray]:
@@ -75,22 +78,15 @@ def _points(to_source: np.ndarray, shape: Sequence[int]) -> list[np.ndarray]:
 
 
 def _interpolate(values: np.ndarray, points: list[np.ndarray]) -> np.ndarray:
-    return _between_planes(values, *_plane_grid(points, values.shape))
-
-
-def _plane_grid(points: list[np.ndarray], source_shape: Sequence[int]) -> tuple[Tensor, Tensor]:
     """Torch vectorises only 2D interpolation on a CPU. So the planes along x are laid end to end as one image, and
-    this gives each point's place in that image, and the weight of the next plane. It overwrites `points`."""
-    (x, y, z), (planes, rows, columns) = map(torch.from_numpy, points), source_shape
+    each point is taken from two of them. It overwrites `points`."""
+    (x, y, z), (planes, rows, columns) = map(torch.from_numpy, points), values.shape
     plane = x.clamp_(0, planes - 1).floor().clamp_(max=planes - 2)
     row = y.clamp_(0, rows - 1).add_(plane, alpha=rows).mul_(2 / ((planes - 1) * rows - 1)).sub_(1)
     grid = torch.complex(z.mul_(2 / (columns - 1)).sub_(1), row)  # the quickest way to interleave them
-    return torch.view_as_real(grid).view(1, 1, -1, 2), x.sub_(plane)
-
-
-def _between_planes(values: np.ndarray, grid: Tensor, weight: Tensor) -> np.ndarray:
-    (planes, rows, columns), flat = values.shape, torch.from_numpy(np.ascontiguousarray(values))
     # The second channel is the same image, one plane further on.
+    flat = torch.from_numpy(np.ascontiguousarray(values))
     image = flat.as_strided((1, 2, (planes - 1) * rows, columns), (0, rows * columns, columns, 1))
-    below, above = grid_sample(image, grid, padding_mode="border", align_corners=True).view(2, *weight.shape)
-    return below.lerp_(above, weight).numpy()
+    both = grid_sample(image, torch.view_as_real(grid).view(1, 1, -1, 2), padding_mode="border", align_corners=True)
+    below, above = both.view(2, *x.shape).unbind()
+    return below.lerp_(above, x.sub_(plane)).numpy()

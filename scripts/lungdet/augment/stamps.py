@@ -43,6 +43,11 @@ class Stamp:
     def middle(self) -> np.ndarray:
         return centroid(self.core)
 
+    @cached_property
+    def core_offsets(self) -> np.ndarray:
+        """(3, N): the core's voxels, from its middle."""
+        return (np.array(np.nonzero(self.core > 0)) - self.middle[:, None]).astype(np.float32)
+
 
 def centroid(mass: np.ndarray) -> np.ndarray:
     profiles = (mass.sum(others) for others in ((1, 2), (0, 2), (0, 1)))
@@ -77,7 +82,9 @@ def cut_out(
 def trimmed(excess: np.ndarray, core: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Both cropped to their visible part, with an empty border for interpolation to fade into."""
     (shows,) = ndimage.find_objects((core | (np.abs(excess) > 20)).view(np.uint8))
-    return np.pad(excess[shows].astype(np.float32), 1), np.pad(core[shows].astype(np.float32), 1)
+    both = np.zeros((2, *(side + 2 for side in core[shows].shape)), np.float32)  # np.pad is slow on small arrays
+    both[0, 1:-1, 1:-1, 1:-1], both[1, 1:-1, 1:-1, 1:-1] = excess[shows], core[shows]
+    return both[0], both[1]
 
 
 def labelled_stamps(case: Case, scan: Scan, resolution_mm: np.ndarray) -> list[Stamp]:

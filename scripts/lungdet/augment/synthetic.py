@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy import ndimage
 
+from lungdet.augment.resampling import blur_quickly
 from lungdet.augment.stamps import Stamp, trimmed
 
 KINDS = {
@@ -26,24 +27,28 @@ def direction(rng: np.random.Generator) -> np.ndarray:
     return vector / np.linalg.norm(vector)
 
 
-def synthetic_nodule(rng: np.random.Generator, kind: str | None = None, diameter_mm: float | None = None) -> Stamp:
-    """Sharp and free of noise: pasting adds the blur and the noise of the scan."""
+def synthetic_nodule(
+    rng: np.random.Generator, kind: str | None = None, diameter_mm: float | None = None, *, quick: bool = False
+) -> Stamp:
+    """Sharp and free of noise: pasting adds the blur and the noise of the scan. `quick` only rounds differently."""
+    texture = functools.partial(_texture, quick=quick)
     kind = kind or str(rng.choice(list(KINDS), p=list(KINDS.values())))
     smallest = {"solid": MIN_MM, "calcified": MIN_MM, "cavitary": 8.0}.get(kind, 5.0)
     radius = (diameter_mm or smallest * (MAX_MM / smallest) ** (rng.random() ** 1.5)) / 2
     step = float(np.clip(radius / 6, 0.5, 1.25))
-    points = _points(radius * (2.0 if kind == "spiculated" else 1.6) + 3, step)
+    half_mm = radius * (2.0 if kind == "spiculated" else 1.6) + 3
 
     axes = np.exp(rng.normal(0, 0.13, 3)).clip(0.8, 1.25)
-    reach = np.linalg.norm(points / (radius * axes / np.cbrt(axes.prod())).astype(np.float32), axis=-1)
+    x, y, z = (_along(half_mm, step) / (radius * axes / np.cbrt(axes.prod())).astype(np.float32)[:, None]) ** 2
+    reach = np.sqrt(x[:, None, None] + y[:, None] + z)
     roughness = 0.06 if kind in ("solid", "calcified") else 0.15
-    reach *= 1 + roughness * _texture(rng, reach.shape, 0.45 * radius / step).clip(-2, 2)
+    reach *= 1 + roughness * texture(rng, reach.shape, 0.45 * radius / step).clip(-2, 2)
     edge = 0.3 * radius if kind in ("ground-glass", "part-solid") else step
     filled = ((1 - reach) * radius / edge + 0.5).clip(0, 1)
 
     solid = rng.uniform(720, 940)
     if kind in ("ground-glass", "part-solid"):
-        excess = filled * rng.uniform(110, 420) * (1 + 0.2 * _texture(rng, reach.shape, 1.5 / step))
+        excess = filled * rng.uniform(110, 420) * (1 + 0.2 * texture(rng, reach.shape, 1.5 / step))
         if kind == "part-solid":
             excess = np.maximum(excess, solid * ((rng.uniform(0.3, 0.65) - reach) * radius / step + 0.5).clip(0, 1))
     else:
@@ -52,12 +57,15 @@ def synthetic_nodule(rng: np.random.Generator, kind: str | None = None, diameter
         excess += rng.uniform(300, 1200) * filled * (reach < rng.uniform(0.4, 1.1))
     if kind == "cavitary":
         cavity = ((rng.uniform(0.4, 0.85) - reach) * radius / step + 0.5).clip(0, 1)
-        wall = (rng.uniform(0.5, 1) + 0.25 * _texture(rng, reach.shape, 0.4 * radius / step)).clip(0.2, 1)
+        wall = (rng.uniform(0.5, 1) + 0.25 * texture(rng, reach.shape, 0.4 * radius / step)).clip(0.2, 1)
         excess = excess * wall * (1 - cavity) - 100 * cavity
     if kind == "spiculated":
+        points = _points(half_mm, step)
         for _ in range(rng.integers(5, 14)):
-            spike = _strand(points, direction(rng) * radius * rng.uniform(1.4, 2.0), rng.uniform(0.8, 1.6), 0.1, step)
-            excess = np.maximum(excess, solid * spike)
+            end, width_mm = direction(rng) * radius * rng.uniform(1.4, 2.0), rng.uniform(0.8, 1.6)
+            box = _box_around(end, width_mm + step, len(reach), step) if quick else (slice(None),) * 3
+            spike = _strand(points[box], end, width_mm, 0.1, step)
+            excess[box] = np.maximum(excess[box], solid * spike)
     return Stamp(*trimmed(excess, reach <= 1), np.full(3, step), np.zeros(3))
 
 
@@ -95,14 +103,27 @@ def gas_pocket(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     return (reach < 1) & (lumps[tuple(map(slice, shape))] + 2 * reach < rng.uniform(0.8, 2))
 
 
+def _along(half_mm: float, step: float) -> np.ndarray:
+    return np.arange(-np.ceil(half_mm / step), np.ceil(half_mm / step) + 1, dtype=np.float32) * step
+
+
 def _points(half_mm: float, step: float) -> np.ndarray:
-    along = np.arange(-np.ceil(half_mm / step), np.ceil(half_mm / step) + 1, dtype=np.float32) * step
-    return np.stack(np.meshgrid(along, along, along, indexing="ij"), axis=-1)
+    return np.stack(np.meshgrid(*[_along(half_mm, step)] * 3, indexing="ij"), axis=-1)
 
 
-def _texture(rng: np.random.Generator, shape: tuple[int, ...], grain: float) -> np.ndarray:
+def _box_around(end: np.ndarray, margin_mm: float, side: int, step: float) -> tuple[slice, ...]:
+    """The part of a cube of voxels that holds the line from its centre to `end`."""
+    low, high = side // 2 + np.array([np.minimum(end, 0) - margin_mm, np.maximum(end, 0) + margin_mm]) / step
+    return tuple(map(slice, low.clip(0).astype(int), high.astype(int) + 1))
+
+
+def _texture(rng: np.random.Generator, shape: tuple[int, ...], grain: float, *, quick: bool = False) -> np.ndarray:
     """Smooth noise of unit variance."""
-    noise = ndimage.gaussian_filter(rng.standard_normal(shape, np.float32), grain, mode="wrap", truncate=2.5)
+    noise = rng.standard_normal(shape, np.float32)
+    if quick:
+        noise = blur_quickly(noise, np.full(3, grain), wrap=True, truncate=2.5)
+    else:
+        noise = ndimage.gaussian_filter(noise, grain, mode="wrap", truncate=2.5)
     return (noise - noise.mean()) / noise.std()
 
 
