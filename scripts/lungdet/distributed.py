@@ -1,7 +1,7 @@
 """Collective operations under torchrun. Every rank must make the same calls. In one process they do nothing."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import TypeVar
@@ -62,12 +62,17 @@ def all_mean(values: Tensor) -> Tensor:
     return values / world_size()
 
 
-def mean_of_number(value: float, device: torch.device) -> float:
-    return all_mean(torch.full((), float(value), device=device)).item() if world_size() > 1 else value
+def means(values: Mapping[str, Tensor | float], device: torch.device) -> dict[str, float]:
+    """Each scalar's mean over the ranks. It waits for the device once, however many there are."""
+    scalars = [
+        value.detach().float() if isinstance(value, Tensor) else torch.full((), float(value), device=device)
+        for value in values.values()
+    ]
+    return dict(zip(values, all_mean(torch.stack(scalars)).tolist(), strict=True))
 
 
 def on_any_rank(flag: bool, device: torch.device) -> bool:
-    return mean_of_number(flag, device) > 0
+    return means({"flag": flag}, device)["flag"] > 0 if world_size() > 1 else flag
 
 
 @contextmanager

@@ -147,7 +147,7 @@ class DetectionTrainer(SupervisedTrainer):
         train_data_loader.steps_done = lambda: self.state.iteration
 
         self.add_event_handler(Events.GET_BATCH_STARTED, self._before_step)
-        self.add_event_handler(Events.ITERATION_COMPLETED, self._update_clock)
+        self.add_event_handler(Events.ITERATION_COMPLETED, self._check_time)
         self.add_event_handler(Events.EPOCH_COMPLETED, self._check_epoch)
         handlers = flat_handlers(train_handlers, "train#handlers")
         handlers += scheduling_handlers(lr_scheduler, scheduler_interval, handlers)
@@ -236,13 +236,18 @@ class DetectionTrainer(SupervisedTrainer):
         else:
             self.scaler.update()
         self.fire_event(IterationEvents.MODEL_COMPLETED)
+        return StepOutput(self._share_step({name: output[name] for name in (*losses, "gradient_norm")}), output)
 
-        names = [*losses, "gradient_norm"]
-        means = distributed.all_mean(torch.stack([output[name].detach().float() for name in names])).tolist()
-        numbers = dict(zip(names, means, strict=True)) | {"learning_rate": optimization.learning_rate}
-        return StepOutput(
-            numbers | ({"loss_scale": self.scaler.get_scale()} if self.scaler.is_enabled() else {}), output
-        )
+    def _share_step(self, logged: dict[str, Tensor]) -> dict[str, float]:
+        """The numbers for the log. What else the ranks must agree on goes with them, so that the step waits once."""
+        state = self.state
+        if self.scaler.is_enabled():  # get_scale() would wait
+            logged = logged | {"loss_scale": self.scaler.scale(torch.ones((), device=state.device))}
+        elapsed, self._clock = time.monotonic() - self._clock, time.monotonic()
+        numbers = distributed.means(logged | {"_seconds": elapsed, "_lost": len(state.batch.events)}, state.device)
+        state.seconds += numbers.pop("_seconds")
+        state.lost_scans = numbers.pop("_lost") > 0  # on any rank
+        return numbers | {"learning_rate": self.optimization.learning_rate}
 
     def _predict(self, batch: Batch, network: nn.Module) -> Predictions:
         with autocast(self.state.device, self.optimization.precision):
@@ -291,9 +296,7 @@ class DetectionTrainer(SupervisedTrainer):
         recipe = replace(recipe, threshold=None, nothing_learnt=False, patients=patients)
         self.network.recipe = self.optimization.ema.recipe = recipe
 
-    def _update_clock(self) -> None:
-        elapsed, self._clock = time.monotonic() - self._clock, time.monotonic()
-        self.state.seconds += distributed.mean_of_number(elapsed, self.state.device)
+    def _check_time(self) -> None:
         if self.out_of_time:
             self.state.max_epochs = self.state.epoch
             self.terminate_epoch()

@@ -23,7 +23,7 @@ class LostScanHandler:
 
     def _after_step(self, trainer: DetectionTrainer) -> None:
         state = trainer.state
-        if not distributed.on_any_rank(bool(state.batch.events), state.device):
+        if not state.lost_scans:
             return
         for rank, event in distributed.all_gather([(distributed.rank(), event) for event in state.batch.events]):
             if event.details["scan_id"] not in self.lost:
