@@ -61,6 +61,7 @@ def with_recipe(state: Mapping[str, Tensor], recipe: Recipe) -> dict[str, Tensor
 
 def serialized(content: Any) -> bytes:
     buffer = io.BytesIO()
+    content = tree_map_only(Tensor, Tensor.cpu, content)  # so that it loads without a GPU
     # One NumPy scalar would make the whole file unreadable with weights_only.
     torch.save(tree_map_only(np.generic, np.generic.item, content), buffer)
     return buffer.getvalue()

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from lungdet.devices import OutOfMemoryError, is_out_of_memory, without_tf32
 from lungdet.errors import LungdetError, StoppedBySignalError
 from lungdet.files import keep_copy
 from lungdet.model.weights import load_tensors, save_tensors
@@ -80,7 +80,6 @@ def fit(
                 raise LungdetError(f"Training of {checkpoint.stem} diverged at step {step + 1}. Lower --learning_rate.")
             if (step + 1) % _SAVE_EVERY == 0 or step + 1 == steps or stop_requested.is_set():
                 state = {"objective": objective.state_dict(), "optimizer": optimizer.state_dict()}
-                state = tree_map_only(Tensor, Tensor.cpu, state)
                 save_tensors(checkpoint, {"format_version": FORMAT_VERSION, "run": run, "step": step + 1, **state})
                 log.info("%s: step %d of %d, loss %.4f", checkpoint.stem, step + 1, steps, np.mean(losses or math.nan))
                 losses.clear()
@@ -94,9 +93,8 @@ def fit(
 def _step(objective: nn.Module, optimizer: torch.optim.Optimizer, rng: np.random.Generator) -> float | None:
     """The loss, or None if the step was skipped."""
     buffers = [(buffer, buffer.clone()) for buffer in objective.buffers()]
-    loss: Tensor = objective(rng)
     optimizer.zero_grad()
-    loss.backward()
+    loss = _backward(objective, rng)
     norm = nn.utils.clip_grad_norm_(objective.parameters(), _MAX_GRADIENT_NORM)
     if math.isfinite((loss + norm).item()):
         optimizer.step()
@@ -104,6 +102,23 @@ def _step(objective: nn.Module, optimizer: torch.optim.Optimizer, rng: np.random
     for buffer, before in buffers:  # the forward pass has already put the NaN into BatchNorm's statistics
         buffer.copy_(before)
     return None
+
+
+def _backward(objective: nn.Module, rng: np.random.Generator) -> Tensor:
+    """The loss of a batch, and its gradients, in full float32."""
+    device = next(objective.parameters()).device
+    try:
+        with without_tf32(device):
+            loss: Tensor = objective(rng)
+            loss.backward()
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise OutOfMemoryError(
+                f"Memory ran out on {device}. End other programs that use the memory, or choose another --device. "
+                "--resume True then continues from the last checkpoint."
+            ) from error
+        raise
+    return loss
 
 
 def _schedule(progress: float) -> float:

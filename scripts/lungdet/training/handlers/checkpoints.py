@@ -11,8 +11,6 @@ from typing import Any
 
 import numpy as np
 from ignite.engine import Events
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from lungdet import distributed
 from lungdet.errors import LungdetError, StoppedBySignalError
@@ -107,7 +105,7 @@ class CheckpointHandler:
             "scaler": optimization.scaler.state_dict(),
             "handlers": {name: get_state(part) for name, part in stateful_parts(trainer.handlers).items()},
         }
-        save_tensors(self.path, tree_map_only(Tensor, Tensor.cpu, content))  # so that it loads without a GPU
+        save_tensors(self.path, content)
         self._owns_file = True
 
     def _describe_run(self, trainer: DetectionTrainer) -> dict[str, Any]:

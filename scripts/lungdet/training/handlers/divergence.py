@@ -8,6 +8,7 @@ from ignite.engine import Events
 from torch import Tensor
 
 from lungdet import distributed
+from lungdet.devices import without_tf32
 from lungdet.model.degeneracy import ScoreSummary, input_response_faults, score_faults
 from lungdet.model.network import level_outputs, nonfinite_entries
 from lungdet.training.events import Failure, TrainingEvents, report_failure
@@ -43,7 +44,8 @@ class DivergenceHandler:
             self._images = trainer.state.batch.images
 
     def _after_epoch(self, trainer: DetectionTrainer) -> None:
-        symptoms = distributed.all_gather(self._symptoms(trainer))
+        with without_tf32(trainer.state.device):
+            symptoms = distributed.all_gather(self._symptoms(trainer))
         self.losses = []
         if symptoms:
             report_failure(trainer, Failure(symptoms[0], may_be_precision=False))

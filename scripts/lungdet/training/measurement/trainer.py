@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from lungdet.devices import without_tf32
 from lungdet.errors import LungdetError
 from lungdet.labels.study import Study
 from lungdet.measurement.density import SOLID, TypeRule
@@ -135,8 +136,9 @@ def update_batch_norm(objective: OutlineObjective, rng: np.random.Generator) -> 
         norm.reset_running_stats()
         norm.momentum = None
     objective.train()
-    for _ in range(_STATISTICS_BATCHES):
-        objective(rng)
+    with without_tf32(next(objective.parameters()).device):
+        for _ in range(_STATISTICS_BATCHES):
+            objective(rng)
     objective.eval()
     for norm, momentum in zip(norms, momenta, strict=True):
         norm.momentum = momentum
