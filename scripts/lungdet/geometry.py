@@ -10,9 +10,13 @@ from collections.abc import Sequence
 import numpy as np
 
 RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])  # and back
+_POINTS_AT_ONCE = 2**14  # for more, NumPy's BLAS starts threads, which then spin on the network's cores
 
 
 def transform_points(points: np.ndarray, affine: np.ndarray) -> np.ndarray:
+    if np.ndim(points) == 2 and len(points) > _POINTS_AT_ONCE:
+        parts = np.array_split(points, 1 + len(points) // _POINTS_AT_ONCE)
+        return np.concatenate([transform_points(part, affine) for part in parts])
     return points @ affine[:3, :3].T + affine[:3, 3]
 
 

@@ -68,13 +68,14 @@ def _mask_nonfinite(logits: Tensor, deltas: Tensor) -> tuple[Tensor, Tensor]:
 def _top_scores(logits: Tensor, threshold: float, count: int) -> tuple[Tensor, Tensor]:
     """The positions (K, 5) and scores of the best logits."""
     limit = torch.tensor(threshold, dtype=torch.float32)
+    if 0 < count < logits.numel():  # every anchor may pass the threshold; topk alone leaves ties unspecified
+        least = logits.flatten().topk(count, sorted=False).values.min().cpu().double().sigmoid().float()
+        limit = limit.maximum(least.nextafter(torch.zeros(())))
     passing = (logits >= limit.double().logit().item()).cpu().numpy()  # avoids most sigmoids
     found = np.unravel_index(np.flatnonzero(passing), passing.shape)  # 15 times as fast as torch's nonzero()
     where = torch.from_numpy(np.stack(found, axis=1)).to(logits.device)
     scores = logits[where.unbind(1)].double().sigmoid().float()
     keep = scores > limit
-    if 0 < count < len(scores):
-        keep &= scores >= scores.topk(count, sorted=False).values.min()  # topk alone leaves ties unspecified
     where, scores = where[keep], scores[keep]
     best = scores.argsort(descending=True, stable=True)[:count]
     return where[best], scores[best]

@@ -58,7 +58,7 @@ def sample(
     ends = grid_corners(shape, to_source)
     last = np.array(values.shape) - 1
     low, high = np.floor(ends.min(0)).clip(0, last).astype(int), np.ceil(ends.max(0)).clip(0, last).astype(int)
-    block = torch.from_numpy(values[tuple(map(slice, low, high + 1))].astype(np.float32))
+    block = values[tuple(map(slice, low, high + 1))]
     matrix, offset = to_source[:3, :3], to_source[:3, 3] - low
     drift = (np.abs(matrix).sum(0) - np.abs(matrix).max(0)) @ shape
     result, inside = (_along_axes if drift < 0.01 else _point_by_point)(block, matrix, offset, shape, reach)
@@ -68,11 +68,13 @@ def sample(
 
 
 def _along_axes(
-    block: Tensor, matrix: np.ndarray, offset: np.ndarray, shape: Sequence[int], reach: float
+    block: np.ndarray, matrix: np.ndarray, offset: np.ndarray, shape: Sequence[int], reach: float
 ) -> tuple[Tensor, Tensor]:
     """Where the grids' axes agree, interpolating one axis at a time is several times faster."""
     sources = np.abs(matrix).argmax(0).tolist()
-    values = block.permute(sources).contiguous()
+    if abs(block.strides[sources[2]]) > min(map(abs, block.strides)):
+        block = block.copy("K")  # a packed block is transposed twice as fast
+    values = torch.from_numpy(block.transpose(sources).astype(np.float32, order="C"))
     inside = torch.tensor(True)
     for axis, source in enumerate(sources):
         wanted = offset[source] + matrix[source, axis] * np.arange(shape[axis])
@@ -106,7 +108,7 @@ def _interpolate(values: Tensor, axis: int, places: np.ndarray) -> Tensor:
 
 
 def _point_by_point(
-    block: Tensor, matrix: np.ndarray, offset: np.ndarray, shape: Sequence[int], reach: float
+    block: np.ndarray, matrix: np.ndarray, offset: np.ndarray, shape: Sequence[int], reach: float
 ) -> tuple[Tensor, Tensor]:
     # In grid_sample's frame -1 and 1 are the block's outer faces, and the last axis comes first.
     scale = 2 / np.array(block.shape)
@@ -114,6 +116,7 @@ def _point_by_point(
     start = torch.from_numpy(((offset + 0.5) * scale - 1)[::-1].astype(np.float32))
     x, y, z = (steps[:, axis, None] * torch.arange(side) for axis, side in enumerate(shape))
     points = (x + start[:, None])[:, :, None, None] + (y[:, :, None] + z[:, None])[:, None]
-    values = grid_sample(block[None, None], points.movedim(0, 3)[None], padding_mode="border", align_corners=False)
+    image = torch.from_numpy(block.astype(np.float32))
+    values = grid_sample(image[None, None], points.movedim(0, 3)[None], padding_mode="border", align_corners=False)
     i, j, k = (along <= limit for along, limit in zip(points.abs_(), (1 + (reach - 0.5) * scale)[::-1], strict=True))
     return values[0, 0], i & j & k
