@@ -140,7 +140,7 @@ def window(folder, series, scan, device, precision):
     for name, path, part in (("The zoo's network", folder / "zoo.pt", slab), ("The shipped model", SHIPPED, ...)):
         start, image = prepared(path, scan, device)
         image, fast, direct = image[part], Detector(start), Detector(start)
-        direct.network = inference_copy(start)
+        direct.fast_network = inference_copy(start)
         for detector in (direct, fast):
             detector(image[:16, :16, :16], precision)
         before, after = (seconds(detector, image, precision) for detector in (direct, fast))
@@ -161,7 +161,10 @@ def rounding(folder, series, scan, device, precision):
 
     reference = scores(inference_copy(start), "fp32")
     print("| The zoo's network | Mean change of a score from torch's fp32 | Largest |\n|---|---|---|")
-    for name, frozen in (("With torch's convolutions", inference_copy(start)), ("As it runs", Detector(start).network)):
+    for name, frozen in (
+        ("With torch's convolutions", inference_copy(start)),
+        ("As it runs", Detector(start).fast_network),
+    ):
         change = (scores(frozen, precision) - reference).abs()
         print(f"| {name} | {change.mean():.1g} | {change.max():.2g} |")
 

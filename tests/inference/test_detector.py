@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lungdet.inference import convolutions
+from lungdet.inference import compact, convolutions
 from lungdet.inference import detector as detector_module
 from lungdet.inference.detector import Detector
 from lungdet.inference.inferer import WindowInferer
@@ -59,7 +59,8 @@ def test_compact_gives_the_same_boxes_however_the_scan_is_cut(network):
 
 def test_fast_convolutions_give_the_boxes_of_direct_ones(network, monkeypatch):
     image = image_of(network)
-    direct = Detector(network)(image)
+    direct = Detector(network, exact_fp32=True)(image)
+    monkeypatch.setattr(compact, "_MIN_PLANE", 0)
     monkeypatch.setattr(convolutions, "_MIN_PLANE", 0)
     fast = Detector(network)(image)
     assert len(direct.boxes) >= 3
@@ -102,7 +103,7 @@ def test_skipping_the_box_head_changes_nothing(network, monkeypatch):
 )
 @pytest.mark.parametrize("min_plane", [0, torch.inf], ids=["fast", "direct"])
 def test_unusable_output_is_degenerate(network, monkeypatch, entry, value, kind, min_plane):
-    monkeypatch.setattr(convolutions, "_MIN_PLANE", min_plane)
+    monkeypatch.setattr(compact, "_MIN_PLANE", min_plane)
     network.state_dict()[entry].fill_(value)
     result = pipeline(network)(SOURCE, scan_of())
     assert (result.status, result.events[0].kind) == ("degenerate", kind)

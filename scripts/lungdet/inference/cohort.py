@@ -11,11 +11,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, Dataset
 
 from lungdet import distributed
 from lungdet.errors import LungdetError, root_cause, traceback_without_message
 from lungdet.inference.pipeline import Pipeline, preprocess, searched_part
+from lungdet.inference.threads import two_at_once
 from lungdet.inference.transforms import Transform
 from lungdet.labels.checks import box_problems
 from lungdet.labels.common import LabelOptions
@@ -27,6 +29,11 @@ from lungdet.scoring.evaluation import Evaluation, evaluate
 from lungdet.settings import restore_hashes
 
 log = logging.getLogger(__name__)
+
+
+class Processed(dict[str, Any]):
+    """The output of `ScanLoop._process`, where the loader has already run that."""
+
 
 Item = tuple[Case, dict[str, Any] | Result]
 
@@ -117,8 +124,14 @@ class ScanLoader(DataLoader):
                 "Keep lungdet.ScanDataset, and override its data or the preprocessing."
             )
         super().__init__(dataset, batch_size=None, collate_fn=identity_collate, num_workers=num_workers)
+        self.process: Callable[..., dict[str, Any]] | None = None  # if it is safe to run for two items at once
 
     def __iter__(self) -> Iterator[Item]:  # type: ignore[override]
+        if (process := self.process) and len(self) > 1 and torch.get_num_threads() > 1:
+            return two_at_once(lambda item: (item[0], Processed(process(*item))), super().__iter__())
+        return self._prefetched()
+
+    def _prefetched(self) -> Iterator[Item]:
         items = super().__iter__()
 
         def read_next() -> Future:
@@ -164,6 +177,10 @@ class ScanLoop:
         self.loader.dataset.pending = [case for case in mine if case.source.scan_id not in self.done]
 
     def _process(self, case: Case, data: dict[str, Any] | Result) -> dict[str, Any]:
+        if isinstance(data, Processed):
+            taken = dict(data)
+            data.clear()  # the loader's caller holds `data` while it waits for the next scan
+            return taken
         if isinstance(data, Result):
             return {"pred": data, "searched": "nothing", "seconds": 0.0, "scan": None}
         start = time.monotonic()
@@ -186,6 +203,7 @@ class ScanLoop:
         del output["scan"]
 
     def _finish(self) -> None:
+        self.loader.process = None
         mine = [self.done[case.source.scan_id] for case in distributed.shard(self.cases)]
         by_id = {result.source.scan_id: result for result in distributed.all_gather(mine)}
         self.results, self.done = [by_id[case.source.scan_id] for case in self.cases], {}
@@ -205,7 +223,11 @@ class Cohort(ScanLoop):
         self.pipeline = self.pipeline.refreshed()
         self.loader.dataset.keeps_scans = self.pipeline.measuring is not None
         self.loader.dataset.profile = self.pipeline.network.recipe.profile
+        self.loader.process = self._process if self._allows_two_at_once() else None
         super()._start()
+
+    def _allows_two_at_once(self) -> bool:
+        return self.pipeline.runs_two_at_once
 
     def _result(self, case: Case, data: dict[str, Any]) -> tuple[Result, str]:
         return self.pipeline.detect(case.source, data), searched_part(data)

@@ -14,6 +14,21 @@ _WIDE = 128  # from here on they pay in bf16, and along a second axis in fp32
 _MIN_PLANE = 2**16  # values in one X plane; with fewer, the many small calls cost more than they save
 
 
+def cpu_dtype(images: Tensor) -> torch.dtype:
+    """What a convolution of `images` would run in."""
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else images.dtype
+
+
+def use_onednn_for_pointwise(network: nn.Module) -> None:
+    """On one thread, torch takes another 1 x 1 x 1 convolution, which is slower and rounds otherwise.
+
+    It does not if the convolution is dilated, which changes nothing for a kernel of one voxel.
+    """
+    for conv in network.modules():
+        if type(conv) is nn.Conv3d and conv.kernel_size == (1, 1, 1) and conv.weight.is_cpu:
+            conv.dilation = (2, 1, 1)
+
+
 class FastConv(nn.Module):
     """Chooses how to run a 1 x 1 x 1 or 3 x 3 x 3 convolution, by its width, its input's size and the precision."""
 
@@ -29,8 +44,7 @@ class FastConv(nn.Module):
         return winograd.bf16_filters(self.direct.weight)
 
     def forward(self, images: Tensor) -> Tensor:
-        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else images.dtype
-        cells, weight = images.movedim(1, -1), self.direct.weight
+        dtype, cells, weight = cpu_dtype(images), images.movedim(1, -1), self.direct.weight
         if dtype == torch.bfloat16 and self.wide:
             cells = winograd.convolve_bf16(cells, self.bf16_filters, self.bias)
         elif dtype != torch.float32 or self.exact_fp32 or math.prod(cells.shape[2:]) < _MIN_PLANE:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lungdet.devices import autocast, is_out_of_memory
+from lungdet.inference.compact import SlabbedCompact, is_plain_compact_on_cpu
 from lungdet.inference.convolutions import use_fast_convolutions
 from lungdet.inference.inferer import LevelOutput, WindowInferer, run_monai_inferer
 from lungdet.model.degeneracy import MIN_SIDE, ScoreSummary, box_faults, input_response_faults, score_faults
@@ -52,12 +53,14 @@ class Detector:
         self.recipe, self.inferer = network.recipe, inferer or WindowInferer()
         # Folding and bounded activations can both turn an infinite weight into a finite, meaningless output.
         self.nonfinite_weights = nonfinite_entries(network.state_dict())
-        self.network = inference_copy(network)
+        self.network = self.fast_network = inference_copy(network)
         self.device = next(network.parameters()).device
         tiled = isinstance(self.inferer, WindowInferer) and not self.inferer.blends(self.recipe)
         if tiled and isinstance(self.network, RetinaNet):
             self.network.skip_boxes_below = _QUIET_LOGIT
-            if self.device.type == "cpu" and not self.recipe.custom_network:
+            if not exact_fp32 and is_plain_compact_on_cpu(network):
+                self.fast_network = SlabbedCompact(self.network)
+            elif self.device.type == "cpu" and not self.recipe.custom_network:
                 use_fast_convolutions(self.network, exact_fp32=exact_fp32)
 
     def __call__(self, image: Tensor, precision: str = "fp32") -> Detections:
@@ -130,7 +133,7 @@ class Detector:
 
     def _predict(self, precision: str, images: Tensor) -> list[tuple[Tensor, Tensor]]:
         with autocast(self.device, precision):
-            return level_outputs(self.network, images.to(self.device))
+            return level_outputs(self.fast_network, images.to(self.device))
 
     @cached_property
     def _weights_faults(self) -> list[Event]:

@@ -26,6 +26,14 @@ from lungdet.model.network import DetectionNetwork
 engine_log = logging.getLogger("lungdet.handlers")
 engine_log.addFilter(lambda record: Path(record.pathname).parts[-3:-1] != ("ignite", "engine"))
 
+_SCAN_EVENTS = (
+    Events.GET_BATCH_STARTED,
+    Events.GET_BATCH_COMPLETED,
+    Events.ITERATION_STARTED,
+    IterationEvents.MODEL_COMPLETED,
+    Events.ITERATION_COMPLETED,
+)
+
 
 def flat_handlers(handlers: Iterable[Any] | None, name: str) -> list[Any]:
     """Without disabled entries, and with nested lists unpacked."""
@@ -130,6 +138,10 @@ class DetectionEvaluator(Cohort, SupervisedEvaluator):
     def _start(self) -> None:
         super()._start()
         self.loader.dataset.keeps_scans |= isinstance(self.network, Ensemble)  # for members with another spacing
+
+    def _allows_two_at_once(self) -> bool:
+        """A handler may expect each scan to be in the network during its own iteration."""
+        return super()._allows_two_at_once() and not any(self._event_handlers.get(event) for event in _SCAN_EVENTS)
 
     def _iteration(self, engine: Engine, item: Item) -> dict[str, Any]:  # type: ignore[override]
         output = self.state.output = ScanOutput(self._process(*item))

@@ -12,6 +12,7 @@ import torch
 
 from lungdet.errors import LungdetError
 from lungdet.geometry import from_corners, shifted_affine, to_voxels, voxel_spacing
+from lungdet.inference.compact import is_plain_compact_on_cpu
 from lungdet.inference.detector import Detections, Detector
 from lungdet.inference.ensemble import EnsembleSearch, Spacing
 from lungdet.inference.flips import detect_with_flips
@@ -20,6 +21,7 @@ from lungdet.inference.postprocessing import postprocess
 from lungdet.inference.second_stage import apply_second_stage
 from lungdet.inference.transforms import PrepareScand, Transform, image_affine, steps_of
 from lungdet.measurement.findings import FindingMeasurer
+from lungdet.model.classifier import CropClassifier
 from lungdet.model.ensemble import Ensemble
 from lungdet.model.network import DetectionNetwork
 from lungdet.model.recipe import Recipe
@@ -65,6 +67,20 @@ class Pipeline:
         if not isinstance(inferer, WindowInferer):
             return {"window": None}
         return {"window": inferer.window_size(recipe), "window_mode": "blended" if inferer.blends(recipe) else "tiled"}
+
+    @property
+    def runs_two_at_once(self) -> bool:
+        """Only our own parts are known to be thread-safe, and only `compact` is small enough to run twice."""
+        measurer = self.measuring and self.measuring.measurer
+        stage = self.network.second_stage
+        return (
+            self.measuring is not None
+            and (measurer is None or getattr(measurer, "thread_safe", False))
+            and (stage is None or all(type(classifier) is CropClassifier for classifier in stage.classifiers))
+            and (self.inferer is None or type(self.inferer) is WindowInferer)
+            and all(step is None for step in steps_of(self.postprocessing))
+            and is_plain_compact_on_cpu(self.network)
+        )
 
     def refreshed(self, **changes: Any) -> "Pipeline":
         return replace(self, **changes)

@@ -5,15 +5,17 @@ number of axes, so bf16 gets F(2, 3), and fp32 gets F(6, 3). See Lavin and Gray,
 """
 
 import itertools
+import math
 from collections.abc import Callable
 from functools import cache
 
 import torch
 from torch import Tensor
-from torch.nn.functional import conv2d, pad
+from torch.nn.functional import conv2d
 
 _F2_FILTER = torch.tensor([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
 _F2_BLOCK = 24  # cells a side that are worked on at a time, to stay in the processor's cache
+_F6_VALUES = 580_000  # in the planes that are stacked; with fewer, the many small calls cost up to a quarter more
 
 
 def _vandermonde(terms: int) -> Tensor:
@@ -27,38 +29,80 @@ _F6_INPUT, _F6_FILTER, _F6_OUTPUT = (
 )
 
 
+class Fp32Convolution:
+    """F(6, 3) along X and optionally Y. The rest is direct. It keeps its buffers, so it serves one thread."""
+
+    def __init__(self, weight: Tensor, bias: Tensor, *, along_y: bool) -> None:
+        filters = torch.einsum("ax,oixyz->aoyzi", _F6_FILTER, weight)
+        if along_y:
+            filters = torch.einsum("by,aoyzi->abozi", _F6_FILTER, filters).unsqueeze(3)
+        self.filters, self.bias, self.along_y = filters.contiguous().movedim(-1, -3), bias, along_y
+        self._scratch = _scratch(weight)
+
+    def thickness(self, cells: Tensor) -> int:
+        """How many planes of (X, Y, Z, inputs) `cells` are best worked on at a time."""
+        return 6 * (math.ceil(_F6_VALUES / math.prod(cells.shape[1:])) if self.along_y else 1)
+
+    def __call__(self, cells: Tensor, start: int, stop: int, out: Tensor) -> Tensor:
+        """From (X, Y, Z, inputs) `cells`, write the planes `start:stop` to `out`."""
+        step = self.thickness(cells)
+        for low in range(start, stop, step):
+            self._slab(cells, low, out[low - start :][:step])
+        return out
+
+    def _slab(self, cells: Tensor, start: int, out: Tensor) -> None:
+        _, height, depth, inputs = cells.shape
+        outputs, lows = len(self.bias), range(0, len(out), 6)
+        # The planes of all tiles along X lie below each other, with a row of zeros between them as their padding.
+        rows = 6 * math.ceil(len(lows) * (height + 1) / 6)
+        buffer = self._scratch(0, 8, (rows + 2) * depth * max(inputs, outputs))
+        mixed = buffer[:, : (rows + 2) * depth * inputs].unflatten(1, (rows + 2, depth, inputs))
+        products = buffer[:, : rows * depth * outputs].unflatten(1, (rows, depth, outputs))  # in the place of `mixed`
+        mixed[:, :: height + 1] = mixed[:, len(lows) * (height + 1) :] = 0
+        places = [slice(number * (height + 1), number * (height + 1) + height) for number in range(len(lows))]
+        for low, place in zip(lows, places, strict=True):
+            source = cells[max(start + low - 1, 0) : start + low + 7]
+            columns = _F6_INPUT.narrow(1, int(start + low == 0), len(source))  # without those that meet the padding
+            torch.mm(columns, source.flatten(1), out=mixed[:, 1:][:, place].flatten(1))
+        for point, (plane, filters, product) in enumerate(zip(mixed, self.filters, products, strict=True)):
+            self._plane(plane, filters, None if point else self.bias, product)  # the point 1 counts once in each output
+        for low, place in zip(lows, places, strict=True):
+            target = out[low : low + 6]
+            torch.mm(_F6_OUTPUT[: len(target)], products[:, place].flatten(1), out=target.flatten(1))
+
+    def _plane(self, plane: Tensor, filters: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        """(Y + 2, Z, inputs) to (Y, Z, outputs). `out` may overlap `plane`."""
+        if not self.along_y:
+            out.copy_(_direct(plane, filters, bias))
+            return
+        tiles = len(out) // 6
+        mixed, products = self._scratch(1, 8, tiles, *plane.shape[1:]), self._scratch(2, 8, tiles, *out.shape[1:])
+        torch.bmm(_F6_INPUT.expand(tiles, -1, -1), plane.flatten(1).unfold(0, 8, 6).mT, out=_by_tile(mixed))
+        for point in range(8):
+            products[point] = _direct(mixed[point], filters[point], None if point else bias)
+        torch.bmm(_F6_OUTPUT.expand(tiles, -1, -1), _by_tile(products), out=out.view(tiles, 6, -1))
+
+
 def convolve_fp32(cells: Tensor, weight: Tensor, bias: Tensor, *, along_y: bool) -> Tensor:
-    """(B, X, Y, Z, inputs) to (B, X, Y, Z, outputs), by F(6, 3) along X and optionally Y. The rest is direct."""
-    filters = torch.einsum("ax,oixyz->aoyzi", _F6_FILTER, weight)
-    if along_y:
-        filters = torch.einsum("by,aoyzi->abozi", _F6_FILTER, filters)
-    filters, convolve_plane = filters.contiguous(), _f6_plane if along_y else _direct_plane
-    result = cells.new_empty(*cells.shape[:-1], len(bias))
-    mixed, products = cells.new_empty(8, *cells.shape[2:]), cells.new_empty(8, *result.shape[2:])
-    for item, low in itertools.product(range(len(cells)), range(0, cells.shape[1], 6)):
-        source, target = cells[item, max(low - 1, 0) : low + 7], result[item, low : low + 6]
-        columns = _F6_INPUT.narrow(1, int(low == 0), len(source))  # without those that would meet the padding
-        torch.mm(columns, source.flatten(1), out=mixed.flatten(1))
-        for plane, plane_filters, product in zip(mixed, filters, products, strict=True):
-            product.copy_(convolve_plane(plane, plane_filters))
-        products[0] += bias  # the point 1 counts once in every output
-        torch.mm(_F6_OUTPUT[: len(target)], products.flatten(1), out=target.flatten(1))
+    """(B, X, Y, Z, inputs) to (B, X, Y, Z, outputs)."""
+    convolve, result = Fp32Convolution(weight, bias, along_y=along_y), cells.new_empty(*cells.shape[:-1], len(bias))
+    for source, target in zip(cells, result, strict=True):
+        convolve(source, 0, len(source), target)
     return result
 
 
-def _direct_plane(plane: Tensor, filters: Tensor) -> Tensor:
-    """(Y, Z, inputs) to (Y, Z, outputs). `filters` is (outputs, 3 or 1, 3, inputs)."""
-    padding = (filters.shape[1] // 2, 1)
-    return conv2d(plane[None].movedim(-1, 1), filters.movedim(-1, 1), padding=padding)[0].movedim(0, -1)
+def _direct(plane: Tensor, filters: Tensor, bias: Tensor | None) -> Tensor:
+    """(Y, Z, inputs) to (Y or Y - 2, Z, outputs). Only Z is padded."""
+    return conv2d(plane[None].movedim(-1, 1), filters, bias, padding=(0, 1))[0].movedim(0, -1)
 
 
-def _f6_plane(plane: Tensor, filters: Tensor) -> Tensor:
-    """The same by F(6, 3) along Y. `filters` is (8, outputs, 3, inputs)."""
-    tiles = pad(plane, (0, 0, 0, 0, 1, 1 + -len(plane) % 6)).unfold(0, 8, 6)
-    mixed = torch.tensordot(_F6_INPUT, tiles.movedim(-1, 0), 1)
-    products = torch.stack(list(map(_direct_plane, mixed, filters.unsqueeze(2))), 1)
-    rows = torch.bmm(_F6_OUTPUT.expand(len(products), -1, -1), products.flatten(2))
-    return rows.view(-1, *products.shape[2:])[: len(plane)]
+def _by_tile(values: Tensor) -> Tensor:
+    return values.flatten(2).transpose(0, 1)
+
+
+def _scratch(like: Tensor) -> Callable[..., Tensor]:
+    """Buffers by slot and shape. Fresh memory for every block would spend more time in page faults than in sums."""
+    return cache(lambda _slot, *shape: like.new_empty(shape))
 
 
 def bf16_filters(weight: Tensor) -> Tensor:
@@ -69,12 +113,7 @@ def bf16_filters(weight: Tensor) -> Tensor:
 def convolve_bf16(cells: Tensor, filters: Tensor, bias: Tensor) -> Tensor:
     """(B, X, Y, Z, inputs) to (B, X, Y, Z, outputs), by F(2, 3) along each axis. `filters` is from `bf16_filters`."""
     cells, bias = cells.bfloat16(), bias.bfloat16()
-    result = cells.new_empty(*cells.shape[:-1], len(bias))
-
-    @cache  # fresh memory for every block would spend more time in page faults than in arithmetic
-    def scratch(_slot: int, *shape: int) -> Tensor:
-        return cells.new_empty(shape)
-
+    result, scratch = cells.new_empty(*cells.shape[:-1], len(bias)), _scratch(cells)
     for corner in itertools.product(*(range(0, side, _F2_BLOCK) for side in cells.shape[1:-1])):
         target = result[(slice(None), *(slice(low, low + _F2_BLOCK) for low in corner))]
         source = cells[(slice(None), *(slice(max(low - 1, 0), low + _F2_BLOCK + 1) for low in corner))]

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import grid_sample
+from torch.nn.functional import grid_sample, linear
 
 from lungdet.model.backbones import CompactFeatures
 from lungdet.preprocess.resampling import sample_mirrored
@@ -12,6 +12,15 @@ CROP_SIDE = 24
 _LINEAR_SHARE = 0.6  # samples lie 0.6 times the mean step apart at the centre, and 1.8 times at the edge
 _EVEN = np.linspace(-1, 1, CROP_SIDE)
 _PLACES = _LINEAR_SHARE * _EVEN + (1 - _LINEAR_SHARE) * _EVEN**3
+
+
+class _Float64Linear(nn.Linear):
+    """No bias. Evaluated in float64, as the last bits of a long float32 sum depend on the number of threads."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        if self.training:
+            return super().forward(features)
+        return linear(features.double(), self.weight.double()).to(features.dtype)
 
 
 class CropClassifier(nn.Module):
@@ -26,7 +35,7 @@ class CropClassifier(nn.Module):
         features = (48 + 96) * 3**3
         self.head = nn.Sequential(
             nn.Flatten(),
-            nn.Linear(features, 64, bias=False),
+            _Float64Linear(features, 64, bias=False),
             nn.BatchNorm1d(64),
             nn.ReLU(inplace=True),
             nn.Linear(64, 1),

@@ -32,6 +32,7 @@ class LoadedMeasurer:
     patients: Collection[str] = ()  # hashes of those that it was trained on
     rule: Any = None  # for the type of an outline that the user drew
     lung_nodules_only: bool = False  # weights that the user has named apply to every class
+    thread_safe: bool = True
 
 
 def make_measurer(weights: str | bool = True, device: str | torch.device = "auto") -> LoadedMeasurer | None:
