@@ -33,7 +33,7 @@ def demo(folder, **keys):
 
 
 def guards_share(folder):
-    """The time inside the four guarding handlers over that of the steps, in the default recipe without data loading."""
+    """The CPU time of the four guarding handlers over that of the steps, in the default recipe without data loading."""
     keys = {"data_list_file_path": str(folder / "phantoms" / "datalist.json"), "cache_dir": str(folder / "cache")}
     workflow = ConfigWorkflow(
         str(cli.CONFIGS / "train.json"),
@@ -51,9 +51,9 @@ def guards_share(folder):
     def timed(name, method):
         @functools.wraps(method)
         def call(*arguments):
-            start = time.perf_counter()
+            start = time.process_time()
             method(*arguments)
-            spent[name].append(time.perf_counter() - start)
+            spent[name].append(time.process_time() - start)
 
         return call
 
@@ -61,8 +61,8 @@ def guards_share(folder):
         for name in vars(guard).keys() & {"_before_step", "_check_step", "_after_step", "_after_epoch"}:
             setattr(guard, name, timed(name, getattr(guard, name)))
     trainer, starts, steps = workflow.trainer, [], []
-    trainer.add_event_handler(Events.GET_BATCH_COMPLETED, lambda: starts.append(time.perf_counter()))
-    trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: steps.append(time.perf_counter() - starts[-1]))
+    trainer.add_event_handler(Events.GET_BATCH_COMPLETED, lambda: starts.append(time.process_time()))
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: steps.append(time.process_time() - starts[-1]))
     with contextlib.redirect_stdout(io.StringIO()):
         trainer.run()
     return sum(map(sum, spent.values())) / sum(steps), statistics.mean(steps)

@@ -115,13 +115,15 @@ def selection_case(scale: int, device: torch.device) -> Case:
 
 
 def milliseconds(call: Callable, device: torch.device) -> float:
+    """Wall time on a GPU. On a CPU it is CPU time, which other work on the machine disturbs less."""
+    clock = time.perf_counter if device.type == "cuda" else time.process_time
     times: list[float] = []
     while sum(times) < SECONDS:
-        start = time.perf_counter()
+        start = clock()
         call()
         if device.type == "cuda":
             torch.cuda.synchronize(device)
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return 1000 * statistics.median(times)
 
 
@@ -160,6 +162,8 @@ def main() -> None:
     if device.type == "cuda" and not backend.kernels_work(device):
         sys.exit("The kernels cannot run here, so there is nothing to measure.")
 
+    if device.type == "cpu":
+        torch.set_num_threads(1)  # threads that wait for work use CPU time too
     torch.manual_seed(0)
     print("| Operation | lungdet, ms | MONAI, ms | Speed-up | lungdet, MB | MONAI, MB | Equal |")
     print("|---|--:|--:|--:|--:|--:|---|")
