@@ -1,8 +1,12 @@
 """The way that batches are made for a GPU, here on the CPU."""
 
+import os
+
 import pytest
 import torch
+from torch.utils.data._utils.pin_memory import pin_memory
 
+from lungdet.training import workers
 from tests.running import build_trainer
 
 ON_DEVICE = {"train#dataloader#augment_on_device": True}
@@ -30,3 +34,19 @@ def test_batches_depend_on_the_step_alone_also_with_workers_and_pasting(tiny):
         torch.testing.assert_close(batch.images, same.images)
     resumed.close()
     assert not torch.equal(expected[2].images, expected[3].images)
+
+
+@pytest.mark.parametrize("transforms", [[POSE, DENSER], [POSE, STOCK]])  # a raw batch, and a finished one
+def test_torchs_loader_pins_every_tensor_of_a_batch(tiny, monkeypatch, transforms):
+    batch = build_trainer(tiny | ON_DEVICE | {"val_share": 0, "train#random_transforms": transforms}).dataset[0]
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: "pinned")
+    assert "tensor(" in repr(batch)
+    assert "tensor(" not in repr(pin_memory(batch))
+
+
+@pytest.mark.parametrize(("quota", "expected"), [("max 100000", 8), ("250000 100000", 2), ("50000 100000", 1)])
+def test_workers_get_no_more_cores_than_the_job_or_its_container(monkeypatch, tmp_path, quota, expected):
+    (tmp_path / "cpu.max").write_text(quota)
+    monkeypatch.setattr(workers, "_CPU_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(8)), raising=False)
+    assert workers.usable_cores() == expected
