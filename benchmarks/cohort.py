@@ -29,6 +29,12 @@ class Cost(NamedTuple):
     peak_gb: float
 
 
+def packed_series(data):
+    if not (packed := Path(data, "dicom", "LIDC-IDRI-0001.tar.xz")).exists():
+        sys.exit(f"{packed} does not exist. Give the folder that holds that DICOM series, packed; to make, as DATA.")
+    return packed
+
+
 def unpack_release(folder):
     packed = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
     if packed.returncode:
@@ -78,8 +84,7 @@ def detect(tree, scans, precision, folder):
 
 
 def main(data, scans=10, precision="fp32", repeats=3):
-    if not (packed := Path(data, "dicom", "LIDC-IDRI-0001.tar.xz")).exists():
-        sys.exit(f"{packed} does not exist. Give the folder that holds that DICOM series, packed.")
+    packed = packed_series(data)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         trees = {f"Release {RELEASE}": unpack_release(folder / "release"), "This version": ROOT}

@@ -21,6 +21,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import stock
+from benchmarks.cohort import packed_series
 from lungdet.api import load_image
 from lungdet.augment.acquisition import RandAcquisitiond
 from lungdet.augment.pose import RandPosed
@@ -189,8 +190,7 @@ def patches(folder, scan):
 
 
 def main(data, device="cpu", precision="auto", parts=("processes", "network", "window", "rounding", "patches")):
-    if not (packed := Path(data, "dicom", "LIDC-IDRI-0001.tar.xz")).exists():
-        sys.exit(f"{packed} does not exist. Give the folder that holds that DICOM series, packed; to make, as DATA.")
+    packed = packed_series(data)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         with tarfile.open(packed) as archive:
