@@ -85,16 +85,16 @@ def detect(tree, scans, precision, folder):
 
 def main(data, scans=10, precision="fp32", repeats=3):
     packed = packed_series(data)
+    precisions = ("auto" if precision == "int8" else precision, precision)  # the release has no int8
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         trees = {f"Release {RELEASE}": unpack_release(folder / "release"), "This version": ROOT}
         write_cohort(packed, folder / "cohort", scans)
-        for tree in trees.values():  # so that no row pays for a cold disk or for compiling
-            detect(tree, folder / "cohort" / "patient0", precision, folder)
+        runs = list(zip(trees.values(), precisions, strict=True))
+        for tree, chosen in runs:  # so that no row pays for a cold disk or for compiling
+            detect(tree, folder / "cohort" / "patient0", chosen, folder)
         # In turns, so that a change in the machine's load affects both alike.
-        rounds = [
-            [detect(tree, folder / "cohort", precision, folder) for tree in trees.values()] for _ in range(repeats)
-        ]
+        rounds = [[detect(tree, folder / "cohort", chosen, folder) for tree, chosen in runs] for _ in range(repeats)]
 
     print(f"| {scans} scans in {precision}, median of {repeats} | Seconds | Range | CPU seconds | Speed | Peak GB |")
     print("|---|---|---|---|---|---|")

@@ -1,10 +1,9 @@
 """The shipped detector in ONNX Runtime and OpenVINO, which lungdet does not use. Prints a Markdown table.
 
     pip install --no-deps openvino
-    python -m benchmarks.runtimes ../shared/data [--validate]
+    python -m benchmarks.runtimes ../shared/data
 
-Times are CPU seconds on one thread, for LIDC-IDRI-0001. int8 is scaled by channel, and calibrated on training scans.
-`--validate` also prints the validation figures with OpenVINO's int8 in the detector's place.
+Times are CPU seconds on one thread, for LIDC-IDRI-0001. Their int8 is calibrated on three training scans.
 """
 
 import tarfile
@@ -12,7 +11,6 @@ import tempfile
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import fire
 import onnx
@@ -21,12 +19,12 @@ import openvino
 import torch
 from onnxruntime.quantization import QuantType, quantize_static
 
-from benchmarks import validation
 from benchmarks.cohort import packed_series
 from benchmarks.speed import SHIPPED, prepared, seconds
 from lungdet.api import load_image
 from lungdet.devices import autocast, has_native_bf16
 from lungdet.inference.compact import SlabbedCompact
+from lungdet.inference.int8 import Int8Compact
 from lungdet.labels.study import load_study
 from lungdet.model.network import inference_copy
 from lungdet.scans.reading import read_scan
@@ -88,7 +86,7 @@ def in_torch(network, precision):
 
 
 @torch.no_grad()
-def main(data, validate=False):
+def main(data):
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as name, tarfile.open(packed_series(data)) as archive:
         archive.extractall(Path(name, "dicom"), filter="data")
@@ -98,6 +96,7 @@ def main(data, validate=False):
         ways = {
             "Torch's convolutions, fp32": plain,
             "As it runs, fp32": ours,
+            "As it runs, int8": Int8Compact(ours.network),
             "ONNX Runtime, fp32": in_onnx_runtime(exact),
             "ONNX Runtime, int8": in_onnx_runtime(int8),
             "OpenVINO, fp32": in_openvino(exact, "f32"),
@@ -110,9 +109,6 @@ def main(data, validate=False):
         for way, run in ways.items():
             change = (run(images)[0, :3].float().sigmoid() - reference).abs().max()
             print(f"| {way} | {min(seconds(run, images) for _ in range(2)):.2f} | {change:.1g} |", flush=True)
-        if validate:
-            with patch.object(SlabbedCompact, "forward", staticmethod(ways["OpenVINO, int8"])):
-                validation.main(data, precision="fp32")
 
 
 if __name__ == "__main__":

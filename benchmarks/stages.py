@@ -1,6 +1,6 @@
 """The CPU time of each stage of a scan, on one thread. Prints a Markdown table.
 
-python -m benchmarks.stages ../shared/data [--precision fp32,bf16]
+python -m benchmarks.stages ../shared/data [--precision fp32,bf16,int8]
 """
 
 import os
@@ -52,7 +52,7 @@ def stage_times(scans, precision, folder):
     return {name: min(seconds) for name, seconds in times.items()}
 
 
-def main(data, precision=("fp32", "bf16")):
+def main(data, precision=("fp32", "bf16", "int8")):
     os.environ |= {"OMP_NUM_THREADS": "1", "THP_MEM_ALLOC_ENABLE": "1"}  # before torch is imported
     precisions = [precision] if isinstance(precision, str) else precision
     with tempfile.TemporaryDirectory() as name:

@@ -122,7 +122,7 @@ def has_native_bf16(device: torch.device) -> bool:
 
 
 def choose_precision(name: str, device: torch.device) -> str:
-    """`name`, or for "auto" the fastest precision on this device."""
+    """`name`, or for "auto" the fastest floating-point precision on this device."""
     if name != "auto":
         return name
     if has_native_bf16(device):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from lungdet.devices import autocast, is_out_of_memory
 from lungdet.inference.compact import SlabbedCompact, is_plain_compact_on_cpu
 from lungdet.inference.convolutions import use_fast_convolutions
 from lungdet.inference.inferer import LevelOutput, WindowInferer, run_monai_inferer
+from lungdet.inference.int8 import Int8Compact
 from lungdet.model.degeneracy import MIN_SIDE, ScoreSummary, box_faults, input_response_faults, score_faults
 from lungdet.model.network import DetectionNetwork, RetinaNet, inference_copy, level_outputs, nonfinite_entries
 from lungdet.ops import nms, select_boxes
@@ -64,7 +65,7 @@ class Detector:
                 use_fast_convolutions(self.network, exact_fp32=exact_fp32)
 
     def __call__(self, image: Tensor, precision: str = "fp32") -> Detections:
-        """`image` is (X, Y, Z), scaled to 0..1. Output that is degenerate in half precision is retried in fp32."""
+        """`image` is (X, Y, Z), scaled to 0..1. Output that is degenerate in another precision is retried in fp32."""
         found, recipe = self._in_any_precision(image, precision), self.recipe
         if not recipe.window_share:
             return found
@@ -132,8 +133,14 @@ class Detector:
         return run_monai_inferer(self.inferer, image, predict, self.recipe, getattr(self.inferer, "roi_size", 0))
 
     def _predict(self, precision: str, images: Tensor) -> list[tuple[Tensor, Tensor]]:
+        if precision == "int8":
+            return level_outputs(self._int8_network, images.to(self.device))
         with autocast(self.device, precision):
             return level_outputs(self.fast_network, images.to(self.device))
+
+    @cached_property
+    def _int8_network(self) -> Int8Compact:
+        return Int8Compact(cast(RetinaNet, self.network))
 
     @cached_property
     def _weights_faults(self) -> list[Event]:

@@ -17,6 +17,7 @@ from lungdet.inference.detector import Detections, Detector
 from lungdet.inference.ensemble import EnsembleSearch, Spacing
 from lungdet.inference.flips import detect_with_flips
 from lungdet.inference.inferer import WindowInferer
+from lungdet.inference.int8 import require_int8
 from lungdet.inference.postprocessing import postprocess
 from lungdet.inference.second_stage import apply_second_stage
 from lungdet.inference.transforms import PrepareScand, Transform, image_affine, steps_of
@@ -46,6 +47,11 @@ class Pipeline:
     threshold: float | None = None  # the user's, in place of the weights' own
     flips: bool = False  # whether the detector also searches each mirror image
     exact_fp32: bool = False  # True in training; see `Detector`
+
+    def __post_init__(self) -> None:
+        if self.precision == "int8":
+            for network in self.network.members if isinstance(self.network, Ensemble) else [self.network]:
+                require_int8(network)
 
     @cached_property
     def detector(self) -> Detector:
