@@ -1,6 +1,7 @@
 """The config parts that need to see the config around them, and the way from keys and overlays to a workflow."""
 
 import inspect
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -141,6 +142,9 @@ def make_workflow(task: str, presets: Sequence[str], keys: dict[str, Any], *, se
         if str(folder) not in sys.path:  # for the modules that an overlay names
             sys.path.append(str(folder))
     values = {name: literal(value) if _is_literal(name, value) else value for name, value in keys.items()}
+    # MONAI warns of each overlay outside configs/, and of `logging_file=False`. Both are meant here.
+    monai_log = logging.getLogger("monai.bundle.workflows")
+    monai_log.addFilter(_is_error)
     try:
         workflow = ConfigWorkflow(
             list(map(str, files)),
@@ -156,8 +160,14 @@ def make_workflow(task: str, presets: Sequence[str], keys: dict[str, Any], *, se
         ) from None
     except (ValueError, YAMLError) as error:
         raise LungdetError(f"{', '.join(presets) or 'An override'} could not be read: {error}") from None
+    finally:
+        monai_log.removeFilter(_is_error)
     workflow.initialize()
     return workflow
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
 
 
 def _is_literal(name: str, value: Any) -> bool:

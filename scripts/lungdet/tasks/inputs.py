@@ -37,10 +37,15 @@ def study(settings: Settings, *, log_warnings: bool = True) -> Study:
         unlisted=settings.unlisted,
         options=label_options(settings),
     )
-    for warning in whole.warnings if log_warnings else ():
+    if log_warnings:
+        _log_warnings(whole.warnings, settings)
+    return whole
+
+
+def _log_warnings(warnings: Sequence[Event], settings: Settings) -> None:
+    for warning in warnings:
         hidden = f"The labels give the warning {warning.kind}. `lungdet check` shows it, with its names."
         log.warning("%s", hidden if settings.pseudonyms else warning.message)
-    return whole
 
 
 def study_to_train_on(settings: Settings) -> Study:
@@ -83,7 +88,9 @@ def cases_to_measure(settings: Settings) -> tuple[list[Case], list[Event]]:
         if not settings.annotations:
             raise LungdetError("There is nothing to measure. Give --annotations, or use `lungdet detect`.")
         settings = replace(settings, dataset_dir=settings.input, data_list_file_path=None)
-    whole = study(settings)
+    whole = study(settings, log_warnings=False)
+    # A point gets its measured size, not the assumed one.
+    _log_warnings([warning for warning in whole.warnings if warning.kind != "assumed_size"], settings)
     validation = [] if whole.validation is whole.testing else whole.validation
     if settings.section:
         listed = _section({"validation": validation, "testing": whole.testing}, settings)
