@@ -6,10 +6,11 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from lungdet import distributed
 from lungdet.errors import LungdetError, WriteError
-from lungdet.files import keep_copy
+from lungdet.files import keep_copy, write_bytes
 from lungdet.labels.checks import box_problems, empty_box_problems, overlap_problems, require_labels_fit
 from lungdet.labels.split import hold_out, training_and_test
 from lungdet.labels.study import Study, save_data_list
@@ -145,9 +146,18 @@ class Split:
         # A resumed run has the same split as before, or is about to be refused.
         resuming = settings.resume and path.exists() and checkpoint.exists()
         if not study.listed and not resuming and distributed.is_main_process():
-            keep_copy(path)
-            save_data_list(path, pool, self.test)
-            log.info("The split is saved as the data list %s.", path)
+            _save_split(path, pool, self.test)
+
+
+def _save_split(path: Path, training: Sequence[Case], test: Sequence[Case]) -> None:
+    """An earlier split is kept under a numbered name, unless it is the same."""
+    with TemporaryDirectory() as folder:
+        save_data_list(draft := Path(folder, path.name), training, test)
+        content = draft.read_bytes()
+    if not path.exists() or path.read_bytes() != content:
+        keep_copy(path)
+        write_bytes(path, content)
+    log.info("The split is saved as the data list %s.", path)
 
 
 def _hold_out_each_kind(cases: list[Case], crops: set[Case], share: float, seed: int) -> tuple[list[Case], list[Case]]:
