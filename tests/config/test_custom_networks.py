@@ -39,10 +39,11 @@ def test_a_custom_network_trains_through_a_nan_and_detects_only_with_its_overlay
     assert [event["step"] for event in events(tmp_path / "eval", "skipped_step")] == [2]
     assert weights_of(tmp_path / "models/model.pt").keys() != read_weights(SHIPPED).state.keys()
 
-    run("detect", bundle_root=str(tmp_path), input=str(scan), preset=preset)
+    # After so few steps the scores may differ by less than bf16 resolves.
+    run("detect", bundle_root=str(tmp_path), input=str(scan), preset=preset, precision="fp32")
     (entry,) = read_json(tmp_path / "eval/detections.json")
     assert entry["status"] == "ok"
-    result = lungdet.load_model(tmp_path / "models/model.pt", preset=preset).detect(scan)
+    result = lungdet.load_model(tmp_path / "models/model.pt", preset=preset, precision="fp32").detect(scan)
     assert result.findings.boxes.tolist() == entry["box"]
     with pytest.raises(SystemExit, match=r"model\.pt holds the weights of a custom network.*Give the overlay"):
         run("detect", bundle_root=str(tmp_path), input=str(scan))
@@ -74,7 +75,7 @@ def test_a_network_with_dropout_resumes_exactly_and_other_layers_are_refused(tin
 def test_the_detector_calls_forward_of_a_wrapper_around_the_shipped_network(phantoms, tmp_path, network, shift):
     scan, preset = phantoms.parent / "phantom-05.nii.gz", write_overlay(tmp_path, {"network": network})
     plain, wrapped = (
-        lungdet.load_model(SHIPPED, precision="fp32", second_stage=False, **keys).detect(scan).findings[:3]
+        lungdet.load_model(SHIPPED, precision="fp32", second_stage=False, measurement=False, **keys).detect(scan).findings[:3]
         for keys in ({}, {"preset": preset})
     )
     np.testing.assert_allclose(wrapped.boxes, plain.boxes, atol=1e-3)

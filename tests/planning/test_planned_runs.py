@@ -22,6 +22,7 @@ from tests.planning.test_rules import changed, plan
 from tests.running import build_trainer, edited_list, events, identical, read_csv, read_json, run, weights_of
 
 BRIEF = {"device": "cpu", "epochs": 2, "steps_per_epoch": 2, "batch_size": 1, "patch_size": [24] * 3, "val_share": 0}
+BRIEF["precision"] = "fp32"  # after so few steps the scores differ by less than bf16 resolves
 
 
 def cases_of(data_list):
@@ -59,7 +60,7 @@ def abdomens(tmp_path_factory):
 
 def test_a_scan_that_an_offset_moves_out_of_a_narrow_window_is_degenerate(abdomens, tmp_path):
     run("train", BRIEF, data_list_file_path=str(abdomens), bundle_root=str(tmp_path))
-    model, scan = lungdet.load_model(tmp_path / "models/model.pt"), KINDS["large_lesions"](7)[0]
+    model, scan = lungdet.load_model(tmp_path / "models/model.pt", precision="fp32"), KINDS["large_lesions"](7)[0]
     assert model.detect(scan.hu, scan.affine).events == ()
     shifted = model.detect(scan.hu - 180, scan.affine)
     assert (shifted.status, shifted.events[0].kind) == ("degenerate", "outside_window")
@@ -113,6 +114,7 @@ def test_detection_assumes_no_lungs(mice, trained, tmp_path):
         "input": str(mice.parent / "scan-100.nii"),
         "ckpt_dir": str(trained / "models"),
         "output_dir": str(tmp_path),
+        "precision": "fp32",
     }
     run("detect", keys)
     assert [(row["status"], row["warnings"]) for row in read_csv(tmp_path / "findings.csv")][:1] == [("ok", "")]

@@ -191,7 +191,8 @@ def test_a_time_budget_ends_the_run_with_the_rate_decayed(tiny, tmp_path):
 
 def test_mining_and_validation_keep_torchs_convolutions_at_any_size(tiny, monkeypatch):
     monkeypatch.setattr("lungdet.inference.convolutions._MIN_PLANE", 0)
-    monkeypatch.setattr("lungdet.inference.winograd.convolve_fp32", lambda *_, **__: pytest.fail("Winograd ran."))
+    monkeypatch.setattr("lungdet.inference.compact._MIN_PLANE", 0)
+    monkeypatch.setattr("lungdet.inference.winograd.Fp32Convolution.__call__", lambda *_, **__: pytest.fail("It ran."))
     trainer = build_trainer(tiny, weights=str(SHIPPED), mining_interval=1, precision="fp32")
     trainer.run()
     assert trainer.dataset.mined
