@@ -3,15 +3,20 @@ VENV := .venv/bin/python
 PYTHON ?= $(VENV)
 needs = $(if $(filter $(VENV),$(PYTHON)),.venv/$(1))
 DATA ?= ../shared/data
-TESTS ?= -n 2 --dist loadfile
+TESTS ?= -n 2 --dist worksteal
 
-.PHONY: demo test test-oldest lint gpu-check monai-label-check
+.PHONY: demo test pytest test-oldest lint gpu-check monai-label-check
 
 demo: $(call needs,has-runtime)
 	$(PYTHON) -m lungdet demo
 
-test: lint
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest $(TESTS)
+# Side by side, as mypy uses one core. The environment comes first, so that only one job installs it.
+test: $(call needs,has-tests)
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+# With bytecode, or every process that a test starts would compile the package again.
+pytest: $(call needs,has-tests)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(PYTHON) -m pytest $(TESTS)
 
 test-oldest: .venv-oldest/has-tests
 	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest $(TESTS)

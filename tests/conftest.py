@@ -1,3 +1,5 @@
+import functools
+import gc
 import logging
 import tarfile
 from pathlib import Path
@@ -5,10 +7,29 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from lungdet.planning import survey
 from lungdet.scans.phantoms import write_phantoms
+from lungdet.scans.reading import read_scan
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting garbage among the objects of torch's and MONAI's modules takes half a second each time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """The longest tests start first, so that the workers can share out the others and end together."""
+    items.sort(key=lambda item: item.get_closest_marker("long") is None)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -56,7 +77,18 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def phantoms(tmp_path_factory):
     """The data list of five small training phantoms, the last without nodules, and three for validation."""
-    return write_phantoms(tmp_path_factory.mktemp("phantoms"), training=5, validation=3, extent_mm=(96, 72, 64))
+    folder = tmp_path_factory.mktemp("phantoms")
+    # Every training run surveys its scans. These never change, so the survey reads each only once.
+    read_once = functools.cache(read_scan)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(survey, "read_scan", lambda one: (read_once if one.path.parent == folder else read_scan)(one))
+        yield write_phantoms(folder, training=5, validation=3, extent_mm=(96, 72, 64))
+
+
+@pytest.fixture
+def blank_charts(monkeypatch):
+    """For tests that never look at a chart: it is plotted but not rendered, which is a quarter of a tiny run."""
+    monkeypatch.setattr("lungdet.output.report.charts._save", lambda *_: b"")
 
 
 @pytest.fixture

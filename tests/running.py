@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -26,10 +27,27 @@ def run(task, keys=(), **more):
 
 def run_apart(task, keys=(), **more):
     """In a process that may be killed. Returns its exit status."""
-    process = started(cli.run, task, dict(keys, **more))
-    process.join(240)
+    return exit_status(started(cli.run, task, dict(keys, **more)))
+
+
+def exit_status(process):
+    process.join(400)
     process.kill()
     return process.exitcode
+
+
+def start_monai(stdout, *words, **variables):
+    """`python -m monai.bundle` in a process that has imported MONAI already, and appends its output to a file."""
+    return started(_monai_command, stdout, list(map(str, words)), os.environ | variables)
+
+
+def _monai_command(stdout, words, variables):
+    os.chdir(ROOT)
+    os.environ.update(variables)
+    with stdout.open("a") as stream:
+        os.dup2(stream.fileno(), 1)
+    sys.argv[1:] = words
+    runpy.run_module("monai.bundle", run_name="__main__")
 
 
 def flags(keys):

@@ -6,7 +6,9 @@ import pytest
 from lungdet import cli
 from lungdet.config.keys import DERIVED
 from lungdet.settings import KEYS, Settings
-from tests.running import ROOT, flags, python, read_json, run
+from tests.running import ROOT, exit_status, flags, python, read_json, run, start_monai
+
+pytestmark = pytest.mark.usefixtures("blank_charts")
 
 
 @pytest.mark.parametrize(
@@ -68,7 +70,7 @@ def test_the_score_config_runs_under_monai(tmp_path):
     (tmp_path / "p.csv").write_text("seriesuid,coordX,coordY,coordZ,probability\na,0,0,1,0.9\n")
     (tmp_path / "a.csv").write_text("seriesuid,coordX,coordY,coordZ,diameter_mm\na,0,0,0,5\nb,0,0,0,5\n")
     keys = ["--predictions", tmp_path / "p.csv", "--annotations", tmp_path / "a.csv", "--output_dir", tmp_path]
-    assert python("-m", "monai.bundle", "run", "--config_file", "configs/score.json", *keys).returncode == 0
+    assert exit_status(start_monai(tmp_path / "stdout", "run", "--config_file", "configs/score.json", *keys)) == 0
     assert read_json(tmp_path / "metrics.json")["cpm"] == 0.5
 
 

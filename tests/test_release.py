@@ -12,6 +12,7 @@ from monai.bundle import run as run_bundle
 
 from tests.running import ROOT, identical, python, read_json, run, weights_of, write_overlay
 
+pytestmark = pytest.mark.usefixtures("blank_charts")
 RELEASE = "ca38387"
 # Every part that has state. One program, as each start costs MONAI's import.
 TRAINING = {"epochs": 3, "steps_per_epoch": 3, "batch_size": 2, "patch_size": [24] * 3, "val_interval": 1}

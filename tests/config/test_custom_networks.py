@@ -7,6 +7,7 @@ from benchmarks.sabotage import overlay
 from lungdet.model.weights import read_weights
 from tests.running import SHIPPED, documented_overlay, events, identical, read_json, run, weights_of, write_overlay
 
+pytestmark = pytest.mark.usefixtures("blank_charts")
 UNET = {"_target_": "tests.custom_parts.SmallUNet"}
 MONAI_RETINANET = {
     "feature_extractor": {"_target_": "tests.custom_parts.PreActivation"},
@@ -75,7 +76,9 @@ def test_a_network_with_dropout_resumes_exactly_and_other_layers_are_refused(tin
 def test_the_detector_calls_forward_of_a_wrapper_around_the_shipped_network(phantoms, tmp_path, network, shift):
     scan, preset = phantoms.parent / "phantom-05.nii.gz", write_overlay(tmp_path, {"network": network})
     plain, wrapped = (
-        lungdet.load_model(SHIPPED, precision="fp32", second_stage=False, measurement=False, **keys).detect(scan).findings[:3]
+        lungdet.load_model(SHIPPED, precision="fp32", second_stage=False, measurement=False, **keys)
+        .detect(scan)
+        .findings[:3]
         for keys in ({}, {"preset": preset})
     )
     np.testing.assert_allclose(wrapped.boxes, plain.boxes, atol=1e-3)

@@ -9,6 +9,7 @@ from lungdet.settings import KEYS, PART_IDS
 from lungdet.tasks import TASKS
 from tests.running import ROOT, SHIPPED, build_trainer, events, read_json, run, write_overlay
 
+pytestmark = pytest.mark.usefixtures("blank_charts")
 BROKEN = {"_target_": "tests.custom_parts.Broken"}
 SHORT = {"epochs": 1, "steps_per_epoch": 1, "batch_size": 1, "patch_size": [16] * 3, "insertion": False}
 IDS = [(task, name) for task in ("train", "evaluate", "detect") for name in default_ids(TASKS[task].configs)]

@@ -23,6 +23,7 @@ from tests.running import (
     write_overlay,
 )
 
+pytestmark = pytest.mark.usefixtures("blank_charts")
 BOX = "monai.apps.detection.transforms.dictionary."
 
 

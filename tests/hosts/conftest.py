@@ -8,10 +8,15 @@ from tests.running import ROOT
 
 
 @pytest.fixture(scope="session")
-def zoo_weights(tmp_path_factory):
+def zoo_network():
+    return seeded_zoo_network()
+
+
+@pytest.fixture(scope="session")
+def zoo_weights(zoo_network, tmp_path_factory):
     """Seeded weights, written by stock MONAI."""
     path = tmp_path_factory.mktemp("zoo") / "model.pt"
-    torch.save(seeded_zoo_network().state_dict(), path)
+    torch.save(zoo_network.state_dict(), path)
     return path
 
 

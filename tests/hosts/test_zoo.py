@@ -28,9 +28,10 @@ def tumour(real_data, tmp_path):
 @pytest.mark.parametrize(
     ("window", "shifted"), [((512, 512, 192), False), ((512, 512, 192), True), ((48, 48, 16), False)]
 )
-def test_boxes_and_scores_equal_stock_monais_on_real_ct(zoo_weights, tumour, tmp_path, window, shifted):
-    boxes, scores = stock.detect(stock.zoo_detector(stock.seeded_zoo_network(), window, shifted), tumour)
+def test_boxes_and_scores_equal_stock_monais_on_real_ct(zoo_network, zoo_weights, tumour, tmp_path, window, shifted):
+    boxes, scores = stock.detect(stock.zoo_detector(zoo_network, window, shifted), tumour)
     keys = {"precision": "fp32", "crop_to_lungs": False, "infer_patch_size": window, "output_dir": str(tmp_path)}
+    keys |= {"measurement": False}
     run("detect", keys | ({"anchor_offset": True} if shifted else {}), input=str(tumour), weights=str(zoo_weights))
     (ours,) = read_json(tmp_path / "detections.json")
     assert len(ours["box"]) == len(boxes) > 50

@@ -21,6 +21,7 @@ from lungdet.scans.reading import checked_scan, read_scan
 from tests.planning.test_rules import changed, plan
 from tests.running import build_trainer, edited_list, events, identical, read_csv, read_json, run, weights_of
 
+pytestmark = pytest.mark.usefixtures("blank_charts")
 BRIEF = {"device": "cpu", "epochs": 2, "steps_per_epoch": 2, "batch_size": 1, "patch_size": [24] * 3, "val_share": 0}
 BRIEF["precision"] = "fp32"  # after so few steps the scores differ by less than bf16 resolves
 

@@ -17,6 +17,7 @@ from lungdet.model.weights import file_sha256, load_network, save_tensors, with_
 from lungdet.tasks import cross_validation
 from tests.running import SHIPPED, read_csv, read_json, run, write_overlay
 
+pytestmark = pytest.mark.usefixtures("blank_charts")
 OWN_THRESHOLD = pytest.approx(load_network(SHIPPED).recipe.threshold)
 
 

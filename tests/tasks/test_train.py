@@ -61,6 +61,7 @@ def test_each_preset_trains(tiny, tmp_path, preset, architecture):
     assert load_network(tmp_path / "models/model.pt").recipe.architecture == architecture
 
 
+@pytest.mark.long
 def test_the_demo_learns_to_find_nodules(tmp_path):
     run("demo", output_dir=str(tmp_path))
     assert read_json(tmp_path / "evaluate/metrics.json")["sensitivity"][3] >= 0.9

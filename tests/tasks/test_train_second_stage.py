@@ -8,6 +8,7 @@ from lungdet.model.second_stage import SecondStage
 from lungdet.model.weights import load_network, read_weights, save_tensors, with_recipe
 from tests.running import SHIPPED, documented_overlay, edited_list, identical, read_json, run, weights_of
 
+pytestmark = pytest.mark.usefixtures("blank_charts")
 SHORT = {"steps": 2, "mass_steps": 1, "trainer#pasted": 4, "precision": "fp32", "device": "cpu"}
 
 

@@ -8,14 +8,33 @@ from benchmarks.sabotage import overlay
 from lungdet.model.weights import load_network
 from tests.running import SHIPPED, edited_list, events, identical, run, run_apart
 
+pytestmark = pytest.mark.usefixtures("blank_charts")
+
 # Every part that has state: mining, validation, the weight average, frozen statistics.
 WHOLE = {"epochs": 3, "val_interval": 1, "mining_interval": 1, "checkpoint_minutes": 0}
+WITHOUT_EFFECT = ("bundle_root", "checkpoint_minutes", "train#dataloader#num_workers")  # on the ending
 
 
 def ending(folder):
     checkpoint = torch.load(folder / "models/checkpoint.pt")
     del checkpoint["seconds"], checkpoint["run"]
     return checkpoint, torch.load(folder / "models/model.pt")
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """The ending of an unbroken run. It serves all runs that differ only in their workers and how often they save."""
+    endings = {}
+
+    def ending_for(keys):
+        keys = {name: value for name, value in keys.items() if name not in WITHOUT_EFFECT}
+        if str(keys) not in endings:
+            folder = tmp_path_factory.mktemp("unbroken")
+            assert run_apart("train", keys, bundle_root=str(folder)) == 0
+            endings[str(keys)] = ending(folder)
+        return endings[str(keys)]
+
+    return ending_for
 
 
 @pytest.mark.parametrize(
@@ -29,16 +48,15 @@ def ending(folder):
         ("full_disk", 6, 1, {}),
     ],
 )
-def test_a_resumed_run_ends_exactly_as_an_unbroken_one(tiny, tmp_path, capfd, fault, step, status, keys):
+def test_a_resumed_run_ends_exactly_as_an_unbroken_one(tiny, unbroken, tmp_path, fault, step, status, keys):
     keys = tiny | WHOLE | keys
     if keys["precision"] == "fp16":
         keys["mining_interval"] = 0  # a whole scan takes minutes in fp16 on a CPU
-    assert run_apart("train", keys, bundle_root=str(tmp_path / "unbroken")) == 0
     assert run_apart("train", keys, preset=overlay(tmp_path, fault, [step])) == status
     saved = torch.load(tmp_path / "models/checkpoint.pt")["iteration"]
     assert saved == (step if fault == "SIGTERM" else 8 if keys["checkpoint_minutes"] else step - 1)
     assert run_apart("train", keys, resume=True) == 0
-    assert identical(ending(tmp_path), ending(tmp_path / "unbroken"))
+    assert identical(ending(tmp_path), unbroken(keys))
     assert not list(tmp_path.glob("models/*.[0-9].pt"))
 
 

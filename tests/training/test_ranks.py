@@ -1,4 +1,4 @@
-"""Two real processes under torchrun, on gloo over loopback."""
+"""Two real processes, on gloo over loopback."""
 
 import json
 
@@ -6,7 +6,7 @@ import torch
 from ignite.engine import Events
 
 from benchmarks.sabotage import overlay
-from tests.running import SHIPPED, edited_list, events, flags, identical, python, run_apart
+from tests.running import SHIPPED, edited_list, events, exit_status, flags, identical, python, run_apart, start_monai
 
 
 class Witness:
@@ -23,10 +23,20 @@ def torchrun(configs, keys):
     return python(*launcher, "--rdzv_endpoint=127.0.0.1:0", *bundle, *flags(keys), GLOO_SOCKET_IFNAME="lo")
 
 
-def train(keys, tmp_path, *overlays, **more):
+def two_ranks(configs, keys, stdout):
+    """As torchrun starts them, but without its three imports of torch. Returns their exit statuses."""
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    job |= {"TORCHELASTIC_RESTART_COUNT": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
+    words = ["run", "--config_file", configs, *flags(keys)]
+    ranks = [start_monai(stdout, *words, **job, RANK=rank, LOCAL_RANK=rank) for rank in "01"]
+    return list(map(exit_status, ranks))
+
+
+def training_configs(tmp_path, *overlays):
     witness = tmp_path / "witness.json"
     witness.write_text(json.dumps({"+train#handlers": [{"_target_": "tests.training.test_ranks.Witness"}]}))
-    return torchrun(["configs/train.json", "configs/multi_gpu_train.json", str(witness), *overlays], keys | more)
+    return ["configs/train.json", "configs/multi_gpu_train.json", str(witness), *overlays]
 
 
 def test_faults_on_one_rank_leave_both_with_identical_weights(tiny, phantoms, tmp_path):
@@ -35,7 +45,8 @@ def test_faults_on_one_rank_leave_both_with_identical_weights(tiny, phantoms, tm
 
     faults = [overlay(tmp_path, "nan_input", [2], rank=1), overlay(tmp_path, "nan_weights", [6], rank=1)]
     keys = {"epochs": 4, "skip_patience": 3, "mining_interval": 2, "insertion": False, "batch_size": 1}
-    done = train(tiny | keys, tmp_path, *faults, data_list_file_path=edited_list(phantoms, tmp_path, add_missing_scan))
+    keys |= {"data_list_file_path": edited_list(phantoms, tmp_path, add_missing_scan)}
+    done = torchrun(training_configs(tmp_path, *faults), tiny | keys)
     assert done.returncode == 0, done.stderr
     assert identical(torch.load(tmp_path / "rank-0.pt"), torch.load(tmp_path / "rank-1.pt"))
     skipped = events(tmp_path / "eval", "skipped_step")
@@ -45,11 +56,10 @@ def test_faults_on_one_rank_leave_both_with_identical_weights(tiny, phantoms, tm
 
 
 def test_a_killed_rank_fails_the_job_and_a_resume_finishes_it(tiny, tmp_path):
-    assert train(tiny, tmp_path, overlay(tmp_path, "SIGKILL", [7], rank=1)).returncode != 0
+    assert torchrun(training_configs(tmp_path, overlay(tmp_path, "SIGKILL", [7], rank=1)), tiny).returncode != 0
     assert not (tmp_path / "models/model.pt").exists()
-    done = train(tiny, tmp_path, resume=True)
-    assert done.returncode == 0, done.stderr
-    assert "after step 4" in done.stdout
+    assert two_ranks(training_configs(tmp_path), tiny | {"resume": True}, tmp_path / "stdout") == [0, 0]
+    assert "after step 4" in (tmp_path / "stdout").read_text()
     assert torch.load(tmp_path / "rank-1.pt")["steps"] == 8
     assert (tmp_path / "models/model.pt").exists()
 
@@ -64,8 +74,7 @@ def test_sharded_runs_give_a_single_process_its_files(phantoms, tmp_path):
         keys = keys | {"weights": str(SHIPPED), "device": "cpu"}
         alone, sharded = tmp_path / f"{task}-1", tmp_path / f"{task}-2"
         assert run_apart(task, keys, output_dir=str(alone)) == 0
-        done = torchrun(configs, keys | {"output_dir": sharded})
-        assert done.returncode == 0, done.stderr
+        assert two_ranks(configs, keys | {"output_dir": sharded}, tmp_path / "stdout") == [0, 0]
         files = [path.name for path in alone.iterdir() if path.suffix in (".json", ".jsonl", ".csv", ".html")]
         assert "detections.json" in files
         assert [name for name in files if (alone / name).read_bytes() != (sharded / name).read_bytes()] == []

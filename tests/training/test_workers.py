@@ -15,6 +15,7 @@ from lungdet.errors import LungdetError
 from lungdet.training import workers
 from tests.running import SHIPPED, build_trainer, identical, run, write_overlay
 
+pytestmark = pytest.mark.usefixtures("blank_charts")
 MB = 2**20
 
 
