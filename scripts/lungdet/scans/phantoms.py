@@ -34,7 +34,7 @@ def phantom(seed: int, *, extent_mm: Sequence[float] = (220, 160, 140), nodules:
             heading = np.array([side, *rng.normal(0, 0.9, 2)])
             _grow_vessel(hu, lungs, spacing, hilum, heading, radius_mm=2.2, length_mm=extent_mm[0] / 8, rng=rng)
 
-    depth_mm = ndimage.distance_transform_edt(lungs, sampling=spacing)
+    depth_mm = _depth_mm(lungs, spacing) if nodules else np.zeros(shape)
     boxes = []
     for _ in range(nodules):
         diameter = min(np.exp(rng.uniform(np.log(5), np.log(18))), depth_mm.max())
@@ -49,6 +49,15 @@ def phantom(seed: int, *, extent_mm: Sequence[float] = (220, 160, 140), nodules:
     affine[:3, 3] = rng.uniform(-150, -50, 3)
     scan = Scan(hu.clip(-1024).round().astype(np.int16), affine)
     return scan, Findings.of(transform_boxes(np.reshape(boxes, (-1, 6)), affine))
+
+
+def _depth_mm(lungs: np.ndarray, spacing: np.ndarray) -> np.ndarray:
+    """The distance transform is the slowest part of a phantom, so it gets only the lungs' box and a rim."""
+    depth_mm = np.zeros(lungs.shape)
+    for box in ndimage.find_objects(lungs.view(np.uint8)):
+        region = tuple(slice(max(side.start - 1, 0), side.stop + 1) for side in box)
+        depth_mm[region] = ndimage.distance_transform_edt(lungs[region], sampling=spacing)
+    return depth_mm
 
 
 def _grow_vessel(
