@@ -1,6 +1,8 @@
 import functools
 import gc
 import logging
+import os
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -68,10 +70,21 @@ def real_dicom(real_data, tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
+def environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("PYTHONPATH", str(Path(__file__).with_name("startup")), prepend=os.pathsep)
         yield
+
+
+@pytest.fixture
+def tmp_path(tmp_path, request):
+    """Emptied unless the test fails, as a run writes gigabytes. The folder stays, so that its name is not reused."""
+    failures = request.session.testsfailed
+    yield tmp_path
+    if request.session.testsfailed == failures:
+        shutil.rmtree(tmp_path, ignore_errors=True)
+        tmp_path.mkdir(exist_ok=True)
 
 
 @pytest.fixture(scope="session")
