@@ -1,5 +1,6 @@
 """The Ignite trainer."""
 
+import inspect
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -142,10 +143,7 @@ class DetectionTrainer(SupervisedTrainer):
         for event in log_coverage(network.recipe, len(sizes_mm)):
             self.health.add(event)
         self._reset_recipe()
-        self._parallel: nn.Module = network
-        if distributed.world_size() > 1:
-            unused = bool(network.recipe.custom_network)
-            self._parallel = DistributedDataParallel(network, broadcast_buffers=False, find_unused_parameters=unused)
+        self._parallel = _in_parallel(network) if distributed.world_size() > 1 else network
         train_data_loader.steps_done = lambda: self.state.iteration
 
         self.add_event_handler(Events.GET_BATCH_STARTED, self._before_step)
@@ -306,6 +304,13 @@ class DetectionTrainer(SupervisedTrainer):
     def _check_epoch(self) -> None:
         self.fire_event(TrainingEvents.EPOCH_TRAINED)
         self.fire_event(TrainingEvents.EPOCH_CHECKED)
+
+
+def _in_parallel(network: DetectionNetwork) -> nn.Module:
+    """The ranks' buffers are not broadcast, as each step averages them."""
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # in recent torch
+    options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    return DistributedDataParallel(network, find_unused_parameters=bool(network.recipe.custom_network), **options)
 
 
 def _check_parts(loader: Any, loss: Any) -> None:
