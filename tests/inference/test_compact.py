@@ -7,6 +7,7 @@ from torch import nn
 from lungdet.inference import compact, winograd
 from lungdet.inference.compact import SlabbedCompact
 from lungdet.inference.detector import Detector
+from lungdet.model.backbones import CompactFeatures
 from lungdet.model.network import inference_copy
 from lungdet.model.weights import load_network
 from tests.running import SHIPPED
@@ -19,6 +20,11 @@ def network(monkeypatch):
     return load_network(SHIPPED).eval().requires_grad_(False)
 
 
+class Unused(CompactFeatures):
+    def forward(self, images):
+        pytest.fail("The plain network ran.")
+
+
 @pytest.fixture(params=["thin slabs", "one slab"])
 def slabbed(request, network, monkeypatch):
     if request.param == "thin slabs":
@@ -26,7 +32,7 @@ def slabbed(request, network, monkeypatch):
             monkeypatch.setattr(compact, name, 1)
         monkeypatch.setattr(winograd, "_F6_VALUES", 1)
     frozen = inference_copy(network)
-    frozen.forward = lambda _: pytest.fail("The plain network ran.")
+    frozen.feature_extractor.__class__ = Unused
     return SlabbedCompact(frozen)
 
 
@@ -55,11 +61,15 @@ def replace_an_activation(network):
     network.feature_extractor.fine_level[0][2] = nn.Tanh()
 
 
+def assign_a_forward(network):
+    network.feature_extractor.body["fine"][1][2].forward = torch.tanh
+
+
 def add_a_hook(network):
     network.feature_extractor.body["fine"].register_forward_hook(lambda _module, _inputs, output: 0.5 * output)
 
 
-@pytest.mark.parametrize("change", [replace_an_activation, add_a_hook])
+@pytest.mark.parametrize("change", [replace_an_activation, assign_a_forward, add_a_hook])
 def test_a_users_change_to_the_built_in_network_is_not_bypassed(network, change):
     images = torch.rand(1, 1, 16, 16, 16)
     assert isinstance(Detector(network).fast_network, SlabbedCompact)

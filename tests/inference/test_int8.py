@@ -68,7 +68,8 @@ def test_an_input_that_integers_cannot_hold_is_run_in_fp32(network, value, kind)
     image = image_of(network, (60, 50, 40))
     image[30, 20, 10] = value
     found, expected = (Detector(network)(image, precision) for precision in ("int8", "fp32"))
-    assert found.events[0].kind == kind
+    assert "outside 0 to 1" in found.events[0].message
+    assert found.events[-1].kind == kind
     assert torch.equal(found.scores, expected.scores)
 
 

@@ -1,5 +1,6 @@
 import shutil
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,8 +9,9 @@ import torch
 
 from lungdet.inference import compact
 from lungdet.inference.cohort import ScanDataset
+from lungdet.inference.evaluator import DetectionEvaluator
 from lungdet.inference.pipeline import Pipeline
-from lungdet.inference.threads import two_at_once
+from lungdet.inference.threads import stop_if_cancelled, two_at_once
 from tests.running import SHIPPED, read_json, run
 
 
@@ -35,7 +37,7 @@ def test_two_items_share_the_threads_and_come_back_in_order():
         second_is_done.set()
         return item, torch.get_num_threads()
 
-    items, threads = zip(*two_at_once(work, iter(range(7))), strict=True)
+    items, threads = zip(*two_at_once(work, iter(range(7)), 7), strict=True)
     assert items == tuple(range(7))
     assert {*threads[:2]} == {1, 2}
     assert torch.get_num_threads() == threads_of_a_new_thread() == 3
@@ -44,9 +46,40 @@ def test_two_items_share_the_threads_and_come_back_in_order():
 def test_an_error_reaches_the_caller_and_ends_the_reading():
     items = iter(range(100))
     with pytest.raises(ZeroDivisionError):
-        list(two_at_once(lambda item: 1 / (item - 1), items))
-    assert next(items) == 4
+        list(two_at_once(lambda item: 1 / (item - 1), items, 100))
+    assert next(items) <= 3
     assert torch.get_num_threads() == threads_of_a_new_thread() == 3
+
+
+def test_a_slow_read_holds_back_no_finished_item():
+    first_came_back = threading.Event()
+
+    def items():
+        yield "first"
+        yield first_came_back.wait(60)
+
+    outputs = two_at_once(lambda item: item, items(), 2)
+    assert next(outputs) == "first"
+    first_came_back.set()
+    assert list(outputs) == [True]
+
+
+def test_running_work_is_cancelled_when_the_caller_stops():
+    is_running, finished = threading.Event(), []
+
+    def work(item):
+        if item == 0:
+            return is_running.wait(60)
+        is_running.set()
+        for _ in range(6000):
+            stop_if_cancelled()
+            time.sleep(0.01)
+        return finished.append(item)
+
+    outputs = two_at_once(work, iter(range(2)), 2)
+    assert next(outputs)
+    outputs.close()
+    assert not finished
 
 
 @pytest.fixture
@@ -94,7 +127,7 @@ def test_two_scans_at_once_give_exactly_the_results_of_one_at_a_time(cohort, det
     assert threading.main_thread() in detecting_threads
 
 
-def test_no_more_than_three_scans_are_in_memory(cohort, monkeypatch):
+def test_no_more_than_two_scans_are_in_memory(cohort, monkeypatch):
     held, counts, prepare = weakref.WeakSet(), [], ScanDataset.prepare
 
     def counted(dataset, case, scan):
@@ -106,7 +139,11 @@ def test_no_more_than_three_scans_are_in_memory(cohort, monkeypatch):
     torch.set_num_threads(2)
     detect(cohort, "found", measurement=False, second_stage=False)
     assert len(counts) == 5
-    assert max(counts) <= 3
+    assert max(counts) <= 2
+
+
+class OwnEvaluator(DetectionEvaluator):
+    pass
 
 
 @pytest.mark.parametrize(
@@ -115,6 +152,7 @@ def test_no_more_than_three_scans_are_in_memory(cohort, monkeypatch):
         {"postprocessing#transforms": [{"_target_": "Identityd", "keys": "box"}]},
         {"inferer": {"_target_": "SimpleInferer"}},
         {"handlers": [{"_target_": "GarbageCollector", "trigger_event": "iteration"}]},
+        {"evaluator#_target_": f"{__name__}.OwnEvaluator"},
         {"measurer": "$__import__('types').SimpleNamespace(measure=lambda scan, boxes: [])"},
     ],
     ids=lambda part: next(iter(part)),

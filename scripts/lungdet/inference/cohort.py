@@ -108,7 +108,7 @@ class ScanDataset(Dataset):
 
 
 class ScanLoader(DataLoader):
-    """Reads the next scan in a thread while the current one is in the network.
+    """Reads the next scan in a thread while the current one is in the network, or runs two scans at once.
 
     Args:
         dataset: A `ScanDataset`.
@@ -128,7 +128,7 @@ class ScanLoader(DataLoader):
 
     def __iter__(self) -> Iterator[Item]:  # type: ignore[override]
         if (process := self.process) and len(self) > 1 and torch.get_num_threads() > 1:
-            return two_at_once(lambda item: (item[0], Processed(process(*item))), super().__iter__())
+            return two_at_once(lambda item: (item[0], Processed(process(*item))), super().__iter__(), len(self))
         return self._prefetched()
 
     def _prefetched(self) -> Iterator[Item]:
@@ -227,7 +227,7 @@ class Cohort(ScanLoop):
         super()._start()
 
     def _allows_two_at_once(self) -> bool:
-        return self.pipeline.runs_two_at_once
+        return type(self.loader) is ScanLoader and self.pipeline.runs_two_at_once
 
     def _result(self, case: Case, data: dict[str, Any]) -> tuple[Result, str]:
         return self.pipeline.detect(case.source, data), searched_part(data)

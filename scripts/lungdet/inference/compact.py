@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import conv3d, pad
 
 from lungdet.inference.convolutions import cpu_dtype, use_onednn_for_pointwise
+from lungdet.inference.threads import stop_if_cancelled
 from lungdet.inference.winograd import Fp32Convolution
 from lungdet.model.backbones import CompactFeatures
 from lungdet.model.network import DetectionNetwork, RetinaNet
@@ -40,6 +41,7 @@ class _Layer:
 
     def planes(self, cells: Tensor, start: int, stop: int) -> Tensor:
         """The output's planes `start:stop`."""
+        stop_if_cancelled()
         if self.winograd:
             return self.winograd(cells, start, stop, cells.new_empty(stop - start, *cells.shape[1:3], len(self.bias)))
         return self.direct(_padded(cells, self.stride * start - 1, self.stride * (stop - 1) + 2))
@@ -80,7 +82,10 @@ def is_plain_compact_on_cpu(network: DetectionNetwork) -> bool:
 
 
 def _has_hooks(network: nn.Module) -> bool:
-    return any(module._forward_hooks or module._forward_pre_hooks for module in network.modules())
+    """A `forward` that was assigned to a module counts as one."""
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        return True
+    return any(one._forward_hooks or one._forward_pre_hooks or "forward" in vars(one) for one in network.modules())
 
 
 class SlabbedCompact(DetectionNetwork):
@@ -103,9 +108,9 @@ class SlabbedCompact(DetectionNetwork):
         spare = _add_residual(fine, *(_Layer(unit, dtype) for unit in fine_residual.branch))
         coarse = _Layer(down, dtype)(fine)
         _add_residual(coarse, *(_Layer(unit, dtype) for unit in coarse_residual.branch))
-        x, y, z, _ = coarse.shape
+        x, y = coarse.shape[:2]
         top_down = features.top_down(coarse[None].movedim(-1, 1))[0].movedim(0, -1)
-        fine.view(x, 2, y, 2, z, 2, -1).add_(top_down[:, None, :, None, :, None])
+        fine.view(x, 2, y, 2, -1).add_(top_down.repeat_interleave(2, 2).reshape(x, 1, y, 1, -1))
         fine = _Layer(features.fine_level[0], dtype)(fine, out=spare)
 
         levels = ((features.fine_level[1], fine), (features.coarse_level, coarse))

@@ -13,7 +13,8 @@ from lungdet.devices import autocast, is_out_of_memory
 from lungdet.inference.compact import SlabbedCompact, is_plain_compact_on_cpu
 from lungdet.inference.convolutions import use_fast_convolutions
 from lungdet.inference.inferer import LevelOutput, WindowInferer, run_monai_inferer
-from lungdet.inference.int8 import Int8Compact
+from lungdet.inference.int8 import Int8Compact, fits_int8
+from lungdet.inference.threads import stop_if_cancelled
 from lungdet.model.degeneracy import MIN_SIDE, ScoreSummary, box_faults, input_response_faults, score_faults
 from lungdet.model.network import DetectionNetwork, RetinaNet, inference_copy, level_outputs, nonfinite_entries
 from lungdet.ops import nms, select_boxes
@@ -74,6 +75,9 @@ class Detector:
         return replace(found, events=(*unseen, *found.events))
 
     def _in_any_precision(self, image: Tensor, precision: str) -> Detections:
+        if precision == "int8" and not fits_int8(image):
+            message = "preprocessing gave values outside 0 to 1, which int8 cannot hold, so fp32 was used. Clip them."
+            return self._within_memory(image, "fp32").with_event(Event("precision_rerun", message, "recovered"))
         found = self._within_memory(image, precision)
         weights_are_usable = not self.nonfinite_weights and not self.recipe.nothing_learnt
         if not found.faults or precision == "fp32" or not weights_are_usable:
@@ -133,6 +137,7 @@ class Detector:
         return run_monai_inferer(self.inferer, image, predict, self.recipe, getattr(self.inferer, "roi_size", 0))
 
     def _predict(self, precision: str, images: Tensor) -> list[tuple[Tensor, Tensor]]:
+        stop_if_cancelled()
         if precision == "int8":
             return level_outputs(self._int8_network, images.to(self.device))
         with autocast(self.device, precision):

@@ -140,8 +140,9 @@ class DetectionEvaluator(Cohort, SupervisedEvaluator):
         self.loader.dataset.keeps_scans |= isinstance(self.network, Ensemble)  # for members with another spacing
 
     def _allows_two_at_once(self) -> bool:
-        """A handler may expect each scan to be in the network during its own iteration."""
-        return super()._allows_two_at_once() and not any(self._event_handlers.get(event) for event in _SCAN_EVENTS)
+        """A subclass or a handler may expect each scan to be in the network during its own iteration."""
+        has_handlers = any(self._event_handlers.get(event) for event in _SCAN_EVENTS)
+        return type(self) is DetectionEvaluator and not has_handlers and super()._allows_two_at_once()
 
     def _iteration(self, engine: Engine, item: Item) -> dict[str, Any]:  # type: ignore[override]
         output = self.state.output = ScanOutput(self._process(*item))

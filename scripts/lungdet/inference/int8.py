@@ -26,13 +26,19 @@ def require_int8(network: DetectionNetwork) -> None:
         raise LungdetError(f"precision is int8, which runs only the built-in compact network, unchanged. {remedy}")
 
 
+def fits_int8(image: Tensor) -> bool:
+    """Whether its values lie from 0 to 1, but for rounding."""
+    low, high = image.aminmax()
+    return bool(low > -0.5 / _LAST_CODE and high < 1 + 0.5 / _LAST_CODE)
+
+
 class _Map(NamedTuple):
     codes: Tensor  # (B, channels, X, Y, Z), uint8
     top: float  # the value of the last code
 
 
 class Int8Compact(DetectionNetwork):
-    """`network` is the `inference_copy` of a network that passes `require_int8`."""
+    """`network` is the `inference_copy` of a network that passes `require_int8`. See also `fits_int8`."""
 
     def __init__(self, network: RetinaNet) -> None:
         super().__init__(network.recipe)
@@ -41,26 +47,21 @@ class Int8Compact(DetectionNetwork):
 
     def forward(self, images: Tensor) -> Tensor:
         features: Any = self.network.feature_extractor
-        codes, fits = _quantized(images)
-        fine = _run(_Map(codes, 1.0), *features.body["fine"])
+        fine = _run(_quantized(images), *features.body["fine"])
         coarse = _run(fine, *features.body["coarse"])
         merged = _sum(fine, _upsampled(_run(coarse, features.top_down)))
         levels = _run(merged, *features.fine_level), _run(coarse, features.coarse_level)
         slabs = (slab * (level.top / _LAST_CODE) for level in levels for slab in level.codes.split(_SLAB, 2))
         output = torch.cat([self.network._heads(slab) for slab in slabs], 2)
         # Integers would hide the fault. After NaN, the detector runs the scan again in fp32.
-        return output if fits and self.is_finite else output.fill_(torch.nan)
+        return output if self.is_finite else output.fill_(torch.nan)
 
 
-def _quantized(images: Tensor) -> tuple[Tensor, bool]:
-    """The codes of values from 0 to 1, and whether all values are such."""
-    codes, fits = torch.empty(images.shape, dtype=torch.uint8), True
+def _quantized(images: Tensor) -> _Map:
+    codes = torch.empty(images.shape, dtype=torch.uint8)
     for slab, out in zip(images.split(_SLAB, 2), codes.split(_SLAB, 2), strict=True):
-        rounded = (slab * _LAST_CODE).round_()
-        low, high = rounded.aminmax()
-        fits &= bool(low >= 0 and high <= _LAST_CODE)
-        out.copy_(rounded)
-    return codes, fits
+        out.copy_((slab * _LAST_CODE).round_().clamp_(0, _LAST_CODE))
+    return _Map(codes, 1.0)
 
 
 def _run(source: _Map, *blocks: Any) -> _Map:

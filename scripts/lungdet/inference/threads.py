@@ -3,10 +3,10 @@
 Much of a scan's work runs on one core, and the convolutions gain less than twice from two.
 """
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -14,40 +14,41 @@ import torch
 Item = TypeVar("Item")
 Output = TypeVar("Output")
 
-_IN_MEMORY = 3  # items: the third is read meanwhile
+_worker = threading.local()
 
 
-def two_at_once(work: Callable[[Item], Output], items: Iterator[Item]) -> Iterator[Output]:
-    """Like `map`. Only the caller's thread advances `items`. Torch must have two threads or more."""
-    threads = torch.get_num_threads()
+class _Cancelled(BaseException):
+    """Not an Exception, which would become a scan's result."""
+
+
+def stop_if_cancelled() -> None:
+    """For long work to call now and then, as Ctrl-C reaches only the main thread."""
+    if hasattr(_worker, "cancelled") and _worker.cancelled.is_set():
+        raise _Cancelled
+
+
+def two_at_once(work: Callable[[Item], Output], items: Iterator[Item], count: int) -> Iterator[Output]:
+    """Like `map`, for the first `count` items, which are read one after the other. Torch must have two threads."""
+    threads, cancelled = torch.get_num_threads(), threading.Event()
     shares = [threads // 2, threads - threads // 2]
-    pool = ThreadPoolExecutor(2, initializer=lambda: _set_threads(shares.pop()))
+
+    def start_thread(share: int) -> None:
+        _worker.cancelled = cancelled
+        torch.get_num_threads()  # a thread's first call applies the default, which would undo the next line
+        torch.set_num_threads(share)
+
+    reader = ThreadPoolExecutor(1, initializer=lambda: start_thread(threads // 2))
+    workers = ThreadPoolExecutor(2, initializer=lambda: start_thread(shares.pop()))
     started: deque[Future[Output]] = deque()
     try:
-        while True:
-            with _torch_threads(threads // 2):
-                while len(started) < _IN_MEMORY and (item := next(items, None)) is not None:
-                    started.append(pool.submit(work, item))
-                    del item
-            if not started:
-                return
+        for _ in range(count):
+            started.append(workers.submit(lambda read: work(read.result()), reader.submit(next, items)))
+            if len(started) == 2:
+                yield started.popleft().result()
+        while started:
             yield started.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
-        _set_threads(threads)
-
-
-def _set_threads(count: int) -> int:
-    """For this thread, and for threads that start later. Returns the count before."""
-    before = torch.get_num_threads()  # a thread's first call also applies the default, which would undo the next line
-    torch.set_num_threads(count)
-    return before
-
-
-@contextmanager
-def _torch_threads(count: int) -> Iterator[None]:
-    before = _set_threads(count)
-    try:
-        yield
-    finally:
-        _set_threads(before)
+        cancelled.set()
+        for pool in (reader, workers):
+            pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)  # `start_thread` also set the default for new threads

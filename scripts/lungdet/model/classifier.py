@@ -19,7 +19,7 @@ class _Float64Linear(nn.Linear):
 
     def forward(self, features: Tensor) -> Tensor:
         if self.training:
-            return super().forward(features)
+            return linear(features, self.weight)
         return linear(features.double(), self.weight.double()).to(features.dtype)
 
 
