@@ -26,6 +26,17 @@ def test_whole_numbers_in_bf16_come_out_exactly_as_from_the_direct_convolution(s
     assert torch.equal(cells.movedim(-1, 1).float(), conv(images))
 
 
+@pytest.mark.parametrize(("start", "stop"), [(0, 11), (0, 1), (3, 10), (4, 11), (1, 7)])
+def test_any_planes_of_whole_numbers_in_narrow_bf16_come_out_exactly(monkeypatch, start, stop):
+    monkeypatch.setattr(winograd, "_F2_VALUES", 40)  # four planes at a time
+    conv = layer(2, 3, 3, padding=1)
+    for values in (conv.weight, conv.bias, images := torch.empty(2, 11, 3, 5)):
+        values.random_(-1, 2)
+    out = torch.empty(stop - start, 3, 5, 3, dtype=torch.bfloat16)
+    winograd.NarrowBf16Convolution(conv.weight, conv.bias)(images.movedim(0, -1).bfloat16(), start, stop, out)
+    assert torch.equal(out.movedim(-1, 0).float(), conv(images)[:, start:stop])
+
+
 @pytest.mark.parametrize("along_y", [False, True])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_fp32_agrees_with_the_direct_convolution_in_float64(shape, along_y):

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv3d, pad
+from torch.nn.functional import conv3d
 
 from lungdet.inference.convolutions import cpu_dtype, use_onednn_for_pointwise
 from lungdet.inference.threads import stop_if_cancelled
-from lungdet.inference.winograd import Fp32Convolution
+from lungdet.inference.winograd import Fp32Convolution, NarrowBf16Convolution, padded_planes
 from lungdet.model.backbones import CompactFeatures
 from lungdet.model.network import DetectionNetwork, RetinaNet
 
@@ -32,9 +32,11 @@ class _Layer:
     def __init__(self, unit: Any, dtype: torch.dtype) -> None:
         conv = unit[0]
         self.weight, self.bias, self.stride = conv.weight.to(dtype), conv.bias.to(dtype), conv.stride[0]
-        self.winograd = None
+        self.winograd: Fp32Convolution | NarrowBf16Convolution | None = None
         if dtype == torch.float32 and self.stride == 1:
             self.winograd = Fp32Convolution(self.weight, self.bias, along_y=conv.in_channels >= _TWO_AXES_FROM)
+        elif dtype == torch.bfloat16 and self.stride == 1 and not torch.cpu._is_amx_tile_supported():
+            self.winograd = NarrowBf16Convolution(conv.weight, conv.bias)  # AMX leaves little time to save
 
     def new_map(self, cells: Tensor) -> Tensor:
         return cells.new_empty(*(side // self.stride for side in cells.shape[:3]), len(self.bias))
@@ -44,7 +46,7 @@ class _Layer:
         stop_if_cancelled()
         if self.winograd:
             return self.winograd(cells, start, stop, cells.new_empty(stop - start, *cells.shape[1:3], len(self.bias)))
-        return self.direct(_padded(cells, self.stride * start - 1, self.stride * (stop - 1) + 2))
+        return self.direct(padded_planes(cells, self.stride * start - 1, self.stride * (stop - 1) + 2))
 
     def direct(self, source: Tensor) -> Tensor:
         """Without padding along X."""
@@ -129,7 +131,7 @@ def _stem(image: Tensor, first: _Layer, second: _Layer, third: _Layer) -> Tensor
         below = max(low - 1, 0)
         cells = first.planes(image, below, min(high + 1, length)).clamp_(0, 6)
         cells = second.planes(cells, low - below, high - below).clamp_(0, 6)
-        torch.clamp(third.direct(_padded(cells, 2 * part.start - 1 - low, len(cells))), 0, 6, out=out[part])
+        torch.clamp(third.direct(padded_planes(cells, 2 * part.start - 1 - low, len(cells))), 0, 6, out=out[part])
     return out
 
 
@@ -139,12 +141,6 @@ def _add_residual(cells: Tensor, first: _Layer, second: _Layer) -> Tensor:
     for part, slab in second.slabs(between):
         cells[part] += slab.clamp_(0, 6)
     return between
-
-
-def _padded(cells: Tensor, start: int, stop: int) -> Tensor:
-    """The planes `start:stop`, with zeros for those past the ends."""
-    before, after, inside = max(-start, 0), max(stop - len(cells), 0), cells[max(start, 0) : stop]
-    return pad(inside, (0, 0, 0, 0, 0, 0, before, after)) if before or after else inside
 
 
 def _even_parts(length: int, at_least: float) -> list[slice]:

@@ -11,10 +11,11 @@ from functools import cache
 
 import torch
 from torch import Tensor
-from torch.nn.functional import conv2d
+from torch.nn.functional import conv2d, pad
 
 _F2_FILTER = torch.tensor([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
 _F2_BLOCK = 24  # cells a side that are worked on at a time, to stay in the processor's cache
+_F2_VALUES = 250_000  # in the planes that are convolved as one batch
 _F6_VALUES = 580_000  # in the planes that are stacked; with fewer, the many small calls cost up to a quarter more
 
 
@@ -103,6 +104,38 @@ def _by_tile(values: Tensor) -> Tensor:
 def _scratch(like: Tensor) -> Callable[..., Tensor]:
     """Buffers by slot and shape. Fresh memory for every block would spend more time in page faults than in sums."""
     return cache(lambda _slot, *shape: like.new_empty(shape))
+
+
+class NarrowBf16Convolution:
+    """F(2, 3) along X. The rest is direct: with few channels, further axes cost more than they save."""
+
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        self.filters = torch.einsum("ax,oixyz->aoyzi", _F2_FILTER, weight).bfloat16().contiguous().movedim(-1, -3)
+        self.bias = bias.bfloat16()
+
+    def thickness(self, cells: Tensor) -> int:
+        return 2 * math.ceil(_F2_VALUES / math.prod(cells.shape[1:]))
+
+    def __call__(self, cells: Tensor, start: int, stop: int, out: Tensor) -> Tensor:
+        """From (X, Y, Z, inputs) `cells`, write the planes `start:stop` to `out`."""
+        step = self.thickness(cells)
+        for low in range(start, stop, step):
+            even, odd = (out[low - start :][first:step:2] for first in (0, 1))
+            source = padded_planes(cells, low - 1, low + 2 * len(even) + 1)
+            a, b, c, d = (source[first::2][: len(even)] for first in range(4))
+            plus, minus = self._planes(b + c, 1, self.bias), self._planes(c - b, 2)
+            torch.add(plus, minus, out=even).add_(self._planes(a - c, 0))
+            torch.sub(plus.sub_(minus)[: len(odd)], self._planes(b - d, 3)[: len(odd)], out=odd)
+        return out
+
+    def _planes(self, planes: Tensor, point: int, bias: Tensor | None = None) -> Tensor:
+        return conv2d(planes.movedim(-1, 1), self.filters[point], bias, padding=1).movedim(1, -1)
+
+
+def padded_planes(cells: Tensor, start: int, stop: int) -> Tensor:
+    """The planes `start:stop`, with zeros for those past the ends."""
+    before, after, inside = max(-start, 0), max(stop - len(cells), 0), cells[max(start, 0) : stop]
+    return pad(inside, (0, 0, 0, 0, 0, 0, before, after)) if before or after else inside
 
 
 def bf16_filters(weight: Tensor) -> Tensor:
