@@ -6,6 +6,8 @@ import warnings
 import torch
 from torch import Tensor
 
+from lungdet.devices import is_out_of_memory
+
 
 def uses_kernels(tensor: Tensor) -> bool:
     return tensor.is_cuda and kernels_work(tensor.device)
@@ -19,9 +21,9 @@ def kernels_work(device: torch.device) -> bool:
 
         boxes = torch.zeros(2, 6, dtype=torch.float32, device=device)
         pairwise_iou(boxes, boxes)
-    except torch.OutOfMemoryError:
-        raise  # not a fault of Triton, so the result must not be cached
     except Exception as error:
+        if is_out_of_memory(error):
+            raise  # not a fault of Triton, so the result must not be cached
         warnings.warn(
             f"lungdet's GPU kernels cannot run on {device} ({type(error).__name__}: {error}). Box operations will use "
             "torch instead, which gives the same results more slowly. Install triton and a C compiler to use them.",
