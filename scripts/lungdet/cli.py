@@ -11,7 +11,7 @@ from typing import Any
 
 from lungdet import __version__
 from lungdet.errors import LungdetError, exit_on_error, suggest
-from lungdet.settings import BUNDLE, KEYS, PART_IDS, Settings
+from lungdet.settings import BUNDLE, KEYS, PART_IDS, Settings, check_value
 from lungdet.tasks import TASKS
 
 CONFIGS = BUNDLE / "configs"
@@ -32,7 +32,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise LungdetError(
                 f"'{words[0]}' is not a task.{suggest(words[0], TASKS)} Choose from: {', '.join(TASKS)}."
             )
-        run(task, _keys(words[1:]))
+        keys = _keys(words[1:])
+        if task == "detect" and isinstance(keys.get("input"), str):
+            from lungdet.scans.read_ahead import read_headers_ahead
+
+            read_headers_ahead(check_value("input", keys["input"]))
+        run(task, keys)
 
 
 def _tune_process(task: str | None) -> None:

@@ -41,7 +41,7 @@ def test_a_file_that_goes_on_after_its_pixels_is_left_to_pydicom(tmp_path):
 
 def test_finding_reading_and_numbering_a_series_parses_each_header_once(tmp_path, monkeypatch):
     paths, parsed, parse = write_series(tmp_path), [], dicom.parse
-    monkeypatch.setattr(dicom, "_remembered", {})
+    monkeypatch.setattr(dicom, "remembered", {})
     monkeypatch.setattr(dicom, "parse", lambda path, *rest: parsed.append(path) or parse(path, *rest))
     (source,) = find_scans(tmp_path)
     np.testing.assert_array_equal(read_scan(source).hu, chest())
@@ -51,10 +51,10 @@ def test_finding_reading_and_numbering_a_series_parses_each_header_once(tmp_path
 
 def test_only_so_many_headers_are_remembered(tmp_path, monkeypatch):
     write_series(tmp_path)
-    monkeypatch.setattr(dicom, "_remembered", {})
+    monkeypatch.setattr(dicom, "remembered", {})
     monkeypatch.setattr(dicom, "_MOST_REMEMBERED", 5)
     np.testing.assert_array_equal(read_scan(*find_scans(tmp_path)).hu, chest())
-    assert 0 < len(dicom._remembered) <= 5
+    assert 0 < len(dicom.remembered) <= 5
 
 
 def test_a_changed_header_is_seen_though_the_file_keeps_its_size_and_time(tmp_path):

@@ -96,7 +96,7 @@ class _BadTagError(ValueError):
 
 
 # A header is needed to find its scan, to read it, and to number its findings' slices. It is parsed only once.
-_remembered: dict[Path, tuple[Prefix, Header]] = {}
+remembered: dict[Path, tuple[Prefix, Header]] = {}
 
 
 def read_header(path: Path) -> Header:
@@ -107,16 +107,16 @@ def read_header(path: Path) -> Header:
             if not is_dicom(start := stream.read(START_BYTES)):
                 return header
             header = Header(path, "damaged")
-            if (earlier := _remembered.get(path)) and earlier[0].is_unchanged(stream):
+            if (earlier := remembered.get(path)) and earlier[0].is_unchanged(stream):
                 return earlier[1]
             dataset = parse(path, stream, start)
             raw = RawPixels.locate(dataset, stream)
         header = Header(path, "damaged", text(dataset, "SeriesInstanceUID"))
         header = _describe(path, dataset, header.series, raw)
         if raw:
-            if len(_remembered) >= _MOST_REMEMBERED:
-                _remembered.clear()
-            _remembered[path] = raw.header, header
+            if len(remembered) >= _MOST_REMEMBERED:
+                remembered.clear()
+            remembered[path] = raw.header, header
     except LungdetError as error:
         return replace(header, problem=str(error))
     except Exception:  # a damaged header raises almost any type
