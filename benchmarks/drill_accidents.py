@@ -82,7 +82,8 @@ def scans(folder):
     for n, accident in enumerate(ACCIDENTS.values()):
         hu = accident.change(adult_chest()).round().astype(np.int16)
         save_nifti(Scan(hu, accident.affine), folder / "in" / f"scan{n}.nii")
-    lungdet("detect", folder, input=folder / "in")
+    # The drawn anatomy is unlike a real one: it gives hundreds of findings to outline, and an unexplained opacity.
+    lungdet("detect", folder, input=folder / "in", second_stage=False, measurement=False)
     found = verdicts(folder)
     yield "None", "`ok`$", found["base"]
     for n, (name, accident) in enumerate(ACCIDENTS.items()):

@@ -2,11 +2,11 @@
 
     python -m benchmarks.masses ../shared/data [WEIGHTS] [--repeats 2]
 
-The masses are drawn at 1 mm by code that training does not use. For those only the mass network runs.
+The masses are drawn at 1 mm by code that training does not use. For those, and for the search for false masses in every
+real scan, only the mass network runs.
 """
 
 import itertools
-import tarfile
 import tempfile
 from pathlib import Path
 
@@ -17,6 +17,7 @@ import torch
 from scipy import ndimage
 
 import lungdet
+from benchmarks.plausibility import whole_scans
 from lungdet.geometry import RAS_TO_LPS, to_indices, to_world, transform_points, voxel_spacing
 from lungdet.inference.detector import Detections
 from lungdet.inference.lung_distance import LungDistance
@@ -25,7 +26,6 @@ from lungdet.labels.study import load_study
 from lungdet.model.second_stage import SecondStage
 from lungdet.model.weights import read_weights
 from lungdet.preprocess.volume import Volume, to_volume
-from lungdet.scans.discovery import find_scans
 from lungdet.scans.reading import read_scan
 from lungdet.training.second_stage.chests import coarse_chest
 
@@ -51,8 +51,8 @@ def describe(model, source):
     result = model.detect(scan.hu, scan.affine)
     found = result.findings[result.findings.scores >= model.threshold]
     findings = [
-        f"{b[3:].mean():.0f} mm at {b[:3].round().tolist()}, {s:.2f}"
-        for b, s in zip(found.boxes, found.scores, strict=True)
+        f"{box[3:].mean():.0f} mm at {box[:3].round().tolist()}, {score:.2f}, outline {one.diameter_mm or 0:.0f} mm"
+        for box, score, one in zip(found.boxes, found.scores, result.measurements, strict=True)
     ]
     warnings = [event.details for event in result.events if event.kind == "unexplained_opacity"]
     print(f"{source.scan_id[-24:]}: findings {findings}, unexplained opacities {warnings}")
@@ -110,16 +110,19 @@ def drawn_masses(network, volumes, repeats=1):
 
 
 def main(data, weights=SHIPPED, repeats=1):
-    data, model = Path(data), lungdet.load_model(weights, measurement=False)
+    data, model = Path(data), lungdet.load_model(weights)
     network = SecondStage.from_entries(read_weights(Path(weights)).second_stage, weights).mass_network
     mask = nibabel.load(data / "more_scans/113_HM10395_mask.nii.gz")
     points = transform_points(np.argwhere(np.asanyarray(mask.dataobj)), RAS_TO_LPS @ mask.affine)
     diameter = np.cbrt(6 / np.pi * len(points) * voxel_spacing(mask.affine).prod())
     print(f"The mask of 113_HM10395: {diameter:.0f} mm at {points.mean(0).round().tolist()}")
-    with tempfile.TemporaryDirectory() as folder, tarfile.open(data / "dicom/Lung_Dx-A0002.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-        for source in (*find_scans(data / "more_scans/113_HM10395.nii.gz"), *find_scans(Path(folder))):
-            describe(model, source)
+    with tempfile.TemporaryDirectory() as folder:
+        for source in whole_scans(data, Path(folder)):
+            boxes, _, warnings = masses_in(network, load(source))
+            if len(boxes) or warnings:
+                describe(model, source)
+            else:
+                print(f"{source.scan_id[-24:]}: no mass and no unexplained opacity")
     cases = load_study(data_list=data / "scans/datalist.json").validation
     drawn_masses(network, [load(case.source) for case in cases], repeats)
 

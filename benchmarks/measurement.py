@@ -4,7 +4,6 @@ python -m benchmarks.measurement ../shared/data [WEIGHTS] [--every 1] [--list]
 """
 
 import csv
-import time
 from pathlib import Path
 
 import fire
@@ -139,9 +138,7 @@ def main(data, weights=SHIPPED, every=1, list=False):
     first, lines = None, []
     for name, change in CHANGES.items():
         inputs = [change(scan, case.nodules.boxes[0], rng) for scan, case in zip(scans, cases, strict=True)]
-        start = time.process_time()
         found = [measurer.measure(scan, box, is_point=[is_point])[0] for scan, box, is_point in inputs]
-        seconds = (time.process_time() - start) / len(found)
         volumes = np.array([one.volume_mm3 or 0 for one in found])
         errors = volumes / [float(row["volume_mm3"]) for row in rows] - 1
         dices = np.array([dice(one, *mask) for one, mask in zip(found, masks, strict=True)])
@@ -152,11 +149,11 @@ def main(data, weights=SHIPPED, every=1, list=False):
         moved = np.divide(volumes, first, out=np.zeros(len(first)), where=first > 0) - 1
         cells = ["" if change is turned else f"{dices.mean():.3f}", f"{np.median(abs(errors)):.1%}"]
         cells += [f"{balanced(right, solid):.3f}", f"{np.median(moved):+.1%}", f"{np.percentile(abs(moved), 95):.1%}"]
-        cells += [f"{np.mean(abs(moved) < 0.15):.1%}", f"{np.sum(volumes == 0)}", f"{seconds:.2f}"]
+        cells += [f"{np.mean(abs(moved) < 0.15):.1%}", f"{np.sum(volumes == 0)}"]
         lines.append(f"| {name} | {' | '.join(cells)} |")
         for n in np.flatnonzero((dices < 0.6) if volumes is first else (abs(moved) > 0.3)) if list else ():
             print(f"{name}: {rows[n]['name']}, Dice {dices[n]:.2f}, {errors[n]:+.0%}, {moved[n]:+.0%}, {found[n].note}")
-    print("| Change | Dice | Volume error | Type | Median change | 95% of changes | Under 15% | Empty | CPU s |")
+    print("| Change | Dice | Volume error | Type | Median change | 95% of changes | Under 15% | Empty |")
     print("\n".join(lines))
     mass(measurer, Path(data) / "more_scans")
 

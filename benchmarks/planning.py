@@ -47,6 +47,7 @@ def row(data_list: Path, folder: Path, epochs: int, keys: tuple[str, ...]) -> st
         f"{plan['coverage']:.0%}",
         f"{sensitivity:.2f} of {metrics['nodules']}",
         f"{metrics['cpm']:.2f}",
+        f"{error['median_absolute']:.1f}" if (error := metrics["diameter_error_mm"]) else "",
         f"{training:.0f}",
         f"{seconds:.0f}",
     )
@@ -61,7 +62,7 @@ def main() -> None:
     parser.add_argument("--plans", nargs="+", choices=("planned", "fixed"), default=("planned", "fixed"))
     arguments = parser.parse_args()
     titles = ["Data", "Plan", "Spacing, mm", "Window, HU", "Covered", "Sensitivity at 1 false positive a scan", "CPM"]
-    titles += ["Training, CPU s", "Evaluation, CPU s"]
+    titles += ["Median error in diameter, mm", "Training, CPU s", "Evaluation, CPU s"]
     print(f"| {' | '.join(titles)} |\n|{'---|' * len(titles)}")
     with tempfile.TemporaryDirectory() as scratch:
         for kind in arguments.kinds:
