@@ -24,7 +24,7 @@ def test_a_run_leaves_weights_a_log_curves_and_a_report(tiny, tmp_path):
     run("train", tiny)
     log = (tmp_path / "eval/lungdet.log").read_text()
     assert "Training: 4 scans" in log
-    assert "Validation: 1 scan" in log
+    assert "Validation: 1 scan, " in log
     assert "Epoch 2/2: loss" in log
     curves = EventAccumulator(str(tmp_path / "eval")).Reload()
     assert [point.step for point in curves.Scalars("train/gradient_norm")] == list(range(1, 9))

@@ -19,6 +19,7 @@ from lungdet.output.health import HealthLog
 from lungdet.preprocess.cache import HIGHEST_HU, ScanCache
 from lungdet.preprocess.crops import is_crop
 from lungdet.records import Case, Event, patient_groups
+from lungdet.scoring.wording import counted
 from lungdet.settings import CHECKPOINT_FILE, SPLIT_FILE, Settings
 from lungdet.training.checkpoint_file import KNOWS_CROPS, read_checkpoint
 from lungdet.training.crops import Sizes
@@ -177,5 +178,6 @@ def _describe(cases: Sequence[Case], crops: set[Case], *, name_crops: bool) -> s
     count, nodules = sum(case in crops for case in cases), sum(len(case.nodules) for case in cases)
     names = [case.source.scan_id for case in cases if name_crops or count <= _FEW_CROPS or case not in crops]
     rest = ["all crops that are not named below"] if len(names) < len(cases) else []
-    scans = f"{len(cases) - count} whole scans, {count} crops" if count else f"{len(cases)} scans"
-    return f"{scans}, {nodules} nodules. {', '.join(names + rest)}"
+    whole = len(cases) - count
+    scans = f"{counted(whole, 'whole scan')}, {counted(count, 'crop')}" if count else counted(whole, "scan")
+    return f"{scans}, {counted(nodules, 'nodule')}. {', '.join(names + rest)}"
