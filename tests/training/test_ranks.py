@@ -1,6 +1,8 @@
 """Two real processes, on gloo over loopback."""
 
 import json
+import signal
+from multiprocessing.connection import wait
 
 import torch
 from ignite.engine import Events
@@ -24,12 +26,16 @@ def torchrun(configs, keys):
 
 
 def two_ranks(configs, keys, stdout):
-    """As torchrun starts them, but without its three imports of torch. Returns their exit statuses."""
+    """As torchrun starts and stops them, but without the imports of three new processes. Returns their exit statuses."""
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     job |= {"TORCHELASTIC_RESTART_COUNT": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
     words = ["run", "--config_file", configs, *flags(keys)]
     ranks = [start_monai(stdout, *words, **job, RANK=rank, LOCAL_RANK=rank) for rank in "01"]
+    ended = wait([rank.sentinel for rank in ranks], 400)
+    if any(exit_status(rank) for rank in ranks if rank.sentinel in ended):
+        for rank in ranks:
+            rank.terminate()
     return list(map(exit_status, ranks))
 
 
@@ -56,7 +62,10 @@ def test_faults_on_one_rank_leave_both_with_identical_weights(tiny, phantoms, tm
 
 
 def test_a_killed_rank_fails_the_job_and_a_resume_finishes_it(tiny, tmp_path):
-    assert torchrun(training_configs(tmp_path, overlay(tmp_path, "SIGKILL", [7], rank=1)), tiny).returncode != 0
+    configs = training_configs(tmp_path, overlay(tmp_path, "SIGKILL", [7], rank=1))
+    survivor, killed = two_ranks(configs, tiny, tmp_path / "killed")
+    assert killed == -signal.SIGKILL
+    assert survivor not in (0, None)
     assert not (tmp_path / "models/model.pt").exists()
     assert two_ranks(training_configs(tmp_path), tiny | {"resume": True}, tmp_path / "stdout") == [0, 0]
     assert "after step 4" in (tmp_path / "stdout").read_text()
