@@ -26,7 +26,7 @@ def torchrun(configs, keys):
 
 
 def two_ranks(configs, keys, stdout):
-    """As torchrun starts and stops them, but without the imports of three new processes. Returns their exit statuses."""
+    """As torchrun starts and stops them, but without three new processes' imports. Returns their exit statuses."""
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     job |= {"TORCHELASTIC_RESTART_COUNT": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
