@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lungdet import distributed
 from lungdet.errors import LungdetError, root_cause, traceback_without_message
+from lungdet.inference.memory import release_freed_memory
 from lungdet.inference.pipeline import Pipeline, preprocess, searched_part
 from lungdet.inference.threads import two_at_once
 from lungdet.inference.transforms import Transform
@@ -201,6 +202,7 @@ class ScanLoop:
         if self.after_scan:
             self.after_scan(output)
         del output["scan"]
+        release_freed_memory()
 
     def _finish(self) -> None:
         self.loader.process = None
