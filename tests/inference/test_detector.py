@@ -39,6 +39,14 @@ def pipeline(network, precision="fp32"):
     return Pipeline(network, precision, PrepareScand(network, crop_to_lungs=False, meta_tensor=False))
 
 
+def assert_same_detections(found, expected):
+    """In any order, as rounding can swap two boxes of nearly equal score."""
+    order = (expected.boxes[:, None] - found.boxes).abs().amax(2).argmin(1)
+    assert sorted(order.tolist()) == list(range(len(found.boxes)))
+    torch.testing.assert_close(found.boxes[order], expected.boxes, atol=1e-3, rtol=0)
+    torch.testing.assert_close(found.scores[order], expected.scores, atol=1e-5, rtol=0)
+
+
 @given(length=st.integers(1, 900), limit=st.integers(1, 400), halo=st.integers(1, 60))
 def test_windows_own_every_voxel_once_and_give_it_context(length, limit, halo):
     spans = [span for (span,) in windows([length], [limit], [8], [halo])]
@@ -53,8 +61,7 @@ def test_compact_gives_the_same_boxes_however_the_scan_is_cut(network):
     image = image_of(network, (330, 70, 40))
     whole, cut = (Detector(network, WindowInferer(window))(image) for window in ([400] * 3, [168] * 3))
     assert len(whole.boxes) >= 3
-    torch.testing.assert_close(cut.boxes, whole.boxes, atol=1e-3, rtol=0)
-    torch.testing.assert_close(cut.scores, whole.scores, atol=1e-5, rtol=0)
+    assert_same_detections(cut, whole)
 
 
 def test_fast_convolutions_give_the_boxes_of_direct_ones(network, monkeypatch):
@@ -66,8 +73,7 @@ def test_fast_convolutions_give_the_boxes_of_direct_ones(network, monkeypatch):
     assert len(direct.boxes) >= 3
     assert not torch.equal(fast.scores, direct.scores)
     assert torch.equal(Detector(network, exact_fp32=True)(image).scores, direct.scores)
-    torch.testing.assert_close(fast.boxes, direct.boxes, atol=1e-3, rtol=0)
-    torch.testing.assert_close(fast.scores, direct.scores, atol=1e-5, rtol=0)
+    assert_same_detections(fast, direct)
 
 
 def test_anchors_in_padding_are_not_reported(network):
