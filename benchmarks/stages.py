@@ -3,6 +3,7 @@
 python -m benchmarks.stages ../shared/data [--precision fp32,bf16,int8]
 """
 
+import logging
 import os
 import tempfile
 import time
@@ -42,18 +43,21 @@ def timed(function, times):
 def stage_times(scans, precision, folder):
     """The least seconds of each stage."""
     from lungdet import cli
+    from lungdet.scans import dicom
 
     times = defaultdict(list)
     with ExitStack() as stack:
         for name, place in STAGES.items():
             stack.enter_context(patch(place.replace(":", "."), timed(resolve_name(place), times[name])))
         for _ in range(REPEATS):
+            dicom.remembered.clear()  # or only the first run would parse the headers
             cli.run("detect", {"weights": "shipped", "input": scans, "precision": precision, "output_dir": folder})
     return {name: min(seconds) for name, seconds in times.items()}
 
 
 def main(data, precision=("fp32", "bf16", "int8")):
     os.environ |= {"OMP_NUM_THREADS": "1", "THP_MEM_ALLOC_ENABLE": "1"}  # before torch is imported
+    logging.disable(logging.INFO)
     precisions = [precision] if isinstance(precision, str) else precision
     with tempfile.TemporaryDirectory() as name:
         write_cohort(packed_series(data), Path(name, "scans"), 1)
