@@ -14,16 +14,17 @@ def resident_pages():
 
 kept = [b"x" * (50_000 + number) for number in range(4000)][99::100]
 before = resident_pages()
-release_freed_memory()
+release_freed_memory({kept_bytes})
 print(resident_pages() / before)
 """
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc can be asked to release memory")
-def test_the_holes_of_a_heap_go_back_to_the_system():
-    done = python("-c", FRAGMENTED_HEAP, MALLOC_MMAP_THRESHOLD_="1000000")
+@pytest.mark.parametrize(("kept_bytes", "least", "most"), [(100_000_000, 0, 0.5), (1_000_000_000, 0.95, 1.05)])
+def test_the_holes_of_a_200_mb_heap_go_back_to_the_system_only_above_the_limit(kept_bytes, least, most):
+    done = python("-c", FRAGMENTED_HEAP.format(kept_bytes=kept_bytes), MALLOC_MMAP_THRESHOLD_="1000000")
     assert done.returncode == 0, done.stderr
-    assert float(done.stdout) < 0.5
+    assert least < float(done.stdout) < most
 
 
 def test_memory_is_released_after_each_scan(phantoms, tmp_path, monkeypatch):
