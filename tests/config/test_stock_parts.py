@@ -2,6 +2,7 @@
 
 import math
 
+import monai
 import numpy as np
 import pytest
 import torch
@@ -35,6 +36,7 @@ def curve(folder, name):
     return [point.value for point in EventAccumulator(str(folder)).Reload().Scalars(name)]
 
 
+@pytest.mark.skipif(monai.__version__ == "1.6.0", reason="that MONAI asks for a file store, which MLflow refuses")
 def test_mlflow_gets_the_loss_the_learning_rate_and_the_cpm(tiny, tmp_path):
     from mlflow import MlflowClient
 
