@@ -167,7 +167,7 @@ def weights(folder):
             recipe = json.loads(state["lungdet_recipe"].numpy().tobytes()) | changes
             torch.save(state | {"lungdet_recipe": torch.tensor(list(json.dumps(recipe).encode())).byte()}, path)
         status, log = lungdet("detect", folder, input=scan, weights=path)
-        return refusal(status, log, path.name) if status else verdicts(folder)["a"]
+        return verdicts(folder)["a"] if "scans.csv" in log or not status else refusal(status, log, path.name)
 
     content = MODEL.read_bytes()
     middle = len(content) // 2

@@ -47,7 +47,7 @@ def main(data, scratch):
         print(f"Mean sensitivity of {len(hits)} nodules, with the false positives of {len(false)} scans: {mean:.3f}")
     count = sum(len(one.matched.nodule_scores) for one in validation)
     print(f"Of all {count} nodules, also those off a cube's centre: {mean_sensitivity(scored, 'matched'):.3f}")
-    threshold = choose_threshold(scored, stage.calibration)
+    threshold = choose_threshold(false, stage.calibration)
     print(f"Threshold from {len(scans) + len(chests)} scans: {threshold}. Stored: {stage.threshold}")
 
 

@@ -56,12 +56,13 @@ def whole_scans(data, unpacked):
 
 
 def print_scans(sources):
-    print("| Scan | Events |\n|---|---|")
+    print("| Scan | Events | Of its mirror image |\n|---|---|---|")
     sizes = []
     for source in sources:
         scan = read_scan(source)
         sizes.append(lung_sizes(scan))
-        print(f"| {source.scan_id[-16:]} | {events(scan)} |")
+        mirrored = checked_scan(scan.hu[::-1], scan.affine, source.scan_id)
+        print(f"| {source.scan_id[-16:]} | {events(scan)} | {events(mirrored)} |")
     print("\n| Both lungs | Range |\n|---|---|")
     for name in sizes[0]:
         values = [one[name] for one in sizes]

@@ -107,7 +107,7 @@ ACCIDENTS = {
         "heavy_noise", lambda hu: replaced(hu, SLAB, (hu + noise(400) * lung_mask())[SLAB])
     ),
     "A MIP over 10 mm": limited("thick_slices", lambda hu: ndimage.maximum_filter1d(hu, 4, axis=2)),
-    "A blank cube of 30 mm in a lung": limited("blank_region", lambda hu: replaced(hu, np.s_[60:80, 70:90, 55:67], 0)),
+    "A blank cube of 30 mm in a lung": unusable("blank_region", lambda hu: replaced(hu, np.s_[60:80, 70:90, 55:67], 0)),
     "A blank slab": unusable("blank_slices", lambda hu: replaced(hu, SLAB, 0)),
     "A blank sagittal slab": unusable("blank_slices", lambda hu: replaced(hu, np.s_[60:70], -1024)),
     "A blank block in one lung": unusable("blank_slices", lambda hu: replaced(hu, np.s_[130:, 60:, 60:70], 0)),

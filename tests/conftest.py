@@ -46,8 +46,7 @@ def pytest_runtest_makereport():
 def unconfigured_logging():
     """A task configures logging for its whole process, which must not reach the next test."""
     yield
-    for name in ("lungdet", "lungdet.scans", "lungdet.labels"):
-        logging.getLogger(name).setLevel(logging.NOTSET)
+    logging.getLogger("lungdet").setLevel(logging.NOTSET)
     logging.root.handlers = [handler for handler in logging.root.handlers if handler.name != "console"]
 
 
@@ -73,6 +72,7 @@ def real_dicom(real_data, tmp_path_factory):
 def environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.setenv("PYTHONPATH", str(Path(__file__).with_name("startup")), prepend=os.pathsep)
         yield
 

@@ -79,6 +79,14 @@ def read_csv(path):
     return list(csv.DictReader(path.read_text().splitlines()))
 
 
+def write_csv(path, rows):
+    with path.open("w", newline="", encoding="utf-8") as stream:
+        writer = csv.DictWriter(stream, list({name: None for row in rows for name in row}))
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
 def identical(a, b):
     """Whether two nests of tensors and numbers are equal bit for bit."""
     (left, left_shape), (right, right_shape) = tree_flatten(a), tree_flatten(b)
@@ -94,6 +102,15 @@ def edited_list(data_list, folder, edit):
     edit(content)
     (folder / "list.json").write_text(json.dumps(content))
     return str(folder / "list.json")
+
+
+def nodule_table(data_list, path):
+    """The nodules of all scans of a data list, as LUNA16 lists them."""
+    content = read_json(data_list)
+    entries = [*content["training"], *content["validation"]]
+    rows = [[entry["image"].partition(".")[0], *box[:4]] for entry in entries for box in entry["box"]]
+    path.write_text("seriesuid,x,y,z,diameter\n" + "".join(",".join(map(str, row)) + "\n" for row in rows))
+    return path
 
 
 def write_overlay(folder, content, name="overlay"):

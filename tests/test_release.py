@@ -1,4 +1,4 @@
-"""What was written for, or stored by, the first release still works. The release is taken from git history."""
+"""What was written for, or stored by, a release still works. The releases are taken from git history."""
 
 import io
 import shutil
@@ -10,10 +10,13 @@ import pytest
 import torch
 from monai.bundle import run as run_bundle
 
-from tests.running import ROOT, identical, python, read_json, run, weights_of, write_overlay
+from lungdet.model.weights import read_weights
+from lungdet.output.journal import Journal
+from lungdet.records import Source
+from tests.running import ROOT, edited_list, identical, nodule_table, python, read_csv, read_json, run, write_overlay
 
 pytestmark = pytest.mark.usefixtures("blank_charts")
-RELEASE = "ca38387"
+RELEASES = {"ca38387": "0.1.0", "8744103": "0.2.0"}
 # Every part that has state. One program, as each start costs MONAI's import.
 TRAINING = {"epochs": 3, "steps_per_epoch": 3, "batch_size": 2, "patch_size": [24] * 3, "val_interval": 1}
 TRAINING |= {"mining_interval": 1, "weights": "shipped", "device": "cpu", "precision": "fp32"}
@@ -22,25 +25,30 @@ import contextlib, lungdet
 from benchmarks.sabotage import overlay
 from lungdet import cli
 from pathlib import Path
-assert lungdet.__version__ == "0.1.0"
+assert lungdet.__version__ == {version!r}
 data, training = {{"data_list_file_path": {data_list!r}}}, {training!r}
 cli.run("train", data | training | {{"bundle_root": "unbroken"}})
 with contextlib.suppress(SystemExit):
     cli.run("train", data | training | {{"bundle_root": "stopped", "preset": overlay(Path(), "SIGTERM", [5])}})
 cli.run("evaluate", data | {{"bundle_root": "unbroken", "precision": "fp32", "device": "cpu"}})
+scans = {{"dataset_dir": {scans!r}, "annotations": "rows.csv"}}
+cli.run("train", scans | training | {{"bundle_root": "unlisted", "epochs": 1, "val_share": 0, "mining_interval": 0}})
+cli.run("detect", data | {{"output_dir": "blind", "pseudonyms": "key.json"}})
 """
 
 
-@pytest.fixture(scope="module")
-def release(phantoms, tmp_path_factory):
+@pytest.fixture(scope="module", params=RELEASES)
+def release(phantoms, tmp_path_factory, request):
     """The release's files, and the runs that it made."""
-    packed = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+    packed = subprocess.run(["git", "archive", request.param], cwd=ROOT, capture_output=True)
     if packed.returncode:
-        pytest.skip(f"needs commit {RELEASE} in git history")
+        pytest.skip(f"needs commit {request.param} in git history")
     folder = tmp_path_factory.mktemp("release")
     with tarfile.open(fileobj=io.BytesIO(packed.stdout)) as archive:
         archive.extractall(folder, filter="data")
-    done = python("-c", PROGRAM.format(data_list=str(phantoms), training=TRAINING), cwd=folder)
+    nodule_table(phantoms, folder / "rows.csv")
+    values = {"data_list": str(phantoms), "scans": str(phantoms.parent), "version": RELEASES[request.param]}
+    done = python("-c", PROGRAM.format(training=TRAINING, **values), cwd=folder)
     assert done.returncode == 0, done.stderr
     return folder
 
@@ -62,8 +70,9 @@ def assert_same_boxes(folder, release):
 
 
 def assert_same_weights(folder, release):
-    ours, theirs = (weights_of(root / "models/model.pt") for root in (folder, release / "unbroken"))
-    assert not identical(theirs, weights_of(release / "models/model.pt"))
+    """Of the last step: model.pt may hold those that training started from."""
+    ours, theirs = (dict(read_weights(root / "models/checkpoint.pt").state) for root in (folder, release / "unbroken"))
+    assert not identical(theirs, dict(read_weights(release / "models/model.pt").state))
     torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)
 
 
@@ -82,6 +91,34 @@ def test_its_checkpoint_resumes_to_the_weights_of_its_unbroken_run(release, phan
     run("train", keys)
     assert_same_weights(tmp_path, release)
     assert len(torch.load(tmp_path / "models/checkpoint.pt")["handlers"]["ProgressHandler"]["rows"]) == 9
+    assert read_weights(tmp_path / "models/model.pt").second_stage
+
+
+def test_its_weights_still_flag_their_training_patients(release, phantoms, tmp_path):
+    listed = edited_list(phantoms, tmp_path, lambda content: content.update(validation=content.pop("training")[:1]))
+    run("evaluate", weights=str(release / "unbroken/models/model.pt"), data_list_file_path=listed, output_dir=tmp_path)
+    assert read_json(tmp_path / "metrics.json")["leakage"]["patients"] == 1
+
+
+def test_its_split_still_chooses_the_test_set(release, phantoms, tmp_path):
+    shutil.copytree(release / "unlisted/models", tmp_path / "models")
+    run("evaluate", bundle_root=tmp_path, dataset_dir=phantoms.parent, annotations=release / "rows.csv")
+    held_out = {entry["scan_id"] for entry in read_json(tmp_path / "models/split.json")["validation"]}
+    assert {row["scan_id"] for row in read_csv(tmp_path / "eval/scans.csv")} == held_out != set()
+
+
+def test_its_key_keeps_its_pseudonyms_and_its_journal_opens(release, phantoms, tmp_path):
+    folder, key = shutil.copytree(release / "blind", tmp_path / "blind"), shutil.copy(release / "key.json", tmp_path)
+    entries = [Journal(folder / "journal").load(path.stem, Source("a", path)) for path in folder.glob("journal/*.json")]
+    counts = [len(scan["box"]) for scan in read_json(folder / "detections.json")]
+    assert sorted(len(entry.findings) for entry in entries) == sorted(counts)
+
+    run("detect", input=phantoms.parent / "phantom-06.nii.gz", output_dir=folder, pseudonyms=key, resume=True)
+    then, now = (
+        {row["pseudonym"]: row["path"] for row in read_json(root / "key.json")["scans"]} for root in (release, tmp_path)
+    )
+    (row,) = read_csv(folder / "scans.csv")
+    assert now == then and then[row["scan_id"]].endswith("phantom-06.nii.gz")
 
 
 @pytest.mark.parametrize("name", ["detections.json", "detections.csv"])
@@ -111,6 +148,7 @@ def test_its_config_files_run_unchanged(release, released_configs, phantoms, tmp
     )
 
 
+@pytest.mark.parametrize("release", ["ca38387"], indirect=True)
 def test_an_id_that_its_config_ignored_is_now_refused(released_configs, tiny, tmp_path):
     overlay = write_overlay(tmp_path, {"network_def": {"_target_": "tests.custom_parts.Broken"}})
     with pytest.raises(SystemExit, match="network_def would have no effect on train"):

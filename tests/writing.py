@@ -1,6 +1,7 @@
 """Small scans on disk, written without the code under test."""
 
 import tempfile
+import zlib
 
 import numpy as np
 import pydicom
@@ -50,13 +51,14 @@ def item(**tags):
 def ct_slices(hu=None, *, series="1.2.3", orientation=AXIAL, step=(0, 0, SPACING[2]), **tags):
     """One dataset for each slice, numbered against the order of their positions as many scanners do."""
     hu = chest() if hu is None else hu
+    study = f"1.2.9.{zlib.crc32(str(tags['PatientID']).encode())}" if "PatientID" in tags else "1.2.9"
     datasets = []
     for k in range(hu.shape[2]):
         dataset = item(
             SpecificCharacterSet="ISO_IR 100",
             SOPClassUID=uid.CTImageStorage,
             SOPInstanceUID=f"{series}.{k + 1}",
-            StudyInstanceUID="1.2.9",
+            StudyInstanceUID=study,
             SeriesInstanceUID=series,
             Modality="CT",
             ImageType=["ORIGINAL", "PRIMARY", "AXIAL"],

@@ -1,9 +1,14 @@
 """Lung nodule detection in chest CT. docs/python.md lists the Python API, and docs/customising.md the parts."""
 
+import os
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
+
+# Nothing leaves the machine unless the user asks. These libraries report their use by default.
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 _API = {
     **dict.fromkeys(("load_model", "Model", "measure"), "api"),

@@ -15,6 +15,13 @@ from lungdet.settings import BUNDLE, KEYS, PART_IDS, Settings, check_value
 from lungdet.tasks import TASKS
 
 CONFIGS = BUNDLE / "configs"
+_INPUTS = {
+    **dict.fromkeys(("input", "dataset_dir", "annotations", "excluded"), "Put both into one folder, and give that."),
+    "data_list_file_path": "Give further lists as --extra_data_lists.",
+    "extra_data_lists": "Write --extra_data_lists a.json,b.json.",
+    "structures": "Write --structures a,b.",
+    "weights": "For an ensemble, write --weights a.pt,b.pt.",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -106,8 +113,7 @@ def _keys(words: Sequence[str]) -> dict[str, Any]:
         if word.startswith("--"):
             name, _, value = word[2:].partition("=")
             if name.replace("-", "_") in pairs:
-                hint = " For an ensemble, write --weights a.pt,b.pt." if name == "weights" else ""
-                print(f"lungdet: warning: --{name} is given again, and only the last counts.{hint}", file=sys.stderr)
+                _repeated(name.replace("-", "_"))
             values = pairs[name.replace("-", "_")] = [value] if value else []
         elif values and values is pairs.get("weights"):
             values[0] += f",{word}"
@@ -117,6 +123,13 @@ def _keys(words: Sequence[str]) -> dict[str, Any]:
             values.append(word)
     keys = {name: None if given == ["None"] else given[0] if given else True for name, given in pairs.items()}
     return {name: value if name in (*KEYS, "preset") else _parsed(value) for name, value in keys.items()}
+
+
+def _repeated(name: str) -> None:
+    """Scripts append settings to override earlier ones. Whoever repeats an input means both, and would lose one."""
+    if name in _INPUTS:
+        raise LungdetError(f"--{name} is given twice, and one would be ignored. {_INPUTS[name]}")
+    print(f"lungdet: warning: --{name} is given again, and only the last counts.", file=sys.stderr)
 
 
 def _parsed(value: Any) -> Any:

@@ -18,12 +18,13 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[BinaryIO]:
-    """Open a file that replaces `path` only once it is whole and on disk."""
+def atomic(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
+    """Open a file that replaces `path` only once it is whole and on disk. Only its owner may read a `private` one."""
     draft = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(0o700 if private else 0o777, parents=True, exist_ok=True)
         try:
+            draft.touch(0o600 if private else 0o666)
             with draft.open("wb") as stream:
                 yield stream
                 stream.flush()
@@ -47,8 +48,9 @@ def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode(errors="backslashreplace"))
 
 
-def write_json(path: Path, content: Any) -> None:
-    write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+def write_json(path: Path, content: Any, *, private: bool = False) -> None:
+    with atomic(path, private=private) as stream:
+        stream.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
 
 
 def unused_name(path: Path) -> Path:

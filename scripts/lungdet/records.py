@@ -5,7 +5,7 @@ import re
 import unicodedata
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache
 from pathlib import Path
@@ -20,12 +20,22 @@ Domain = Literal["lung_nodules", "chest", "other"]
 
 _UID = re.compile(r"[012]\.\d+\.[\d.]{16,}\d")
 _LIDC_PATIENT = re.compile(r"LIDC[-_ ]IDRI[-_ ](\d{4})(?!\d)", re.IGNORECASE)
+_PLACEHOLDER = re.compile(
+    r"(anon(ym(ous|i[sz]ed)?)?|deidentified|removed|redacted|unknown|none|null|na|no|dummy)?(patient)?(id)?|0+|xx+",
+    re.IGNORECASE,
+)
+CELL_CHECK_LENGTH = 3
 _COLUMNS_BEFORE_VERDICT = 10  # of `Measurement`. Newer ones come last, so that no column of findings.csv ever moves
 
 
 def text_hash(text: str) -> str:
-    """The hash of an id exactly as it is spelled. Weights files store these instead of patient ids."""
+    """The hash of an id exactly as it is spelled. A short id can be found from it, by trying all."""
     return hashlib.sha256(text.strip().encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def is_placeholder(patient: str) -> bool:
+    """Whether a PatientID is one that anonymisers give to everybody."""
+    return _PLACEHOLDER.fullmatch(re.sub(r"[\W_]", "", patient)) is not None
 
 
 def patient_hash(name: str) -> str:
@@ -153,6 +163,21 @@ class Measurement:
         return values
 
 
+def row_key(scan_id: str, values: Mapping[str, Any]) -> str:
+    """The cell of a row of findings.csv, which no spreadsheet retypes. It shows what a reviewer has changed.
+
+    It is a hash of the scan's id, then a `cell_check` for each of the measurement's `values`.
+    """
+    checks = "".join(map(cell_check, values.values())) if any(one is not None for one in values.values()) else ""
+    return f"~{text_hash(scan_id)[:8]}-{checks}".rstrip("-")
+
+
+def cell_check(value: Any) -> str:
+    """Three letters for a value. 5 and 5.0 get the same."""
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    return text_hash(str(value + 0.0 if is_number else value))[:CELL_CHECK_LENGTH]
+
+
 @dataclass(frozen=True)
 class Event:
     """A warning or an error that the user should see. Each is one line of health.jsonl."""
@@ -176,6 +201,13 @@ class Source:
     path: Path  # the file, or the folder of a DICOM series
     files: tuple[Path, ...] = ()  # the files of a DICOM series
     patient: str | None = None  # a `patient_hash`, where the patient is known
+    study: str = ""  # the StudyInstanceUID of a DICOM series
+    original: "Source | None" = field(default=None, repr=False)  # where the id and the path above are a pseudonym
+
+    @property
+    def real(self) -> "Source":
+        """The scan under its own name, for reading its files. Nothing of it may reach a message or an output."""
+        return self.original or self
 
     @property
     def group(self) -> str:
@@ -186,22 +218,27 @@ class Source:
     @property
     def patient_hashes(self) -> list[str]:
         """The parts of the `patient_hash`. An older split.json gives only the first."""
-        return (self.patient or patient_hash(self.scan_id)).split("+")
+        return (self.patient or patient_hash(self.real.scan_id)).split("+")
+
+    @property
+    def uid_hashes(self) -> set[str]:
+        """Those of the UIDs in the scan's id."""
+        return set(map(text_hash, _UID.findall(self.real.scan_id)))
 
     @property
     def identities(self) -> set[str]:
-        """Every hash that a weights file may store for this scan's patient. Two scans that share one overlap.
+        """Every hash that this scan's patient is known by. Two scans that share one overlap.
 
         They come from the patient's id, from a UID in the scan's id, and from an LIDC-IDRI patient or series that is
         named in the scan's id or path.
         """
-        hashes = {*self.patient_hashes, *map(text_hash, _UID.findall(self.scan_id))}
+        hashes = {*self.patient_hashes, *self.uid_hashes}
         # Many patients may share a folder, so only the nearest name counts, and only if LIDC-IDRI has it.
         candidates = sorted(hashes)
-        for name in (self.scan_id, *reversed(self.path.parts)):
+        for name in (self.real.scan_id, *reversed(self.real.path.parts)):
             lidc_ids = [f"LIDC-IDRI-{number}" for number in _LIDC_PATIENT.findall(name)]
             candidates += map(text_hash, [*_UID.findall(name), *lidc_ids])
-        lidc = _lidc_patients()
+        lidc = lidc_patients()
         return hashes.union(next((lidc[candidate] for candidate in candidates if candidate in lidc), ()))
 
 
@@ -220,7 +257,7 @@ def patient_groups(sources: Sequence[Source]) -> list[str]:
 
 
 @cache
-def _lidc_patients() -> dict[str, set[str]]:
+def lidc_patients() -> dict[str, set[str]]:
     """From the hash of an LIDC-IDRI patient id or series UID to the hashes of that patient's id and series."""
     patients: dict[str, set[str]] = defaultdict(set)
     for line in Path(__file__).with_name("lidc_series.txt").read_text(encoding="utf-8").splitlines():
@@ -251,6 +288,18 @@ class ScanProfile:
     blank_end: tuple[float, float] = (0.0, 0.0)  # the largest share of an axis that is padding which cuts the body
 
 
+Cells = Mapping[str, str]  # a row of a table, by its headings
+
+
+@dataclass(frozen=True, eq=False)
+class Review:
+    """The rows of one scan in a reviewed findings.csv, as they were typed."""
+
+    rows: tuple[Cells, ...]  # all of them, the rejected findings too
+    of_nodules: tuple[tuple[Cells, ...], ...]  # those of each nodule: several, if rows were merged
+    is_blind: bool = False  # whether they name the scan by its pseudonym
+
+
 @dataclass(frozen=True, eq=False)
 class Case:
     """A scan with its labels."""
@@ -260,6 +309,8 @@ class Case:
     excluded: Findings = field(default_factory=Findings.of)  # neither nodule nor background
     outlines: tuple[Outline | None, ...] = ()  # one for each nodule, or none at all; on the label file's own grid
     unsized: tuple[int, ...] = ()  # the indices of the nodules that are only points, and have an assumed size
+    as_given: Findings | None = None  # the nodules, where points among them have been measured since
+    review: Review | None = None
 
     def outline(self, index: int) -> Outline | None:
         return self.outlines[index] if self.outlines else None
@@ -272,8 +323,15 @@ class Result:
     source: Source
     findings: Findings = field(default_factory=Findings.of)
     events: tuple[Event, ...] = ()
-    # One for each detection at or over the threshold: entry i belongs to findings[i], whose number is i + 1.
+    # One for each detection at or over the threshold: entry i belongs to findings[i].
     measurements: tuple[Measurement, ...] = ()
+    reviewed_numbers: tuple[int, ...] = ()  # of the findings, where they come from a review
+    reviewed_cells: tuple[Mapping[str, Any], ...] = ()  # what that review adds to each of `rows`
+
+    @property
+    def numbers(self) -> Sequence[int]:
+        """The number of each finding: from 1, or as in the review that it comes from."""
+        return self.reviewed_numbers[: len(self.findings)] or range(1, len(self.findings) + 1)
 
     @property
     def status(self) -> Status:
@@ -303,7 +361,10 @@ class Result:
     def rows(self, scan_name: str | None = None) -> list[dict[str, Any]]:
         """This scan's rows of findings.csv, with None for an empty cell. Without findings there is still one row."""
         indices = range(len(self.measurements)) or [None]
-        return [self._row(index, scan_name or self.source.scan_id) for index in indices]
+        rows = [self._row(index, scan_name or self.source.scan_id) for index in indices]
+        for row, cells in zip(rows, self.reviewed_cells, strict=False):
+            row.update(cells)
+        return rows
 
     def _row(self, index: int | None, scan_name: str) -> dict[str, Any]:
         row: dict[str, Any] = {"scan_id": self.source.scan_id, "status": self.status}
@@ -313,10 +374,18 @@ class Result:
         if index is not None:
             x, y, z = self.findings.centres[index].round(2).tolist()
             score, label = round(float(self.findings.scores[index]), 4), int(self.findings.labels[index])
-            row |= {"finding": index + 1, "coordX": x, "coordY": y, "coordZ": z, "score": score, "label": label}
+            row |= {
+                "finding": self.numbers[index],
+                "coordX": x,
+                "coordY": y,
+                "coordZ": z,
+                "score": score,
+                "label": label,
+            }
             measurement, box_mm = self.measurements[index], round(float(self.findings.diameters[index]), 2) or None
         note = measurement.note if self.usable else f"No usable result, so nodules may be missing. {self.error}"
         values = list(measurement.values().items())
         row |= dict(values[:_COLUMNS_BEFORE_VERDICT])
         row |= {"verdict": None, "note": note or None, "box_mm": box_mm, "scan_name": scan_name}
+        row["row_key"] = row_key(self.source.scan_id, dict(values))
         return row | dict(values[_COLUMNS_BEFORE_VERDICT:])

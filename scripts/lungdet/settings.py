@@ -47,7 +47,8 @@ class Settings:
     extra_data_lists: tuple[str, ...] = key((), TRAINING, "More data lists, with their own labels")
     annotations: Path | None = key(None, LABELS, "A spreadsheet, a label file or a folder of label files")
     excluded: Path | None = key(None, LABELS, "Findings that are neither nodule nor background, in the same forms")
-    unlisted: Literal["healthy", "unlabelled"] = key("healthy", LABELS, "What a scan without an annotation is")
+    unlisted: Literal["healthy", "unlabelled"] = key("healthy", LABELS, "What a scan without an annotation is, if "
+                                                     "every label is read and has its scan")
     min_readers: int | None = key(None, LABELS, "How many readers must mark a nodule; with fewer it is excluded",
                                   (1, math.inf), shown="3 where four read each scan, else 1")
     structures: tuple[str, ...] | None = key(None, LABELS, "The names of the structures or segments that are nodules")
@@ -65,12 +66,13 @@ class Settings:
     output_filename: str = key("detections.json", MEASURING, "The name of the JSON file of detections")
     export: tuple[Literal["slicer", "sr", "masks", "seg"], ...] = key(
         (), MEASURING, "Also write any of slicer (markups), sr (DICOM reports), masks (NIfTI) and seg (DICOM SEG)")
-    pseudonyms: Path | None = key(None, MEASURING, "Replace ids and paths by pseudonyms, and keep the key in this file")
+    pseudonyms: Path | None = key(None, ("check", *TRAIN, *SECOND_STAGE, *MEASURING, "score"),
+                                  "Replace ids and paths by pseudonyms, and keep the key in this file")
     weights: FileList | None = key(None, ("check", *DETECTOR), "A weights file, shipped or zoo. For an ensemble: "
                                    "a.pt,b.pt or a cross-validation's ckpt_dir", shown="none for train, else model.pt")
     flips: bool = key(False, DETECTING, "Also search mirrored copies of each scan, and fuse the results")
-    second_stage: Switch = key(ON, (*DETECTING, *SECOND_STAGE), "False for none, or that of other weights: a file or "
-                               "shipped. Training starts from it", shown="the weights' own")
+    second_stage: Switch = key(ON, DETECTOR, "False for none, or that of other weights: a file or shipped. Training "
+                               "starts from it", shown="the weights' own; train adds the shipped mass network")
     measurement: Switch = key(ON, (*MEASURING, *MEASUREMENT), "The weights that outline and measure findings: a file, "
                               "or False for none. Training starts from them", shown="shipped")
     anchor_offset: bool | None = key(None, DETECTOR, "True for weights trained with MONAI 1.6's shifted anchors",
@@ -138,8 +140,9 @@ class Settings:
                                       NOT_NEGATIVE, shown="10; resnet50: 0")
     average_decay: float | None = key(None, TRAIN, "The decay of the weight average; 0 for none", (0, 0.99999),
                                       shown="0.998; resnet50: 0")
-    cache_dir: Path | None = key(None, (*TRAIN, *SECOND_STAGE), "Where resampled scans are kept",
+    cache_dir: Path | None = key(None, (*TRAIN, *SECOND_STAGE, "clear_cache"), "Where resampled scans are kept",
                                  shown="~/.cache/lungdet")
+    cache_gb: float = key(50.0, (*TRAIN, *SECOND_STAGE), "The most that a run leaves in cache_dir", NOT_NEGATIVE)
     checkpoint_minutes: float = key(5.0, TRAIN, "The longest time between checkpoints", NOT_NEGATIVE)
     skip_patience: int = key(20, TRAIN, "Intervene when this many of the last twice as many steps failed", POSITIVE)
     max_rollbacks: int = key(2, TRAIN, "Rollbacks to the last good epoch before the run stops", NOT_NEGATIVE)
@@ -196,6 +199,7 @@ KEYS = {entry.name: entry for entry in fields(Settings)}
 # These say where and how a run takes place, and not what it learns. Changed data is noticed by its content.
 _NEUTRAL = {"bundle_root", "dataset_dir", "data_list_file_path", "annotations", "excluded", "ckpt_dir", "output_dir"}
 _NEUTRAL |= {"extra_data_lists", "cache_dir", "resume", "strict", "rank_timeout_minutes", "checkpoint_minutes"}
+_NEUTRAL |= {"cache_gb", "pseudonyms"}
 # The configs' other ids. docs/customising.md describes them.
 PART_IDS = (
     *("settings", "stored_weights", "recipe", "feature_extractor", "network_def", "network", "plan", "study", "split"),

@@ -128,6 +128,11 @@ def run(task: str, multi_gpu: bool = False) -> None:
     with exit_on_error():
         config = BundleConfig(parser, require_choice("task", task, [name for name in TASKS if TASKS[name].configs]))
         settings = config.check()
+        if settings.pseudonyms and parser.get("tracking_uri") and parser.get("save_execute_config"):
+            raise LungdetError(
+                "--tracking has saved the config, with the paths that pseudonyms hides. Delete that file "
+                f"(config_*.json in {settings.outputs}), and give --save_execute_config False."
+            )
         if multi_gpu and os.environ.get("WORLD_SIZE", "1") == "1":
             config.warnings.append(
                 "multi_gpu_train.json is in use, but this is the only process. Start it with torchrun."

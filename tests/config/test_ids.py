@@ -12,7 +12,12 @@ from tests.running import ROOT, SHIPPED, build_trainer, events, read_json, run, 
 pytestmark = pytest.mark.usefixtures("blank_charts")
 BROKEN = {"_target_": "tests.custom_parts.Broken"}
 SHORT = {"epochs": 1, "steps_per_epoch": 1, "batch_size": 1, "patch_size": [16] * 3, "insertion": False}
-IDS = [(task, name) for task in ("train", "evaluate", "detect") for name in default_ids(TASKS[task].configs)]
+IDS = [
+    (task, name)
+    for task in ("train", "evaluate", "detect")
+    for name in default_ids(TASKS[task].configs)
+    if name != "save_execute_config"  # MONAI's own, for --tracking
+]
 
 
 def keys_of(task, tiny, phantoms):

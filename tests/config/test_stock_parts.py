@@ -70,13 +70,13 @@ def test_stock_handlers_log_stop_early_and_save_weights_that_load(tiny, phantoms
     # The CPM never rises, so the third validation ends the run, if the handler remembers the first two.
     run("train", keys, epochs=9, resume=True)
     assert torch.load(tmp_path / "models/checkpoint.pt")["iteration"] == 3
-    assert "holds epoch 3" in (tmp_path / "eval/lungdet.log").read_text()
+    assert "holds the starting weights" in (tmp_path / "eval/lungdet.log").read_text()
 
 
 def test_a_stock_saver_gets_the_validated_weights_and_their_recipe(tiny, tmp_path):
     saver = {"_target_": "CheckpointSaver", "save_dir": "@ckpt_dir", "save_key_metric": True}
     saver |= {"save_dict": {"net": "@network", "optimizer": "@optimizer"}, "key_metric_filename": "best.pt"}
-    run("train", tiny | {"validate#handlers": [saver]}, weights=str(SHIPPED), classes="lesion")
+    run("train", tiny | {"validate#handlers": [saver]}, weights=str(SHIPPED), classes="lesion", second_stage=False)
     assert identical(dict(torch.load(tmp_path / "models/best.pt")["net"]), weights_of(tmp_path / "models/model.pt"))
     assert lungdet.load_model(tmp_path / "models/best.pt").classes == ("lesion",)
 
@@ -224,8 +224,8 @@ def test_the_zoos_way_of_preprocessing_and_postprocessing_gives_our_boxes(phanto
     converting[0]["affine_lps_to_ras"] = False
     with pytest.raises(SystemExit, match="would give RAS"):
         detections(phantoms, tmp_path, write_overlay(tmp_path, parts))
-    unscaled = detections(phantoms, tmp_path, write_overlay(tmp_path, {"preprocessing#transforms": loading}))
-    assert (unscaled["status"], "Add that scaling" in unscaled["error"]) == ("degenerate", True)
+    with pytest.raises(SystemExit, match=r"degenerate.*Add that scaling"):
+        detections(phantoms, tmp_path, write_overlay(tmp_path, {"preprocessing#transforms": loading}))
 
 
 def test_an_added_box_transform_gets_voxels_and_a_large_stock_window_moves_no_box(phantoms, tmp_path):
@@ -268,7 +268,8 @@ def test_an_initialize_step_that_builds_the_trainer_is_repeated_after_the_seed_a
         run("train", keys, ckpt_dir=str(tmp_path / name))
     assert identical(weights_of(tmp_path / "a/model.pt"), weights_of(tmp_path / "b/model.pt"))
     assert len(events(tmp_path / "eval", "crop")) == 5  # of the second build, not archived with the first
-    run("train", keys, folds=2)
+    with pytest.raises(SystemExit, match="5 of 5 scans are degenerate"):  # two steps learn nothing
+        run("train", keys, folds=2)
     assert torch.load(tmp_path / "models/fold-2/checkpoint.pt")["iteration"] == 2
 
 

@@ -48,7 +48,8 @@ def test_zoo_weights_are_fine_tuned_with_their_recipe_and_still_fit_monais_netwo
     recipe = load_network(tmp_path / "models/model.pt").recipe
     assert (recipe.spacing_mm, recipe.window_hu, recipe.anchor_offset) == (stock.SPACING_MM, (-1024, 300), False)
     misfits = stock.zoo_network().load_state_dict(torch.load(tmp_path / "models/model.pt"), strict=False)
-    assert (misfits.missing_keys, misfits.unexpected_keys) == ([], ["lungdet_recipe"])
+    assert misfits.missing_keys == []
+    assert {name.partition(".")[0] for name in misfits.unexpected_keys} == {"lungdet_recipe", "second_stage"}
 
 
 def test_the_download_is_cached_and_explains_itself_when_it_fails(zoo_weights, tmp_path, monkeypatch, caplog):

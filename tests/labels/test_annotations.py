@@ -62,28 +62,30 @@ def test_luna_rows_are_grouped_and_a_negative_diameter_is_ten(tmp_path):
 )
 def test_a_row_names_its_scan_by_uid_file_folder_or_patient(scans, column, name, scan_id):
     study = load(scans, f"{column},x,y,z,Diameter (mm)\n{name.format(scans=scans)},1,2,3,4\n")
-    assert boxes(study) == {"1.2.3": [], "1.2.4": [], "1.2.5": [], "c": []} | {scan_id: [[1, 2, 3, 4, 4, 4]]}
+    healthy = ["1.2.3", "c"] if scan_id in ("1.2.4", "1.2.5") else ["1.2.3", "1.2.4", "1.2.5", "c"]
+    assert boxes(study) == {name: [] for name in healthy} | {scan_id: [[1, 2, 3, 4, 4, 4]]}
     assert (study.listed, study.validation, study.problems) == (False, [], [])
 
 
 def test_an_ambiguous_row_is_refused_and_its_scans_are_not_taken_as_healthy(scans):
     study = load(scans, "PatientID,x,y,z,diameter\nMRN-2,1,2,3,4\nMRN-3,1,2,3,4\n")
-    assert set(boxes(study)) == {"1.2.3", "c"}
-    assert kinds(study.problems) == [("unmatched_labels", "failed"), *[("no_labels", "failed")] * 2]
-    assert "line 2 is ambiguous" in study.problems[1].message
+    assert boxes(study) == {}
+    assert kinds(study.problems) == [("unmatched_labels", "failed"), *[("no_labels", "failed")] * 4]
+    assert all("line 2 is ambiguous" in event.message for event in study.problems[1:])
     assert "MRN" not in str(study.problems)
 
 
 def test_rows_without_a_scan_are_reported_and_a_sheet_of_nothing_else_is_refused(scans):
-    (event,) = load(scans, LUNA + "c,1,2,3,4\nd,1,2,3,4\nd,5,6,7,8\n").problems
-    assert "line 3, 4 ('d')" in event.message
+    study = load(scans, LUNA + "c,1,2,3,4\nd,1,2,3,4\nd,5,6,7,8\n")
+    assert "line 3, 4 ('d')" in study.problems[0].message
+    assert list(boxes(study)) == ["c"]
     with pytest.raises(LungdetError, match="Nothing in"):
         load(scans, LUNA + "d,1,2,3,4\n")
 
 
 def test_a_place_in_pixels_counts_dicom_slices_by_instance_number(scans):
     study = load(scans, "scan,slice,row,column,diameter\nfirst,9,9,5,4\nc,3,9,5,4\nsoft,99,9,5,4\n")
-    assert boxes(study) == {"1.2.3": [[*MARK_MM, 4, 4, 4]], "c": [[*MARK_MM, 4, 4, 4]], "1.2.5": []}
+    assert boxes(study) == {"1.2.3": [[*MARK_MM, 4, 4, 4]], "c": [[*MARK_MM, 4, 4, 4]]}
     assert "Instance Number 99" in study.problems[0].message
 
 
@@ -159,7 +161,7 @@ def test_a_folder_of_markups_and_masks_labels_the_scans_they_are_named_after(sca
     write_markups(labels / "1.2.4.mrk.json", ROI)
     write_volume(labels / "c.seg.nrrd", two_nodules())
     study = load_study(dataset_dir=scans, annotations=labels)
-    assert {name: len(found) for name, found in boxes(study).items()} == {"1.2.3": 2, "1.2.4": 1, "1.2.5": 0, "c": 2}
+    assert {name: len(found) for name, found in boxes(study).items()} == {"1.2.3": 2, "1.2.4": 1, "c": 2}
     assert study.problems == []
 
 

@@ -167,15 +167,15 @@ def test_lidc_xml_goes_by_its_series_and_not_by_the_number_in_its_name(tmp_path)
     for folder, own in (("185", series), ("186", "1.2.4")):
         write(tmp_path / "xml" / folder / "069.xml", lidc_xml(nodule(outline(*SQUARE)), series=own))
     study = load(tmp_path / "scans", tmp_path / "xml")
-    assert [len(case.nodules) for case in study.training] == [1, 0]
-    assert [event.kind for event in study.problems] == ["unmatched_labels"]
+    assert [len(case.nodules) for case in study.training] == [1]  # the other has no XML, so it is not healthy
+    assert study.problems == []
 
 
-def test_damaged_xml_costs_only_its_own_scan(tree):
+def test_beside_damaged_xml_no_scan_is_healthy(tree):
     write_series(tree / "p2", ct_slices(series="1.2.4", PatientID="other"))
     write(tree / "069.xml", lidc_xml(nodule(outline(*SQUARE)))[:-40])
     study = load(tree, tree)
-    assert list(boxes(study.training)) == ["1.2.4"] and "damaged XML" in messages(study.problems)
+    assert study.training == [] and "damaged XML" in messages(study.problems)
 
 
 STRUCTURES = {
@@ -211,7 +211,8 @@ def test_our_own_report_gives_its_findings_back_unless_it_is_incomplete(tree, tm
     with pytest.raises(LungdetError, match="damaged or incomplete"):
         load(tree, path.parent)
     write_structured_report(path, Result(source), classes)
-    assert len(only_case(load(tree, path.parent)).nodules) == 0
+    with pytest.raises(LungdetError, match="which no one has verified"):
+        load(tree, path.parent)
     write_structured_report(path, Result(source, events=(Event("nan", "", "degenerate"),)), classes)
     assert "without a usable result" in messages(load(tree, path.parent).problems)
 

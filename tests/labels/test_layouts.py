@@ -60,15 +60,16 @@ def test_masks_of_organs_beside_the_nodules_are_left_out(scan):
         ("b.png", b"\x89PNG"),
     ],
 )
-def test_a_scan_whose_label_file_cannot_be_read_is_not_healthy(scan, name, content):
+def test_while_a_label_file_cannot_be_read_no_scan_is_healthy_for_want_of_one(scan, name, content):
     for other in "bc":
         write_volume(scan / f"{other}.nii")
     labels = write_markups(scan.parent / "labels" / "a.json", roi()).parent
     for file, data in {name: content, "README.md": "Notes", "a.png": b"\x89PNG"}.items():
         write(labels / file, data)
     study = load(scan, labels)
-    assert list(boxes(study.training)) == ["a", "c"]
-    assert [name in event.message for event in study.problems] == [True]
+    assert list(boxes(study.training)) == ["a"]
+    assert [event.details["scan_id"] for event in study.problems] == ["b", "c"]
+    assert name in study.problems[0].message
 
 
 def test_an_unreadable_file_for_no_known_scan_leaves_no_scan_healthy(scan):

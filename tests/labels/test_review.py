@@ -51,6 +51,11 @@ def review(folder, verdicts, added=()):
     return folder / "scans", path
 
 
+def without_row_keys(path):
+    """As version 0.2.0 wrote it."""
+    return write(path, re.sub(r"(?m),(row_key|~[\w-]+)$", "", path.read_text(encoding="utf-8")))
+
+
 def as_german_csv(path):
     rows = csv.reader(path.read_text().splitlines())
     lines = (";".join(re.sub(r"(?<=\d)\.(?=\d)", ",", cell) for cell in row) for row in rows)
@@ -166,7 +171,8 @@ def test_two_reviewers_may_each_take_some_of_the_scans(tmp_path):
 def test_an_id_that_a_spreadsheet_has_changed_still_names_its_scan(tmp_path, scan_id, retyped):
     scans, path = review(tmp_path, {scan_id: ["accept", "reject", "reject"], "case7": ["reject"] * 3})
     write(path, re.sub(f"(?m)^'?{re.escape(scan_id)},", f"{retyped},", path.read_text(encoding="utf-8")))
-    study = load(scans, path)
+    assert boxes(load(scans, path).training) == {scan_id: [FIRST], "case7": []}
+    study = load(scans, without_row_keys(path))
     assert boxes(study.training) == {scan_id: [FIRST], "case7": []}
     assert (f"{retyped} is read as {scan_id}" in messages(study.warnings)) == (scan_id != "-a")
 
@@ -212,10 +218,11 @@ def test_a_table_without_verdicts_is_known_as_ours_by_its_statuses(tmp_path):
     assert boxes(load(scans, write(path, text)).training)["a"] == [SECOND]
 
 
-def test_two_ids_that_a_spreadsheet_has_made_one_are_a_problem(tmp_path):
+def test_two_ids_that_a_spreadsheet_has_made_one_are_told_apart_by_their_row_keys_or_are_a_problem(tmp_path):
     scans, path = review(tmp_path, {"1.1": ["reject"] * 3, "1.10": ["accept"] * 3})
+    write(path, path.read_text().replace("1.10,", "1.1,"))
     assert [len(case.nodules) for case in load(scans, path).training] == [0, 3]
-    study = load(scans, write(path, path.read_text().replace("1.10,", "1.1,")))
+    study = load(scans, without_row_keys(path))
     assert (study.training, "ambiguous" in messages(study.problems)) == ([], True)
 
 

@@ -32,10 +32,11 @@ def test_a_size_may_be_sides_a_volume_or_axes(scan, headings, cells, sides):
 
 
 @pytest.mark.parametrize("text", ["scan,x,y,z\na,1,2,3", "scan,x,y,z,diameter\na,1,2,3,", "scan,x,y,z,d\na,1,2,3,-1"])
-def test_an_absent_size_is_assumed_with_a_warning(scan, text):
+def test_a_nodule_without_a_size_is_marked_for_measuring(scan, text):
     study = sheet(scan, text)
-    assert boxes(study.training) == {"a": [[1, 2, 3, 10, 10, 10]]}
-    assert "10 mm is assumed" in messages(study.warnings)
+    (case,) = study.training
+    assert (case.nodules.centres.tolist(), case.unsized) == ([[1, 2, 3]], (0,))
+    assert "1 nodule(s) have no size" in messages(study.warnings)
 
 
 @pytest.mark.parametrize(

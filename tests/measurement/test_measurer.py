@@ -101,7 +101,7 @@ def test_broken_weights_give_no_size(bias, words, caplog):
     ("edit", "words"),
     [
         ({"format": None}, "holds no measurement weights"),
-        ({"format_version": 2}, "newer"),
+        ({"format_version": 3}, "newer"),
         ({"network": {}}, "does not fit"),
         ({"type_rule": {}}, "incomplete"),
     ],

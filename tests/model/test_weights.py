@@ -45,7 +45,7 @@ def as_entry(content):
         ({"regression_head.bbox_reg.bias": torch.zeros(3)}, r"should be a tensor of shape \(18,\)"),
         ({"other": torch.zeros(3)}, "'other' is not one of its entries"),
         ({RECIPE_KEY: None, **{f"other{n}": torch.zeros(1) for n in range(20)}}, "fits no built-in network"),
-        ({RECIPE_KEY: as_entry({"format_version": 3})}, "newer than this lungdet"),
+        ({RECIPE_KEY: as_entry({"format_version": 4})}, "newer than this lungdet"),
         ({RECIPE_KEY: as_entry([])}, "is damaged"),
     ],
 )

@@ -1,4 +1,4 @@
-"""findings.csv, and the measurements in the journal and under pseudonyms."""
+"""findings.csv, and the measurements in the journal."""
 
 import csv
 import json
@@ -16,13 +16,12 @@ from lungdet.errors import LungdetError
 from lungdet.output.findings import write_findings
 from lungdet.output.folder import RESULTS, archive
 from lungdet.output.journal import Journal
-from lungdet.output.pseudonyms import Pseudonyms
 from lungdet.records import Event, Findings, Measurement, Result, Source
 from tests.measuring import cube
 
 HEADER = (
     "scan_id,status,warnings,finding,coordX,coordY,coordZ,score,label,side,slice,volume_mm3,diameter_mm,"
-    "long_axis_mm,short_axis_mm,mean_hu,type,solid_mm,calcified,verdict,note,box_mm,scan_name"
+    "long_axis_mm,short_axis_mm,mean_hu,type,solid_mm,calcified,verdict,note,box_mm,scan_name,row_key"
 )
 DETECTIONS = Findings.of([[34, 45.4, -94, 5, 5, 5], [-1.234, 2, 3, 6, 7, 8], [0, 0, 0, 4, 4, 4]], None, [0.9, 0.6, 0.1])
 MEASUREMENTS = (replace(cube([34, 45.4, -94]), side="left", slice=3), Measurement(note="Too faint."))
@@ -32,8 +31,9 @@ FAILED = Result(Source("c", Path("c.nii")), events=(Event("unreadable_scan", "Cu
 
 
 def test_each_finding_has_a_row_and_so_has_each_scan_without_one(tmp_path):
-    assert write_findings(tmp_path, [FOUND, CLEAN, FAILED]).read_text().splitlines() == [
-        HEADER,
+    header, *rows = write_findings(tmp_path, [FOUND, CLEAN, FAILED]).read_text().splitlines()
+    assert header == HEADER
+    assert [row.rpartition(",~")[0] for row in rows] == [
         "a,ok,A crop.,1,34.0,45.4,-94.0,0.9,0,left,3,27.0,3.72,3.0,,,solid,,False,,,5.0,a",
         "a,ok,A crop.,2,-1.23,2.0,3.0,0.6,0,,,,,,,,,,,,Too faint.,7.0,a",
         "b,ok" + "," * 21 + "b",
@@ -58,13 +58,6 @@ def test_the_journal_gives_the_measurements_back_and_opens_the_first_format(tmp_
     del entry["measurements"]
     (tmp_path / "a.json").write_text(json.dumps(entry | {"format_version": 1}))
     assert len(journal.load("a", FOUND.source).findings) == 3
-
-
-def test_pseudonyms_keep_the_measurements_and_no_name_in_their_notes(tmp_path):
-    source = Source("Jane Roe", tmp_path / "Jane Roe.nii")
-    result = replace(FOUND, source=source, measurements=(replace(MEASUREMENTS[0], note=f"{source.path} is odd."),))
-    (row,) = Pseudonyms(tmp_path / "key.json", [source]).result(result).rows()
-    assert (row["volume_mm3"], row["note"], "Jane" in str(row)) == (27, "scan-00001 is odd.", False)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 import json
+import logging
 import shutil
+from pathlib import Path
 
 import pytest
 
 from lungdet.errors import LungdetError
 from lungdet.files import write_json
-from lungdet.output.folder import DETECTIONS, RESULTS, SCORES, archive, check_overwrites
+from lungdet.output.folder import DETECTIONS, RESULTS, SCORES, archive, check_overwrites, logged
 from lungdet.output.report.pages import write_detection_report
 from lungdet.output.results import write_evaluation, write_results
 from lungdet.output.viewers.exports import export_paths, write_exports
@@ -142,3 +144,13 @@ def test_a_file_in_place_of_an_export_folder_and_a_folder_in_place_of_a_file_are
             archive(tmp_path, RESULTS, writes=[name])
     archive(tmp_path, RESULTS, writes=[])
     assert sorted(path.name for path in tmp_path.iterdir()) == ["report.html", "sr"]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_under_the_log_gives_one_warning_and_no_traceback(tmp_path, caplog, capfd):
+    (tmp_path / "lungdet.log").symlink_to("/dev/full")
+    with logged(tmp_path):
+        for _ in range(3):
+            logging.getLogger("lungdet").warning("A line.")
+    assert caplog.text.count("lungdet.log cannot be written") == 1
+    assert "Traceback" not in capfd.readouterr().err

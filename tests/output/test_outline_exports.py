@@ -16,10 +16,10 @@ from lungdet.labels.common import LabelOptions
 from lungdet.labels.masks import read_mask
 from lungdet.labels.reference import read_reference
 from lungdet.output.ownership import written_by_lungdet
-from lungdet.output.pseudonyms import Pseudonyms
 from lungdet.output.viewers.exports import write_exports
 from lungdet.records import Event, Findings, Measurement, Result
 from lungdet.scans.discovery import find_scans
+from lungdet.scans.pseudonyms import Key
 from tests.labels.writing import load, only_case
 from tests.output.outlined import measured
 from tests.writing import MARK_MM, ORIGIN, PATIENT_NAME, SPACING, chest, ct_slices, enhanced_ct, itk_image, write_series
@@ -227,11 +227,11 @@ def test_an_empty_file_carries_its_scans_warning(tmp_path, series):
 def test_with_pseudonyms_a_mask_is_on_the_real_grid_and_no_message_names_the_scan(tmp_path, caplog):
     SimpleITK.WriteImage(itk_image(chest()), scan := tmp_path / "Roe.nii")
     result = found(scan)
-    shown = Pseudonyms(tmp_path / "key.json", [result.source]).result(result)
-    write_exports(tmp_path, [shown], ["masks"], ["nodule"], None, sources=[result.source])
+    shown = replace(result, source=Key(tmp_path / "key.json").hide([result.source])[0])
+    write_exports(tmp_path, [shown], ["masks"], ["nodule"], None)
     assert itk_shapes(tmp_path / "masks/scan-00001.nii.gz")[1][0] == pytest.approx(MARK_MM, abs=0.15)
     scan.unlink()
-    write_exports(tmp_path, [shown], ["masks"], ["nodule"], None, sources=[result.source])
+    write_exports(tmp_path, [shown], ["masks"], ["nodule"], None)
     assert "can no longer be read" in caplog.text and "Roe" not in caplog.text
 
 
@@ -260,3 +260,15 @@ def test_dciodvfy_finds_no_error_in_a_seg(tmp_path, series, boxes):
     (path,) = export(tmp_path, found(series, boxes), "seg")
     run = subprocess.run(["dciodvfy", path], capture_output=True, text=True, errors="replace")
     assert [line for line in run.stderr.splitlines() if line.startswith("Error")] == []
+
+
+@pytest.mark.parametrize("boxes", [[], BOXES])
+def test_two_patients_with_one_scan_id_and_equal_findings_share_no_uid(tmp_path, boxes):
+    uids = []
+    for name in ("Ann", "Bo"):  # an anonymiser has even given both one series UID
+        write_series(tmp_path / name, ct_slices(PatientID=name, FrameOfReferenceUID="1.2.8"))
+        result = found(tmp_path / name, boxes)
+        result = replace(result, source=replace(result.source, scan_id="baseline"))
+        for dataset in map(pydicom.dcmread, export(tmp_path / f"{name} out", result, "sr", "seg")):
+            uids += [dataset.SOPInstanceUID, dataset.SeriesInstanceUID]
+    assert len(set(uids)) == 8

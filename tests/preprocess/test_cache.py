@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 from lungdet.preprocess import cache
+from lungdet.preprocess.cache_folder import trim_cache
 from lungdet.records import Source
+from tests.running import run
 from tests.writing import chest, write_volume
 
 
@@ -84,3 +86,29 @@ def test_many_can_fill_the_cache_at_once(load, tmp_path):
         volumes = list(pool.map(lambda _: load(), range(8)))
     assert all(np.array_equal(volume, volumes[0]) for volume in volumes)
     assert len(list((tmp_path / "cache").iterdir())) == 2
+
+
+def test_only_the_user_may_read_the_cache_and_new_permissions_of_a_scan_add_nothing(load, tmp_path):
+    load()
+    files = set((tmp_path / "cache").iterdir())
+    assert files and not any(path.stat().st_mode & 0o077 for path in (tmp_path / "cache", *files))
+    for name in ("a.mhd", "a.raw"):
+        (tmp_path / name).chmod(0o400)
+    load()
+    assert set((tmp_path / "cache").iterdir()) == files
+
+
+def test_the_cache_loses_what_was_used_longest_ago_and_never_a_file_of_the_users(load, tmp_path):
+    load()
+    used = set((folder := tmp_path / "cache").iterdir())
+    for path in used:
+        os.utime(path, (0, 0))
+    cache.ScanCache(folder, (2, 2, 2)).load(Source("a", tmp_path / "a.mhd"))
+    for path in set(folder.iterdir()) - used:
+        os.utime(path, (1000, 1000))
+    load()
+    (notes := folder / "notes.npy").write_text("mine")
+    trim_cache(folder, sum(path.stat().st_size for path in used))
+    assert set(folder.iterdir()) == {*used, notes}
+    run("clear_cache", cache_dir=folder)
+    assert list(folder.iterdir()) == [notes]

@@ -10,6 +10,7 @@ from scipy.spatial.transform import Rotation
 
 from benchmarks.spoilt_scans import ACCIDENTS, SHAPE, SPACING, X, Y, Z, adult_chest, affine, lung_mask, noise, replaced
 from lungdet.geometry import RAS_TO_LPS
+from lungdet.measurement.location import sides
 from lungdet.scans.discovery import find_scans
 from lungdet.scans.grid import Grid
 from lungdet.scans.phantoms import phantom
@@ -196,6 +197,22 @@ def test_no_real_scan_is_degenerate_and_thin_chests_get_no_warning(real_data, re
     for source in sources:
         scan = read_scan(source)
         assert [e.kind for e in scan.events] == ["thick_slices"] * int(abs(scan.affine[2, 2]) > 3.01), source.path
+
+
+def test_a_mirrored_chest_is_noticed_and_its_findings_get_no_side(real_dicom):
+    scan = read_scan(find_scans(real_dicom / "LIDC-IDRI-0001")[0])
+    mirrored = checked_scan(scan.hu[::-1], scan.affine, "a")
+    assert "mirrored" in [event.kind for event in mirrored.events]
+    leftmost = scan.lung_points[scan.lung_points[:, 0].argmax()]
+    assert [sides(one, leftmost[None]) for one in (scan, mirrored)] == [["left"], [None]]
+
+
+def test_a_hole_over_the_lungs_is_degenerate_and_one_far_from_them_is_filled():
+    for start, expected in (((60, 70, 55), "degenerate"), ((2, 2, 55), "recovered")):
+        hole = tuple(slice(first, first + 3) for first in start)
+        (event,) = events(replaced(adult_chest().astype(np.float32), hole, np.nan))
+        assert (event.kind, event.status) == ("nonfinite_voxels", expected)
+        assert event.details.get("centre_mm") == (pytest.approx([91.5, 106.5, 140], abs=3) if start[0] > 2 else None)
 
 
 def test_real_cubes_are_crops(real_data):

@@ -174,8 +174,8 @@ def test_a_few_nonfinite_voxels_are_filled_from_their_neighbours():
     json.dumps(scan.events[0].details, allow_nan=False)
 
 
-@pytest.mark.parametrize(("side", "status"), [(8, "recovered"), (9, "degenerate")])
-def test_a_hole_that_could_hide_a_large_nodule_is_degenerate(side, status):
+@pytest.mark.parametrize(("side", "status"), [(2, "recovered"), (3, "degenerate"), (9, "degenerate")])
+def test_a_hole_that_could_hide_a_nodule_is_degenerate(side, status):
     hu = np.tile(chest(), (3, 3, 3)).astype(np.float32)
     hu[10 : 10 + side, 10 : 10 + side, 10 : 10 + side] = np.nan
     scan = checked_scan(hu, np.eye(4), "a")

@@ -27,24 +27,24 @@ def crop_warnings(*arguments, **keys):
     return [text for text in evaluate(*arguments, resamples=0, **keys).metrics["warnings"] if text.startswith("Crops")]
 
 
-def test_crops_count_as_scans_and_a_warning_gives_the_cpm_of_whole_scans(cohort):
+def test_crops_do_not_dilute_the_false_positives_of_whole_scans(cohort):
     results, cases = cohort
     results = [results[0], *(replace(one, findings=one.findings[1:]) for one in results[1:])]
-    # Every nodule is found at 2 / 4 false positives a scan, or at 2 / 1: at five of the seven rates, or at three.
-    assert evaluate(results, cases, resamples=0).metrics["cpm"] == pytest.approx(5 / 7)
+    # Every nodule is found at 2 false positives a scan, so at three of the seven rates.
+    assert evaluate(results, cases, resamples=0).metrics["cpm"] == pytest.approx(3 / 7)
     (warning,) = crop_warnings(results, cases)
-    assert "Crops: 3 of 4 scans" in warning and "the 1 whole scan, the CPM is 0.429." in warning
+    assert warning == "Crops: 3 of 4 scans. False positives are counted only in the 1 whole scan."
 
 
 @pytest.mark.parametrize("name", ["detections.json", "detections.csv"])
-def test_result_files_give_the_same_warning_which_ignores_false_positives_in_crops(cohort, tmp_path, name):
+def test_result_files_give_the_same_figure_which_ignores_false_positives_in_crops(cohort, tmp_path, name):
     results, cases = cohort
     write_results(tmp_path, results)
-    (warning,) = crop_warnings(read_predictions(tmp_path / name).results, cases)
-    assert [warning] == crop_warnings(results, cases) and warning.endswith("0.429.")
+    metrics = evaluate(read_predictions(tmp_path / name).results, cases, resamples=0).metrics
+    assert (metrics["cpm"], metrics["false_positives"]) == (pytest.approx(3 / 7), 2)
 
 
-def test_there_is_no_second_cpm_without_whole_scans_and_no_warning_where_crops_do_not_count(cohort):
+def test_without_whole_scans_crops_count_and_there_is_no_warning_where_shares_are_given(cohort):
     results, cases = cohort
     (warning,) = crop_warnings(results[1:], cases[1:])
     assert "counted only" not in warning

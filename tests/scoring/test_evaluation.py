@@ -49,11 +49,11 @@ def test_the_operating_point():
         result("b", (50, 0.9)),  # flagged, but in the wrong position
         result("c", (50, 0.49)),
         result("d", (50, 0.5), (70, 0.6)),
-        result("e", status="failed"),  # no detections, but not a true negative
+        result("e", status="failed"),  # never searched: no true negative, and no scan without false positives
         result("f", status="recovered"),
     ]
     point = evaluate(results, cases, threshold=0.5).metrics["operating_point"]
-    expected = {"sensitivity": 1 / 3, "false_positives_per_scan": 3 / 6, "scan_sensitivity": 1 / 2}
+    expected = {"sensitivity": 1 / 3, "false_positives_per_scan": 3 / 5, "scan_sensitivity": 1 / 2}
     for name, value in (expected | {"scan_specificity": 2 / 4}).items():
         low, high = point[f"{name}_ci"]
         assert low < point[name] == value < high

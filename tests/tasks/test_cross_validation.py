@@ -37,7 +37,7 @@ def with_crops(phantoms, folder):
 
 
 def test_the_last_log_line_detects_with_the_folds_at_their_out_of_fold_threshold(tiny, phantoms, tmp_path, monkeypatch):
-    monkeypatch.setattr("lungdet.training.handlers.validation._FEW_SCANS", 1)  # else it is 0.5 at the most
+    monkeypatch.setattr("lungdet.training.validation._FEW_SCANS", 1)  # else it is 0.5 at the most
     wrapper = {"_target_": "tests.custom_parts.Wrapper", "inner": "@network_def", "shift": "@my_shift"}
     overlay = write_overlay(tmp_path, {"network": wrapper, "my_shift": 0.5, "loss#hard_negatives": 9})
     keys = {"epochs": 1, "steps_per_epoch": 1, "val_share": 0, "learning_rate": 1e-6, "crop_to_lungs": False}

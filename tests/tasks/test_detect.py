@@ -13,7 +13,6 @@ from lungdet import cli
 from lungdet.records import Scan
 from lungdet.scans.phantoms import phantom, save_nifti
 from tests.running import SHIPPED, edited_list, events, python, read_csv, read_json, run, run_apart
-from tests.writing import PATIENT_ID, chest, ct_slices, write_volume
 
 TUMOUR = (56.2, 86.3, -115.9)  # of LIDC-IDRI-0001
 
@@ -62,15 +61,14 @@ def test_degenerate_weights_never_look_like_healthy_scans(phantoms, tmp_path):
     state["classification_head.cls_logits.bias"].fill_(math.nan)
     torch.save(state, tmp_path / "nan.pt")
     keys = {"data_list_file_path": str(phantoms), "weights": str(tmp_path / "nan.pt"), "output_dir": str(tmp_path)}
-    run("evaluate", keys, export="slicer")
+    with pytest.raises(SystemExit, match="3 of 3 scans are degenerate"):
+        run("evaluate", keys, export="slicer")
     faults = events(tmp_path, "nonfinite_weights")
     statuses = [read_json(tmp_path / "detections.json"), read_csv(tmp_path / "scans.csv"), faults]
     assert [[row["status"] for row in rows] for rows in statuses] == [["degenerate"] * 3] * 3
     metrics = read_json(tmp_path / "metrics.json")
     assert (metrics["statuses"]["degenerate"], metrics["missed"]) == (3, 12)
     assert "INCOMPLETE" in (tmp_path / "slicer/phantom-05.mrk.json").read_text()
-    with pytest.raises(SystemExit, match="3 degenerate"):
-        run("evaluate", keys, strict=True)
 
 
 def test_a_failed_scan_stays_in_the_denominator_and_fails_the_run_at_its_end(phantoms, tmp_path):
@@ -130,31 +128,6 @@ def test_a_resume_repeats_what_changed_and_earlier_results_are_kept(tmp_path):
     assert len(list(tmp_path.glob("out/earlier*/detections.json"))) == 4
 
 
-def test_with_pseudonyms_no_name_reaches_the_outputs_or_the_terminal(tmp_path, capfd):
-    folder = tmp_path / "scans" / "Jane Roe"
-    folder.mkdir(parents=True)
-    for n, dataset in enumerate(ct_slices(chest())):
-        dataset.save_as(folder / str(n), enforce_file_format=True)
-    (folder / "Roe-broken.nii").write_bytes(b"no scan")
-    write_volume(folder / "Ann Smith.mhd").with_suffix(".raw").unlink()
-    with pytest.raises(SystemExit) as stop:
-        detect(tmp_path / "scans", tmp_path / "out", pseudonyms=str(tmp_path / "key.json"), export="slicer")
-    files = [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
-    texts = [str(stop.value), *capfd.readouterr(), *map(str, files), *(path.read_text() for path in files)]
-    assert not [
-        text[:200] for text in texts for secret in ("Jane", "Roe-", "Smith", "Müller", PATIENT_ID) if secret in text
-    ]
-    key = {row["pseudonym"]: row["path"] for row in read_json(tmp_path / "key.json")["scans"]}
-    assert [row["scan_id"] for row in read_csv(tmp_path / "out/scans.csv")] == list(key)
-    assert all("Jane Roe" in path for path in key.values())
-
-
-def test_pseudonyms_are_refused_in_a_folder_that_holds_real_names(tmp_path):
-    detect(scan := write_volume(tmp_path / "a.mha"), tmp_path / "out")
-    with pytest.raises(SystemExit, match="holds real names"):
-        detect(scan, tmp_path / "out", pseudonyms=str(tmp_path / "key.json"))
-
-
 def test_every_format_and_axis_order_of_a_real_scan_gives_the_same_findings(real_dicom, tmp_path):
     series = real_dicom / "LIDC-IDRI-0001"
     files = SimpleITK.ImageSeriesReader.GetGDCMSeriesFileNames(next(series.rglob("*.dcm")).parent)
@@ -175,3 +148,12 @@ def test_the_real_study_with_two_thick_series_gives_two_results_with_warnings(re
     results = detect(real_dicom / "Lung_Dx-A0002", tmp_path, export="sr")
     assert [(scan["status"], "thick slices" in scan["warnings"][0]) for scan in results] == [("ok", True)] * 2
     assert len(list(tmp_path.glob("sr/*.dcm"))) == 2
+
+
+def test_a_degenerate_scan_fails_the_run_once_the_others_have_their_results(tmp_path):
+    scan, _ = phantom(0, extent_mm=(96, 72, 64))
+    save_nifti(Scan(scan.hu // 2, scan.affine), tmp_path / "scans/a.nii")
+    save_nifti(scan, tmp_path / "scans/b.nii")
+    with pytest.raises(SystemExit, match="1 of 2 scans are degenerate"):
+        detect(tmp_path / "scans", tmp_path / "out")
+    assert [row["status"] for row in read_csv(tmp_path / "out/scans.csv")] == ["degenerate", "ok"]

@@ -14,7 +14,7 @@ from lungdet.geometry import ellipsoid, to_indices
 from lungdet.records import Findings, Scan
 from lungdet.scans.phantoms import save_nifti
 from lungdet.tasks import networks
-from tests.running import ROOT, SHIPPED, build_trainer, read_csv, read_json, run, write_overlay
+from tests.running import ROOT, SHIPPED, build_trainer, read_csv, read_json, run, write_csv, write_overlay
 
 CUBES = {"measurer": {"_target_": "tests.measuring.CubeMeasurer"}}
 
@@ -177,3 +177,41 @@ def test_python_measures_points_and_boxes_and_invents_no_size_outside_the_scan(s
     assert [outside[name] for name in ("volume_mm3", "box_mm", "slice", "side")] == [None] * 4
     with pytest.raises(lungdet.LungdetError, match="places must be"):
         lungdet.measure(scan.hu, [1, 2], scan.affine)
+
+
+def test_a_review_keeps_its_numbers_corrections_and_columns_through_two_measurements(study, tmp_path):
+    scans, _, nodules = study
+    points = points_file(tmp_path, *[("a", *centre) for centre in nodules.centres])
+    found = findings("measure", tmp_path, input=scans, annotations=points)
+    rejected, accepted = found[0] | {"verdict": "reject"}, found[1] | {"verdict": "accept", "type": "Part solid"}
+    accepted |= {"long_axis_mm": "13,5", "note": "Spiculated.", "Lung-RADS": "4A"}
+    added = {"scan_id": "a", "coordX": 126, "coordY": -20, "coordZ": -159, "Lung-RADS": "3"}
+    review = write_csv(tmp_path / "review.csv", [rejected, accepted, added])
+    for name in ("first", "second"):
+        rows = findings("measure", tmp_path / name, input=scans, annotations=review)
+        assert [(row["finding"], row["type"], row["Lung-RADS"]) for row in rows] == [
+            ("2", "part-solid", "4A"),
+            ("3", "solid", "3"),
+        ]
+        assert (rows[0]["long_axis_mm"], rows[0]["measured_type"]) == ("13.5", "solid")
+        assert rows[0]["reviewed_note"] == "Spiculated."
+        assert [float(row["diameter_mm"]) for row in rows] == pytest.approx([12, 8], abs=1)
+        review = tmp_path / name / "findings.csv"
+
+
+def test_a_scan_that_a_mistyped_id_may_mean_is_not_written_as_healthy(study, tmp_path):
+    for name in "ab":
+        save_nifti(study[1], tmp_path / f"scans/{name}.nii")
+    points = points_file(tmp_path, ("a", 170, -10, -175), ("bb", 170, -10, -175))
+    with pytest.raises(SystemExit):
+        findings("measure", tmp_path / "out", input=tmp_path / "scans", annotations=points)
+    assert [row["status"] for row in read_csv(tmp_path / "out/findings.csv")] == ["ok", "failed"]
+
+
+def test_training_measures_a_point_and_learns_no_scan_that_a_mistyped_id_may_mean(study, tiny, tmp_path):
+    for name in "ab":
+        save_nifti(study[1], tmp_path / f"scans/{name}.nii")
+    points = points_file(tmp_path, ("a", 126, -20, -160), ("a", 170, -10, -175), ("bb", 170, -10, -175))
+    keys = {"data_list_file_path": None, "dataset_dir": str(tmp_path / "scans"), "annotations": points}
+    (case,) = build_trainer(tiny | keys, val_share=0, test_share=0).dataset.cases
+    assert (case.source.scan_id, case.nodules.diameters) == ("a", pytest.approx([8, 12], abs=1))

@@ -11,11 +11,11 @@ def test_an_overlay_from_another_folder_gets_no_warning_from_monai(tmp_path, cap
     assert caplog.messages == ["A later warning"]
 
 
-def test_only_tasks_that_use_the_assumed_size_of_a_point_warn_of_it(phantoms, tmp_path):
+def test_measure_does_not_warn_of_the_points_that_it_is_there_to_measure(phantoms, tmp_path):
     entry = read_json(phantoms)["training"][0]
     points = tmp_path / "points.csv"
     points.write_text("file,x,y,z\n" + ",".join([entry["image"], *map(str, entry["box"][0][:3])]) + "\n")
     keys = {"dataset_dir": str(phantoms.parent), "annotations": str(points), "unlisted": "unlabelled"}
     for task, warns in (("check", True), ("measure", False)):
         run(task, keys, output_dir=str(tmp_path / task))
-        assert ("10 mm is assumed" in (tmp_path / task / "lungdet.log").read_text()) == warns
+        assert ("have no size" in (tmp_path / task / "lungdet.log").read_text()) == warns

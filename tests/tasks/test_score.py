@@ -73,7 +73,10 @@ def test_without_a_list_an_annotated_scan_without_detections_still_counts(run):
 @pytest.mark.parametrize("name", ["detections.json", "detections.csv"])
 def test_without_a_list_predictions_that_name_all_their_scans_define_it(run, tmp_path, name):
     write_results(tmp_path / "run", [result("a", (0, 0.9)), result("c")])
-    m = run(predictions=tmp_path / "run" / name, annotations=NODULES + "a,0,0,0,10\nb,0,0,0,10\n")
+    keys = {"predictions": tmp_path / "run" / name, "annotations": NODULES + "a,0,0,0,10\nb,0,0,0,10\n"}
+    with pytest.raises(LungdetError, match="'c' cannot be taken as healthy"):  # b may be a typo for c
+        run(**keys)
+    m = run(**keys | {"annotations": keys["annotations"] + "c,,,,\n"})
     assert (m["scans"], m["cpm"]) == (2, 1)
     assert "are left out: 'b'" in " ".join(m["warnings"])
 

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from lungdet.labels.leakage import knows
 from lungdet.model.weights import load_network
 from lungdet.records import text_hash
 from tests.running import SHIPPED, edited_list, read_csv, read_json, run
@@ -19,7 +20,7 @@ def test_no_fold_learns_from_the_patients_that_it_is_scored_on(tiny, tmp_path):
     run("train", tiny, folds=2, library=str(library), mining_interval=1, weights=str(SHIPPED))
 
     seen = [load_network(tmp_path / f"models/fold-{n}/model.pt").recipe.patients for n in (1, 2)]
-    assert [sum(text_hash(name) in fold for fold in seen) for name in [*names, "x"]] == [1] * 5 + [0] * 3 + [2]
+    assert [sum(knows(fold, [text_hash(name)]) for fold in seen) for name in [*names, "x"]] == [1] * 5 + [0] * 3 + [2]
     metrics = read_json(tmp_path / "eval/metrics.json")
     assert (metrics["scans"], metrics["nodules"], metrics["leakage"]["patients"]) == (5, 16, 0)
     assert sorted(row["scan_id"] for row in read_csv(tmp_path / "eval/scans.csv")) == names[:5]

@@ -12,6 +12,14 @@ pytestmark = pytest.mark.usefixtures("blank_charts")
 SHORT = {"steps": 2, "mass_steps": 1, "trainer#pasted": 4, "precision": "fp32", "device": "cpu"}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def keeping_poor_classifiers():
+    """Two steps make classifiers that are worse than none. tests/tasks/test_fine_tuning.py checks what then happens."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lungdet.training.second_stage.trainer.is_worse", lambda *_: False)
+        yield
+
+
 @pytest.fixture(scope="module")
 def detector(tmp_path_factory):
     """The shipped detector without its second stage."""
@@ -72,12 +80,6 @@ def test_a_stock_loader_takes_the_file_strictly_and_gets_the_stage(trained, dete
     assert network.second_stage is None
 
 
-def test_fine_tuning_the_detector_drops_the_stage_and_says_so(trained, tiny, tmp_path):
-    run("train", tiny, weights=str(trained), epochs=1, steps_per_epoch=1, insertion=False)
-    assert not read_weights(tmp_path / "models/model.pt").second_stage
-    assert "train_second_stage --second_stage" in (tmp_path / "eval/lungdet.log").read_text()
-
-
 def test_a_repeated_run_gives_the_same_weights_and_keeps_the_earlier_file(trained, keys, tmp_path):
     (tmp_path / "models").mkdir()
     (tmp_path / "models/model.pt").write_text("earlier work")
@@ -120,7 +122,7 @@ def test_extra_data_lists_are_added_and_may_not_repeat_a_scan(keys, phantoms, tm
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"steps": 0, "mass_steps": 0}, "no second stage to calibrate"),
+        ({"steps": 0, "mass_steps": 0}, "no classifiers to calibrate"),
         ({"trainer#classifiers": 0}, "classifiers is 0"),
         ({"trainer#steps": 5, "steps": 3}, "steps would have no effect"),
         ({"classifier_def": {"_target_": "torch.nn.PReLU"}}, "to 2 logits"),

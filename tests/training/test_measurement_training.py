@@ -1,5 +1,6 @@
 """Training the measurement on masks."""
 
+import itertools
 import logging
 import shutil
 from dataclasses import replace
@@ -11,6 +12,7 @@ import torch
 from benchmarks.measurement_ellipsoids import CENTRE, drawn
 from lungdet.errors import LungdetError
 from lungdet.geometry import ellipsoid, to_indices, voxel_spacing
+from lungdet.labels.leakage import knows
 from lungdet.labels.study import Study, load_study
 from lungdet.measurement.density import Region, TypeRule
 from lungdet.measurement.outlines import volume_mm3
@@ -19,11 +21,12 @@ from lungdet.records import Case, Findings, Outline, Scan, Source, patient_hash
 from lungdet.scans.phantoms import save_nifti
 from lungdet.scans.reading import read_scan
 from lungdet.tasks import train_measurement
-from lungdet.training.measurement import calibration
+from lungdet.training.measurement import calibration, trainer
 from lungdet.training.measurement.examples import background, library_examples, nodule_example
 from lungdet.training.measurement.intake import split_by_patient
 from lungdet.training.measurement.objective import OutlineObjective
 from lungdet.training.measurement.textures import read_textures
+from lungdet.training.measurement.trainer import validate
 from lungdet.training.measurement.type_rule import fit_type_rule
 from tests.running import identical, run
 
@@ -57,14 +60,22 @@ def outlined_case(name, patient=None, centres=((0, 0, 0),)):
     return Case(source, nodules, outlines=(outline,) * len(centres))
 
 
-def test_fine_tuning_validates_resumes_and_keeps_earlier_weights(keys, phantoms, tmp_path):
+def test_fine_tuning_that_lowers_the_dice_keeps_the_network_that_it_started_from(keys, tmp_path):
+    run("train_measurement", keys, learning_rate=0.1)
+    shipped, tuned = map(read_measurement_weights, (SHIPPED, tmp_path / "models/measurement.pt"))
+    assert identical(shipped.network.state_dict(), tuned.network.state_dict())
+
+
+def test_fine_tuning_validates_resumes_and_keeps_earlier_weights(keys, phantoms, tmp_path, monkeypatch):
+    rising = itertools.count()  # one step helps only by chance
+    monkeypatch.setattr(trainer, "validate", lambda *given: (next(rising), validate(*given)[1]))
     (path := tmp_path / "models" / "measurement.pt").parent.mkdir()
     path.write_bytes(b"earlier work")
     run("train_measurement", keys)
     shipped, tuned, study = *map(read_measurement_weights, (SHIPPED, path)), load_study(data_list=phantoms)
     assert not identical(shipped.network.state_dict(), tuned.network.state_dict())
-    assert tuned.patients >= shipped.patients | study.training[0].source.identities
-    assert tuned.patients.isdisjoint(study.validation[0].source.identities)
+    assert all(knows(tuned.patients, [one]) for one in shipped.patients | study.training[0].source.identities)
+    assert not knows(tuned.patients, study.validation[0].source.identities)
     assert tuned.rule == shipped.rule
     assert path.with_name("measurement.1.pt").read_bytes() == b"earlier work"
 
@@ -83,7 +94,8 @@ def test_training_from_scratch_leaves_the_shipped_file_alone(keys, tmp_path, mon
     )
     run("train_measurement", keys, measurement=False)
     assert shipped.read_bytes() == SHIPPED.read_bytes()
-    assert len(read_measurement_weights(tmp_path / "models/own_measurement.pt").patients) < 20
+    own = read_measurement_weights(tmp_path / "models/own_measurement.pt")
+    assert not knows(own.patients, read_measurement_weights(SHIPPED).patients)
 
 
 def test_boxes_alone_are_refused(keys):

@@ -14,7 +14,7 @@ from lungdet.model.second_stage import Calibration, SecondStage
 from lungdet.records import Case, Findings, Source
 from lungdet.training import loop
 from lungdet.training.second_stage import calibration
-from lungdet.training.second_stage.calibration import HeldOut, calibrated, choose_threshold, fit_calibration
+from lungdet.training.second_stage.calibration import HeldOut, calibrated, choose_threshold, fit_calibration, is_worse
 from lungdet.training.second_stage.chests import coarse_chest, lumps_in_gas
 from lungdet.training.second_stage.classification import ClassifierObjective, with_seams
 from lungdet.training.second_stage.examples import (
@@ -125,10 +125,12 @@ def held_out(hits, false, *, whole=True, detector_hits=()):
 
 
 def test_the_threshold_allows_one_false_positive_for_each_whole_scan():
-    cases = [held_out([], expit(false)) for false in ([3, 1, -1], [0], [2])] + [held_out([], [0.99], whole=False)]
-    assert choose_threshold(cases, (2.0, -1.0)) == 0.5  # the logit midway between 1 and 0
-    assert choose_threshold(cases[:1], (1.0, 0.0)) == choose_threshold(cases[3:], (1.0, 0.0)) == 0.3  # too few scans
-    assert choose_threshold([held_out([], [0.9]), held_out([], []), held_out([], [])], (1.0, 0.0)) == 0.02
+    scans = [expit(false) for false in ([3, 1, -1], [0], [2])]
+    assert choose_threshold(scans, (2.0, -1.0)) == 0.5  # the logit midway between 1 and 0
+    assert choose_threshold(scans[:1], (1.0, 0.0)) == choose_threshold([], (1.0, 0.0)) == 0.3  # too few scans
+    assert choose_threshold([[0.9], [], []], (1.0, 0.0)) == 0.02
+    cases = [*(held_out([], false) for false in scans), held_out([], [0.99], whole=False)]
+    assert calibrated(SecondStage((), None, WINDOW, Calibration(2.0, -1.0)), cases).threshold == 0.5
 
 
 def test_too_few_nodules_keep_the_calibration_that_training_started_from():
@@ -136,28 +138,27 @@ def test_too_few_nodules_keep_the_calibration_that_training_started_from():
     assert calibrated(stage, [held_out([0.9], [0.5, 0.4, 0.3])]).calibration == (1.5, -2.0)
 
 
-def test_a_second_stage_that_loses_nodules_is_named_and_one_that_loses_all_is_refused(caplog):
+def test_a_second_stage_that_loses_nodules_is_worse_and_one_that_loses_all_is_refused():
     def cases(hits):
         return [held_out(hits, np.linspace(0.4, 0.6, 30), detector_hits=[0.9] * 4) for _ in range(3)]
 
     stage = SecondStage((), None, WINDOW)
-    calibrated(stage, cases([0.9] * 4))
-    assert "worse" not in caplog.text
-    calibrated(stage, cases([0.9, 0.9, 0.9, 0.1]))
-    assert "worse than none" in caplog.text
+    good, poor = cases([0.9] * 4), cases([0.9, 0.9, 0.9, 0.1])
+    assert [is_worse(good, None), is_worse(poor, None)] == [False, True]
+    assert [is_worse(good, good), is_worse(good, poor), is_worse(poor, good)] == [False, False, True]
     with pytest.raises(LungdetError, match="none of the validation nodules"):
         calibrated(stage, cases([0.1] * 4))
 
 
 def test_calibration_keeps_the_froc_curve_whole_and_otherwise_finds_the_true_log_odds(monkeypatch):
     rng = np.random.default_rng(0)
-    scans = [held_out(expit(rng.normal(1, 1, 100)), expit(rng.normal(-1, 1, 134))) for _ in range(100)]
-    slope, offset = fit_calibration(scans)
-    false = logit(np.concatenate([scan.matched.false_scores for scan in scans]))
+    hits, scans = expit(rng.normal(1, 1, 10_000)), list(expit(rng.normal(-1, 1, (100, 134))))
+    slope, offset = fit_calibration(hits, scans)
+    false = logit(np.concatenate(scans))
     assert (expit(slope * false + offset) >= 0.02).sum() / 100 == pytest.approx(24, abs=0.1)
 
     monkeypatch.setattr(calibration, "_REPORTED_PER_SCAN", 1)
-    assert fit_calibration(scans) == pytest.approx((2, np.log(1.34 / 134)), abs=0.1)
+    assert fit_calibration(hits, scans) == pytest.approx((2, np.log(1.34 / 134)), abs=0.1)
 
 
 def test_the_classifier_learns_to_tell_balls_from_rods():

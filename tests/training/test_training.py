@@ -14,9 +14,9 @@ from lungdet.model.architectures import ARCHITECTURES
 from lungdet.model.weights import load_network
 from lungdet.records import Event, text_hash
 from lungdet.settings import Settings
-from lungdet.training.handlers.validation import operating_threshold
 from lungdet.training.optimizers import WarmupScheduler
 from lungdet.training.plan import make_plan
+from lungdet.training.validation import operating_threshold
 from tests.running import SHIPPED, build_trainer, edited_list, events, identical, read_json, run
 
 
@@ -106,7 +106,8 @@ def test_labels_in_the_wrong_convention_stop_the_run_with_the_cure(tiny, phantom
 
 
 def test_a_degenerate_validation_never_becomes_the_best(tiny, tmp_path):
-    trainer = build_trainer(tiny, weights=str(SHIPPED), epochs=3, val_interval=1)
+    trainer = build_trainer(tiny, weights=str(SHIPPED), second_stage=False, epochs=3, val_interval=1)
+    trainer.network.is_pretrained = False  # or the starting weights would stay the best
     validator = trainer.handlers[2].validator
 
     @validator.on(IterationEvents.MODEL_COMPLETED)
@@ -133,7 +134,7 @@ def test_the_operating_threshold_is_high_only_on_good_evidence(scans, false_posi
 
 
 def test_fine_tuning_with_a_frozen_backbone_changes_only_the_rest(tiny, tmp_path):
-    run("train", tiny, weights=str(SHIPPED), freeze_backbone=True)
+    run("train", tiny, weights=str(SHIPPED), freeze_backbone=True, val_share=0)
     before, after = (load_network(path).state_dict() for path in (SHIPPED, tmp_path / "models/model.pt"))
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert "classification_head.cls_logits.weight" in changed

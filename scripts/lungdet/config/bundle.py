@@ -20,6 +20,7 @@ from lungdet.model.network import DetectionNetwork
 from lungdet.settings import KEYS, Settings
 from lungdet.tasks.networks import find_weights, initialize_network
 from lungdet.tasks.recipes import make_recipe
+from lungdet.tasks.second_stages import carry_second_stage
 
 
 class BundleConfig(ConfigIds):
@@ -27,6 +28,7 @@ class BundleConfig(ConfigIds):
         super().__init__(parser.get(), task)
         self.parser, self.given_keys = parser, given_keys(parser)
         self.warnings: list[str] = []
+        self._completed: DetectionNetwork | None = None
 
     def check(self) -> Settings:
         """Refuse whatever would have no effect, and return the keys."""
@@ -63,6 +65,9 @@ class BundleConfig(ConfigIds):
             recipe = self.build("recipe") if "recipe" in self.ids else make_recipe(settings, weights, training)
             network = initialize_network(network, recipe, weights, settings.device)
             self.parser.ref_resolver.resolved_content["network"] = network
+        if self.task == "train" and network is not self._completed:
+            carry_second_stage(network, find_weights(settings, for_training=True), settings)
+            self._completed = network
         return network
 
     def build_engine(self) -> Any:

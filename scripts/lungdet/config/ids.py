@@ -39,7 +39,7 @@ class ConfigIds:
 
     def overrides(self, name: str) -> bool:
         content = self.ids.get(name)
-        if name.endswith("handlers") and "save_execute_config" in self.ids and isinstance(content, list):
+        if name.endswith("handlers") and "tracking_uri" in self.ids and isinstance(content, list):
             content = content[:-1]  # --tracking has appended a handler to each list
         return name in self.ids and not is_default(name, content, self.defaults)
 

@@ -21,6 +21,7 @@ from lungdet.geometry import (
 from lungdet.inference.detector import Detections
 from lungdet.inference.lung_distance import LungDistance
 from lungdet.model.mass_network import MASS, OPACITY, coarsen, probabilities
+from lungdet.model.recipe import Recipe
 from lungdet.preprocess.volume import Volume
 from lungdet.records import Event
 
@@ -64,7 +65,7 @@ def find_opacities(network: nn.Module, volume: Volume, lungs: LungDistance | Non
     """What lies nowhere near the lungs, such as an arm, is left out."""
     spacing = voxel_spacing(volume.affine)
     coarse, to_volume = coarsen(volume.image, spacing)
-    if (spacing * volume.image.shape).max() < _MIN_SCAN_MM:
+    if _is_too_small(volume):
         maps = np.zeros((2, *coarse.shape), np.float32)
     else:
         device = next(network.parameters()).device
@@ -81,6 +82,18 @@ def find_opacities(network: nn.Module, volume: Volume, lungs: LungDistance | Non
         is_near = lungs(transform_points(np.argwhere(parts), affine)) < _NEAR_LUNG_MM
         maps[:, (parts > 0) & (np.bincount(parts[parts > 0], is_near, count + 1) == 0)[parts]] = 0
     return Opacities(maps[MASS], maps[OPACITY], to_volume, affine)
+
+
+def masses_not_searched(recipe: Recipe, volume: Volume) -> list[Event]:
+    """For weights without a mass network. The detector alone misses a large cancer, and the scan would look healthy."""
+    if not recipe.without_masses and (recipe.domain != "lung_nodules" or _is_too_small(volume)):
+        return []
+    reason = recipe.without_masses or "no mass network is in use. --second_stage shipped adds one"
+    return [Event("masses_not_searched", f"Lung masses and large opacities were not searched for: {reason}.")]
+
+
+def _is_too_small(volume: Volume) -> bool:
+    return bool((voxel_spacing(volume.affine) * volume.image.shape).max() < _MIN_SCAN_MM)
 
 
 def merge_masses(found: Detections, opacities: Opacities) -> Detections:

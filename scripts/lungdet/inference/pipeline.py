@@ -18,6 +18,7 @@ from lungdet.inference.ensemble import EnsembleSearch, Spacing
 from lungdet.inference.flips import detect_with_flips
 from lungdet.inference.inferer import WindowInferer
 from lungdet.inference.int8 import require_int8
+from lungdet.inference.masses import masses_not_searched
 from lungdet.inference.postprocessing import postprocess
 from lungdet.inference.second_stage import apply_second_stage
 from lungdet.inference.transforms import PrepareScand, Transform, image_affine, steps_of
@@ -28,6 +29,7 @@ from lungdet.model.network import DetectionNetwork
 from lungdet.model.recipe import Recipe
 from lungdet.preprocess.volume import Volume, to_hu, to_volume
 from lungdet.records import Event, Result, Scan, Source
+from lungdet.scans.reading import hiding_names
 
 _SPACING_TOLERANCE = 0.02
 _LARGEST_INPUT = 10.0  # the network was trained on 0 to 1
@@ -47,6 +49,7 @@ class Pipeline:
     threshold: float | None = None  # the user's, in place of the weights' own
     flips: bool = False  # whether the detector also searches each mirror image
     exact_fp32: bool = False  # True in training; see `Detector`
+    second_stage: bool = True  # False in mining, which looks for the detector's own errors
 
     def __post_init__(self) -> None:
         if self.precision == "int8":
@@ -112,8 +115,13 @@ class Pipeline:
         recipe, threshold = self.network.recipe, self.network.operating_threshold(self.threshold)
         if self._members:
             search = EnsembleSearch(self._members, recipe, threshold)
-            return search(source, volume, partial(self._resampled, source, scan, volume))
-        return self.rescore(volume, self.run_detector(source, volume), recipe.window_hu, threshold)
+            found = search(source, volume, partial(self._resampled, source, scan, volume))
+        else:
+            found = self.rescore(volume, self.run_detector(source, volume), recipe.window_hu, threshold)
+        stages = [member.network.second_stage for member in self._members or [self]]
+        if any(stage and stage.mass_network is not None for stage in stages):
+            return found
+        return replace(found, events=(*found.events, *masses_not_searched(recipe, volume)))
 
     def run_detector(self, source: Source, volume: Volume) -> Detections:
         if self.flips:
@@ -124,7 +132,7 @@ class Pipeline:
         self, volume: Volume, found: Detections, window_hu: Sequence[float], threshold: float | None
     ) -> Detections:
         """Apply the second stage, if the weights have one. `volume` was scaled from `window_hu`."""
-        stage = self.network.second_stage
+        stage = self.network.second_stage if self.second_stage else None
         return found if stage is None else apply_second_stage(stage, volume, found, window_hu, threshold)
 
     def run_one_pass(self, source: Source, volume: Volume) -> Detections:
@@ -190,7 +198,8 @@ def _with_recipe(transform: Any, recipe: Recipe) -> Any:
 
 def preprocess(transform: Transform, source: Source, scan: Scan) -> dict[str, Any]:
     """The scan has been read and checked, whether or not `transform` loads it again from its path."""
-    data = transform({"image": str(source.path), "scan": scan})
+    with hiding_names(source):
+        data = transform({"image": str(source.real.path), "scan": scan})
     image = data.get("image") if isinstance(data, Mapping) else None
     if getattr(image, "ndim", None) != 4 or len(image) != 1:  # type: ignore[arg-type]
         raise LungdetError(

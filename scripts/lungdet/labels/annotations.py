@@ -28,7 +28,17 @@ from lungdet.labels.common import (
     require_scan,
 )
 from lungdet.labels.dicom_files import place_pixels
-from lungdet.labels.review import NO, VERDICTS, YES, is_review, require_whole_review, verdict, why_unreviewed
+from lungdet.labels.review import (
+    NO,
+    VERDICTS,
+    YES,
+    are_added,
+    is_review,
+    require_whole_review,
+    scan_keys,
+    verdict,
+    why_unreviewed,
+)
 from lungdet.labels.tables import Table, plain, read_table
 from lungdet.labels.words import meaning
 from lungdet.records import Findings, Source
@@ -49,10 +59,16 @@ def read_annotations(path: Path) -> dict[str, Findings]:
 def open_table(path: Path, options: LabelOptions) -> list[Labels]:
     """The rows, grouped by the name of their scan. A row with nothing but the name says that there is no nodule."""
     table = read_table(
-        path, [], optional=columns.ALL, aliases=columns.ALIASES, text_columns=columns.TEXT, needs=columns.NEEDS
+        path,
+        [],
+        optional=columns.ALL,
+        aliases=columns.ALIASES,
+        text_columns=columns.TEXT,
+        needs=columns.NEEDS,
+        whole_rows=True,
     )
-    position = next((names for names in columns.POSITIONS if all(name in table for name in names)), None)
-    if position is None:
+    positions = [names for names in columns.POSITIONS if all(name in table for name in names)]
+    if not positions:
         raise LungdetError(
             f"{path} is a table, but does not say where the nodules are. It needs the columns coordX, coordY and "
             "coordZ (LPS millimetres), or slice, row and column (pixels). "
@@ -60,7 +76,8 @@ def open_table(path: Path, options: LabelOptions) -> list[Labels]:
         )
     if (review := is_review(table)) and not len(table):
         raise LungdetError(f"{path} is a review without rows, so it says nothing about any scan. Give the whole file.")
-    sizes = [names for names in columns.SIZES if all(name in table for name in names)]
+    position = positions[0]
+    sizes = all_sizes = [names for names in columns.SIZES if all(name in table for name in names)]
     if review:  # a reviewer who adds a row fills in only some of the columns
         table = _with_default_label(table, options)
     else:
@@ -69,16 +86,18 @@ def open_table(path: Path, options: LabelOptions) -> list[Labels]:
         verdict(table, row)
     if not sizes and position != columns.CORNERS:
         _require_nodules_without_size(table, options)
-    needed = position if review or not sizes else (*position, *sizes[0])
+    # Any position or size makes a row a nodule's, which must then be complete: it is no healthy scan's.
+    needed = position if review else [name for names in (*positions, *all_sizes) for name in names]
     filled = [row for row in range(len(table)) if any(table.cells[name][row] for name in needed)]
     annotations = dict(zip(filled, _annotations(table.take(filled), position, sizes, options), strict=True))
 
     name_column = next((name for name in columns.NAMES if name in table), None)
-    by_name = defaultdict(list)
-    for row, name in enumerate(table.text(name_column) if name_column else [""] * len(table)):
-        by_name[name].append(row)
+    names = table.text(name_column) if name_column else [""] * len(table)
+    groups = defaultdict(list)
+    for row, name_and_keys in enumerate(zip(names, scan_keys(table, names), strict=True)):
+        groups[name_and_keys].append(row)
     if name_column is None:
-        by_name.setdefault("", [])
+        groups.setdefault(("", ()), [])
     return [
         Labels(
             path,
@@ -89,8 +108,10 @@ def open_table(path: Path, options: LabelOptions) -> list[Labels]:
             patient=table.cells["patient"][rows[0]] if "patient" in table and rows else "",
             is_review=review,
             unreviewed=why_unreviewed(table, rows, [row for row in rows if row in annotations]) if review else "",
+            keys=keys,
+            is_added=review and are_added(table, rows),
         )
-        for name, rows in by_name.items()
+        for (name, keys), rows in groups.items()
     ]
 
 
@@ -212,11 +233,14 @@ def _content(
     coordinates: str | None,
     source: Source | None,
 ) -> Content:
-    if is_review(table):
-        require_whole_review(table, rows, [row for row in rows if row in by_row])
-    annotations = [by_row[row] for row in rows if row in by_row]
+    placed = [row for row in rows if row in by_row]
+    annotations, typed = [by_row[row] for row in placed], {}
+    if review := is_review(table):
+        require_whole_review(table, rows, placed)
+        typed = {row: table.whole_row(row) for row in rows}
+        annotations = [replace(by_row[row], rows=(typed[row],)) for row in placed]
     boxes = np.array([annotation.box for annotation in annotations]).reshape(-1, 6)
-    is_ours = is_review(table) and "finding" in table and "status" in table
+    is_ours = review and "finding" in table and "status" in table
     convention = columns.POSITIONS[position] or (None if is_ours else coordinates) or "lps"
     if convention == "ras":
         boxes = from_ras(boxes)
@@ -234,6 +258,7 @@ def _content(
         "notes" if position in columns.SLICER else "values",
         readers=len({table.cells["reader"][row].casefold() for row in rows} - {""}) if one_reader_a_row else 0,
         used_coordinates=convention == coordinates,
+        rows=tuple(typed.values()),
     )
 
 

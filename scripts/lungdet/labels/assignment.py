@@ -3,20 +3,21 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from lungdet.errors import LungdetError
 from lungdet.labels.common import Labels, Unlabelled, listed
 from lungdet.labels.labelling import Labeller
 from lungdet.labels.layouts import further_channels, is_in_dataset, is_test_scan
+from lungdet.labels.names import PSEUDONYM, label_stem
 from lungdet.labels.search import Match
-from lungdet.records import Case, Event, Source, patient_hash
+from lungdet.records import Case, Event
 
 logger = logging.getLogger(__name__)
 
 EXCLUDED_TABLE = re.compile(r"excluded", re.IGNORECASE)  # LUNA16's annotations_excluded.csv lies beside annotations.csv
+_NO_MASK = "it has no mask in labelsTr, where even a healthy scan has one. Add it, or give --unlisted unlabelled."
 
 
 def by_scan(matches: Sequence[Match]) -> dict[str, list[Labels]]:
@@ -36,12 +37,23 @@ def by_scan(matches: Sequence[Match]) -> dict[str, list[Labels]]:
 
 
 def require_some_match(matches: Sequence[Match], path: Path, root: Path | str) -> None:
-    if not matches or any(match.candidates for match in matches):
+    """Raise if the labels say nothing about these scans, or if a nodule that a reviewer has added would be lost."""
+    if not matches:
+        raise LungdetError(f"{path} has no rows, so it says nothing about any scan. Give the whole file.")
+    if any(match.candidates for match in matches):
+        for match in matches:
+            if match.labels.is_added and not match.candidates:
+                raise LungdetError(
+                    f"{_place(match.labels)} adds a nodule to a scan that is not in {root}. Its own scan would be "
+                    "without it: correct the name, or delete the row."
+                )
         return
     first = next((match.labels for match in matches if not match.labels.error), matches[0].labels)
     if first.error:
         raise LungdetError(first.error)
-    if not (first.name or first.series):
+    if PSEUDONYM.fullmatch(first.name or label_stem(first.path)):
+        remedy = "That is a pseudonym: give the key of the run that wrote it as --pseudonyms."
+    elif not (first.name or first.series):
         remedy = (
             "Name each label file, or its folder, after its scan. A table needs a column seriesuid, file or patient."
         )
@@ -98,7 +110,7 @@ def split_off_unreviewed(matches: Sequence[Match], path: Path) -> tuple[list[Mat
     if matches and not kept:
         raise LungdetError(
             f"No scan in {path} is reviewed (the first: {matches[0].labels.unreviewed}). Write accept, reject or "
-            "unsure in the column verdict of each row."
+            "unsure in the column verdict of each row of findings.csv."
         )
     labelled, by_reason = by_scan(kept), defaultdict[str, list[str]](list)
     for match in matches:
@@ -121,69 +133,81 @@ def _retyped_ids(matches: Sequence[Match], path: Path) -> list[Event]:
 def assign(cases: Sequence[Case], matches: Sequence[Match], labeller: Labeller, unlisted: str) -> dict[str, Case]:
     """The cases with their labels, by scan id. Those that are left out are absent."""
     found = by_scan(matches)
-    lost = [m.labels.error for m in matches if m.labels.error and not m.candidates and m.labels.rank != "companion"]
+    mentioned = [(case, found[case.source.scan_id]) for case in cases if case.source.scan_id in found]
+    labelled = {case.source.scan_id: case for case in labeller.label(mentioned)}
+
     channels = further_channels([case.source for case in cases])
     has_masks = any(match.labels.path.parent.name in ("labelsTr", "labelsTs") for match in matches)
-    scans: list[tuple[Case, Sequence[Labels]]] = []
-    without: list[Source] = []
-    not_for_training = 0
-    for case in cases:
-        source, files = case.source, found.get(case.source.scan_id, [])
-        if files:
-            if source.patient is None and (patient := next((one.patient for one in files if one.patient), "")):
-                case = replace(case, source=replace(source, patient=patient_hash(patient)))
-            scans.append((case, files))
-        elif source.scan_id in channels or (has_masks and is_test_scan(source)):
-            not_for_training += 1
-        elif unlisted == "unlabelled":
-            without.append(source)
-        elif lost:
-            reason = f"it has no labels, but they may be in a file that cannot be read. {lost[0]}"
-            scans.append((Unlabelled(source, reason=reason), ()))
-        elif has_masks and is_in_dataset(source):
-            reason = (
-                "it has no mask in labelsTr, where even a healthy scan has one. Add it, or give --unlisted unlabelled."
-            )
-            scans.append((Unlabelled(source, reason=reason), ()))
+    others = [case for case in cases if case.source.scan_id not in found]
+    without = [c for c in others if c.source.scan_id not in channels and not (has_masks and is_test_scan(c.source))]
+    if count := len(others) - len(without):
+        logger.info("Left out %d file(s) without a mask: scans in imagesTs, or further channels.", count)
+    if why := _why_left_out(matches, unlisted):
+        if without:
+            is_expected = unlisted == "unlabelled" and not any(match.labels.is_export for match in matches)
+            level = logging.INFO if is_expected else logging.WARNING
+            message = f"%d of %d scans have no annotation and are left out as unlabelled ({why})."
+            logger.log(level, message, len(without), len(cases))
+        return labelled
+
+    doubt, healthy = _doubt(matches, labelled.values()), 0
+    for case in _without_other_series(without, labelled.values()):
+        if doubt:
+            labelled[case.source.scan_id] = Unlabelled(case.source, reason=doubt)
+        elif has_masks and is_in_dataset(case.source):
+            labelled[case.source.scan_id] = Unlabelled(case.source, reason=_NO_MASK)
         else:
-            without.append(source)
-            scans.append((Case(source, excluded=case.excluded), ()))
-    labelled = {case.source.scan_id: case for case in labeller.label(scans)}
-    if unlisted == "healthy":
-        for scan_id in _other_series(without, labelled, found):
-            del labelled[scan_id]
-        without = [source for source in without if source.scan_id in labelled]
-    if without:
-        fate = "taken as healthy" if unlisted == "healthy" else "left out as unlabelled"
-        # In MONAI Label such a scan is usually one that no one has opened yet. In LIDC-IDRI every scan has its XML.
-        is_doubtful = any(m.labels.path.parent.name == "final" or m.labels.rank == "original" for m in matches)
-        level = logging.WARNING if is_doubtful and unlisted == "healthy" else logging.INFO
-        hint = "a review never makes such a scan healthy" if has_review(matches) else "see --unlisted"
-        if any(match.labels.is_export for match in matches):
-            level, hint = logging.WARNING, "lungdet exports no file for a scan that it could not search or outline"
-        logger.log(level, "%d of %d scans have no annotation and are %s (%s).", len(without), len(cases), fate, hint)
-    if not_for_training:
-        logger.info("Left out %d file(s) without a mask: scans in imagesTs, or further channels.", not_for_training)
+            labelled[case.source.scan_id] = Case(case.source, excluded=case.excluded)
+            healthy += 1
+    if doubt and without:
+        logger.warning(
+            "Some labels name no scan or cannot be read, so none of the %d scans without an annotation is taken as "
+            "healthy.",
+            len(without),
+        )
+    if healthy:
+        logger.info("%d of %d scans have no annotation and are taken as healthy (see --unlisted).", healthy, len(cases))
     return labelled
 
 
-def _other_series(without: Sequence[Source], cases: Mapping[str, Case], found: Mapping[str, list[Labels]]) -> list[str]:
-    """The scans to leave out: collections outline one series of a patient, and its nodules are in the others too."""
-    ill = [case.source for case in cases.values() if len(case.nodules) or isinstance(case, Unlabelled)]
-    outlined = {s.group for s in ill if s.patient and any(labels.series for labels in found.get(s.scan_id, ()))}
-    others = {source.group for source in ill if source.patient} - outlined
-    if doubtful := [source.scan_id for source in without if source.group in others]:
-        logger.warning(
-            "%d scan(s) without labels are taken as healthy, although another scan of the patient has nodules: %s. "
-            "If they show those nodules too, give --unlisted unlabelled.",
-            len(doubtful),
-            listed(doubtful, 5),
-        )
-    if left_out := [source.scan_id for source in without if source.group in outlined]:
+def _why_left_out(matches: Sequence[Match], unlisted: str) -> str:
+    """Why these labels, by their kind, say nothing about a scan that they do not mention."""
+    if any(match.labels.is_export for match in matches):
+        return "lungdet exports no file for a scan that it could not search or outline"
+    if any(match.labels.is_review for match in matches):
+        return "a review never makes such a scan healthy"
+    if unlisted == "unlabelled":
+        return "see --unlisted"
+    if any(match.labels.path.match("labels/final/*") and not match.labels.name for match in matches):
+        return "in MONAI Label, no one has submitted such a scan"
+    if any(match.labels.rank == "original" for match in matches):
+        return "in LIDC-IDRI even a healthy scan has its XML"
+    return ""
+
+
+def _doubt(matches: Sequence[Match], labelled: Iterable[Case]) -> str:
+    """Why a scan without labels may have some after all."""
+    stray = [match.labels for match in matches if not match.candidates and match.labels.rank != "companion"]
+    errors = [labels.error for labels in stray if labels.error]
+    errors += [case.reason for case in labelled if isinstance(case, Unlabelled)]
+    if errors:
+        return f"it has no labels, but they may be among those that cannot be read. {errors[0]}"
+    if stray:
+        return f"it has no labels, but {_place(stray[0])} names no scan, and may mean this one. Correct or remove that."
+    return ""
+
+
+def _without_other_series(without: Sequence[Case], labelled: Iterable[Case]) -> list[Case]:
+    """People label one series of a study or a patient, and its nodules are in the others too."""
+    ill = [case.source for case in labelled if len(case.nodules) or len(case.excluded) or isinstance(case, Unlabelled)]
+    patients = {source.group for source in ill if source.patient}
+    studies = {source.study for source in ill if source.study}
+    left_out = {c.source.scan_id for c in without if c.source.group in patients or c.source.study in studies}
+    if left_out:
         logger.warning(
             "%d scan(s) without labels are left out, because another series of the patient has nodules: %s. "
             "To use one as healthy, name it in a table among the labels, in a row without a position.",
             len(left_out),
-            listed(left_out, 5),
+            listed(sorted(left_out), 5),
         )
-    return left_out
+    return [case for case in without if case.source.scan_id not in left_out]

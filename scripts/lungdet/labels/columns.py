@@ -30,7 +30,8 @@ SIZES: dict[tuple[str, ...], float] = {
     ("d",): 1,
     ("box_mm",): 1,  # in findings.csv, for a finding that was not measured
 }
-TEXT = (*NAMES, "reader", "verdict", "status", "rejected", "type", "AnnotationID", "FindingID", "finding", "side")
+_OF_A_REVIEW = ("verdict", "status", "finding", "side", "row_key")
+TEXT = (*NAMES, *_OF_A_REVIEW, "reader", "rejected", "type", "AnnotationID", "FindingID")
 _OTHERS = ("label", "class", "agreement", "is_nodule", "Nodule", "probability", "visible", "defined")
 ALL = tuple(dict.fromkeys([*TEXT, *_OTHERS, *(name for names in (*POSITIONS, *SIZES) for name in names)]))
 

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from lungdet.errors import LungdetError
 from lungdet.geometry import RAS_TO_LPS, transform_boxes, transform_sizes
 from lungdet.labels.text import read_json as read_json
-from lungdet.records import Case, Event, Findings, Outline, Source, Status
+from lungdet.records import Case, Cells, Event, Findings, Outline, Source, Status
 from lungdet.scans.grid import Grid
 
 ASSUMED_DIAMETER_MM = 10.0  # of a nodule without a size; LUNA16 uses the same
@@ -50,6 +50,7 @@ class Annotation:
     layer: str = ""  # annotations of one layer of a mask are different nodules, however close they are
     outline: np.ndarray | None = None  # its points in LPS mm, if it was drawn on one slice
     draw: Callable[[], Outline | None] | None = None  # gives its voxels; called only for nodules, never for organs
+    rows: tuple[Cells, ...] = ()  # its rows in a review
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +64,7 @@ class Content:
     readers: int = 0  # how many read the scan, where the file says so
     reader: str = ""  # who made the file, where its path says so
     used_coordinates: bool = False  # whether the key `coordinates` applied to it
+    rows: tuple[Cells, ...] = ()  # all of the scan's, in a review
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,8 +84,11 @@ class Labels:
     form: str = ""  # the name of its format
     error: str = ""  # why the file cannot be read, where that is known already
     is_review: bool = False  # rows of a table of detections with verdicts, such as findings.csv
-    is_export: bool = False  # a mask or SEG that lungdet wrote. It writes none for a scan without a usable result
-    unreviewed: str = ""  # why those rows say nothing about their scan
+    is_export: bool = False  # a file that lungdet wrote. A scan may lack one for many reasons other than health
+    unreviewed: str = ""  # why it says nothing about its scan
+    keys: tuple[str, ...] = ()  # the hashes of the scan's id in the row_key of a review
+    is_added: bool = False  # its rows were all typed into a review
+    is_blind: bool = False  # it names its scan by a pseudonym
 
     def __str__(self) -> str:
         return self.where or str(self.path)

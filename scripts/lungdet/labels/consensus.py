@@ -9,6 +9,7 @@ import numpy as np
 
 from lungdet.labels import outlines
 from lungdet.labels.common import Annotation
+from lungdet.records import Review
 
 LUNA16_READERS, LUNA16_MIN_READERS = 4, 3
 SAME_POINT_MM = 3.0  # two points that are closer mark one nodule
@@ -24,6 +25,7 @@ class Consensus:
     readers: int  # how many are known to have read the scan
     named: bool  # whether the annotations say who made them
     merged: int  # how many annotations went into another
+    review: Review | None = None  # without the rows of each nodule
 
 
 def merge(
@@ -112,4 +114,5 @@ def _mean(group: Sequence[Annotation]) -> Annotation:
     box = np.mean([annotation.box for annotation in measured], axis=0)
     drawings = [annotation.draw for annotation in group if annotation.draw]
     draw = partial(outlines.consensus, drawings) if drawings else None
-    return replace(measured[0], box=box, label=label, votes=sum(votes.values()), draw=draw)
+    rows = tuple(row for annotation in group for row in annotation.rows)
+    return replace(measured[0], box=box, label=label, votes=sum(votes.values()), draw=draw, rows=rows)

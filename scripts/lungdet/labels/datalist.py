@@ -104,10 +104,11 @@ def save_data_list(path: Path, training: Sequence[Case], validation: Sequence[Ca
 
 def _item(case: Case) -> dict[str, Any]:
     source = case.source
-    item: dict[str, Any] = {"image": str(source.path.absolute()), "scan_id": source.scan_id}
+    item: dict[str, Any] = {"image": str(source.path if source.original else source.path.absolute())}
+    item["scan_id"] = source.scan_id
     if source.files:
         item["series"] = plain_id(source.scan_id)
-    if source.patient:
+    if source.patient and not source.original:
         item["patient_hash"] = source.patient
     if not isinstance(case, Unlabelled):
         item |= {"box": case.nodules.boxes.tolist(), "label": case.nodules.labels.tolist()}

@@ -26,17 +26,20 @@ def open_report(path: Path, options: LabelOptions) -> list[Labels]:
         if "ContentSequence" not in dataset:
             raise EOFError
         groups, fields = _groups(dataset), references(dataset)
-        has_regions = any(map(_regions, groups))
-        if dataset.get("Manufacturer") == "lungdet":
+        has_regions, unreviewed = any(map(_regions, groups)), ""
+        fields["is_export"] = dataset.get("Manufacturer") == "lungdet"
+        if fields["is_export"]:
             if dataset.get("CompletionFlag") != "COMPLETE":
                 error = f"{path} is the report of a scan without a usable result. Label the scan, or leave it out."
                 return [Labels.unreadable(path, error, **fields)]
             if not groups:
                 raise ValueError("it lacks even its summary")
+            if not has_regions and dataset.get("VerificationFlag") != "VERIFIED":
+                unreviewed = "a report without findings, which no one has verified"
         elif not has_regions:  # such as LIDC-IDRI's, which rate the outline in a SEG
             error = f"{path} is {WHAT} without coordinates. Give the segmentation that it refers to, or other labels."
             return [Labels.unreadable(path, error, rank="companion", **fields)]
-    return [Labels(path, lambda source: _content(path, source), **fields)]
+    return [Labels(path, lambda source: _content(path, source), unreviewed=unreviewed, **fields)]
 
 
 def _below(item: Any) -> Iterator[Any]:

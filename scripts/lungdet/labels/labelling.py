@@ -8,7 +8,6 @@ from pathlib import Path
 
 from lungdet.errors import LungdetError, suggest
 from lungdet.labels.common import (
-    ASSUMED_DIAMETER_MM,
     MOST_ANNOTATIONS,
     Annotation,
     Content,
@@ -22,7 +21,7 @@ from lungdet.labels.common import (
 from lungdet.labels.consensus import LUNA16_MIN_READERS, Consensus, coincide, default_min_readers, merge
 from lungdet.labels.contours import join_slices
 from lungdet.labels.structures import all_names, chosen, matches
-from lungdet.records import Case, Event, Findings, Source
+from lungdet.records import Case, Event, Findings, Review, Source
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +76,8 @@ class Labeller:
             outlines = tuple(nodule.draw() if nodule.draw else None for nodule in nodules)
             unsized = tuple(number for number, nodule in enumerate(nodules) if not nodule.measured)
             outlines = outlines if any(outlines) else ()
-            cases[index] = Case(cases[index].source, findings_of(nodules), excluded, outlines, unsized)
+            review = scan.review and replace(scan.review, of_nodules=tuple(nodule.rows for nodule in nodules))
+            cases[index] = Case(cases[index].source, findings_of(nodules), excluded, outlines, unsized, review=review)
             self._most_readers = max(self._most_readers, scan.readers)
             self._counts.update(merged=scan.merged, doubtful=len(doubtful), nodules=len(nodules))
             self._counts.update(unmeasured=sum(not nodule.measured for nodule in nodules))
@@ -135,6 +135,9 @@ class Labeller:
         # One of LIDC-IDRI's SEG files holds a single outline. Given alone, it is not meant to be outvoted.
         readers = [content.readers for _, content in contents if not (only_one_file and content.naming == "segments")]
         scan = merge(join_slices(kept), max(readers, default=0), {content.reader for _, content in contents})
+        if reviews := [labels for labels, _ in contents if labels.is_review]:
+            typed = tuple(row for _, content in contents for row in content.rows)
+            scan = replace(scan, review=Review(typed, (), is_blind=all(labels.is_blind for labels in reviews)))
         return replace(
             scan, nodules=[*map(_drawn, scan.nodules)], excluded=[replace(a, draw=None) for a in scan.excluded]
         )
@@ -180,9 +183,7 @@ class Labeller:
         if self._left_out:
             logger.info("Not taken as nodules: %s (see --structures).", listed(sorted(map(repr, self._left_out))))
         if count := counts["unmeasured"]:
-            warnings["assumed_size"] = (
-                f"{count} nodule(s) have no size, so a diameter of {ASSUMED_DIAMETER_MM:g} mm is assumed."
-            )
+            warnings["assumed_size"] = f"{count} nodule(s) have no size. They are measured for training and evaluation."
         if self._disputed:
             warnings["reviewers_disagree"] = (
                 f"The reviewers disagree in {len(self._disputed)} scan(s): {listed(self._disputed, 5)}. A nodule that "

@@ -1,5 +1,6 @@
 """Labels from the JSON markups of 3D Slicer and MONAI Label: ROIs, points, lines and curves."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -21,10 +22,12 @@ from lungdet.labels.common import (
     turned_sizes,
 )
 from lungdet.labels.contours import outlined
-from lungdet.labels.text import read_json
+from lungdet.labels.text import decode, first_bytes, read_json
 from lungdet.records import Findings
 
 NO_FINDINGS = "No finding at or over the threshold"  # names the one markup in the export of a healthy scan
+# The names that lungdet gives its markups. 3D Slicer keeps them when it saves the file.
+_EXPORTED = re.compile(rf'{NO_FINDINGS}|{INCOMPLETE} \(| \d+: [\d.]+ mm, score [\d.]+"')
 KINDS = {kind.lower(): kind for kind in ("ROI", "Fiducial", "Line", "Curve", "ClosedCurve")}
 UNPLACED = ("undefined", "preview", "missing")
 
@@ -34,7 +37,8 @@ def read_markups(path: Path) -> Findings:
 
 
 def open_markups(path: Path, options: LabelOptions) -> list[Labels]:
-    return [Labels(path, lambda _: _content(path, options.coordinates))]
+    is_export = _EXPORTED.search(decode(first_bytes(path))) is not None
+    return [Labels(path, lambda _: _content(path, options.coordinates), is_export=is_export)]
 
 
 def line(start: np.ndarray, end: np.ndarray) -> np.ndarray:

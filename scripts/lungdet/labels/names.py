@@ -4,13 +4,13 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from lungdet.errors import LungdetError
-from lungdet.labels.retyped import RetypedIds
+from lungdet.labels.retyped import RetypedNames
 from lungdet.labels.words import IMAGE_WORDS, MASK_WORDS, READER, meaning, words
 from lungdet.records import Source, patient_hash, text_hash
 from lungdet.scans.discovery import plain_id, series_uid, without_unreadable_files
@@ -20,13 +20,21 @@ from lungdet.scans.series import read_frames
 LABEL_SUFFIX = re.compile(
     r"(\.mrk)?\.(json|xml|dcm|[af]?csv|tsv|txt|xlsx|mrb)$|(?<=[^.])\.[a-z]\w{0,4}$", re.IGNORECASE
 )
+PSEUDONYM = re.compile(r"scan-\d{5,}")
+_LONGEST_NUMBER = 16  # digits
 CHANNEL = re.compile(r"_0000$")  # nnU-Net and nnDetection add it to a scan's name, and not to its mask's
 
 
 class ScanNames:
-    """Looks scans up by id, file, folder, PatientID or number. Without a `root`, the scans are known by id alone."""
+    """Looks scans up by id, file, folder, PatientID or number. Without a `root`, the scans are known by id alone.
 
-    def __init__(self, sources: Sequence[Source], root: Path | None) -> None:
+    `pseudonyms` are further names, from the key.
+    """
+
+    def __init__(
+        self, sources: Sequence[Source], root: Path | None, pseudonyms: Mapping[str, Source] | None = None
+    ) -> None:
+        self.pseudonyms = pseudonyms or {}
         self.sources, self.has_files = list(sources), root is not None
         self._root = _key(str(root.absolute())) if root else ""
         self._by_id, self._by_path, self._by_patient, self._by_number, self._by_core = (
@@ -46,15 +54,22 @@ class ScanNames:
             numbers = re.findall(r"\d+", CHANNEL.sub("", own_name)) or re.findall(r"\d+", own_name)
             if len(numbers) == 1:
                 self._by_number[numbers[0].lstrip("0")].append(source)
+        for pseudonym, source in self.pseudonyms.items():
+            for name in (pseudonym, f"~{text_hash(pseudonym)[:8]}"):
+                self._by_id[name] += [] if source in self._by_id[name] else [source]
 
     def find(self, name: str) -> list[Source]:
         """Every scan that has exactly this name: more than one makes it ambiguous."""
         if found := self._by_id.get(_key(name)):
-            return [source for source in found if source.scan_id == name] or found
-        patient = Source(name, Path(), patient=patient_hash(name))
-        by_patient = self._by_patient.get(patient.group) or self._by_patient.get(patient.patient_hashes[0], [])
+            return [
+                source for source in found if source.scan_id == name or source is self.pseudonyms.get(name)
+            ] or found
         by_path = self._by_path.get(self._below_root(name), [])
-        return without_unreadable_files(list(dict.fromkeys([*by_path, *by_patient])))
+        return without_unreadable_files(list(dict.fromkeys([*by_path, *self._find_patient(name)])))
+
+    def _find_patient(self, name: str) -> list[Source]:
+        patient = Source(name, Path(), patient=patient_hash(name))
+        return self._by_patient.get(patient.group) or self._by_patient.get(patient.patient_hashes[0], [])
 
     def find_series(self, uid: str) -> list[Source]:
         """The scans of a DICOM series. A converted LIDC-IDRI scan is known by its patient's name too."""
@@ -89,9 +104,22 @@ class ScanNames:
             return found
         return self.find(f"{name}_0000") or self.find_number(name)
 
+    def find_retyped(self, cell: str) -> list[Source]:
+        """Every scan whose id, folder or PatientID a spreadsheet may have turned into `cell`."""
+        found = self._retyped.find(cell)
+        if cell.isdecimal() and self._by_patient:  # PatientIDs are known only as hashes, so their zeros must be tried
+            for digits in range(len(cell) + 1, _LONGEST_NUMBER + 1):
+                found += self._by_patient.get(text_hash(cell.zfill(digits)), [])
+        return list(dict.fromkeys(found))
+
     @cached_property
-    def retyped(self) -> RetypedIds:
-        return RetypedIds(self.sources)
+    def _retyped(self) -> RetypedNames:
+        return RetypedNames((name, s) for s in self.sources for name in {s.scan_id, *self._folder_names(s)})
+
+    def _folder_names(self, source: Source) -> list[str]:
+        """The folders between the root and the scan."""
+        parts = self._below_root(str(source.path.absolute())).split("/")[1:] if self.has_files else []
+        return parts if source.files else parts[:-1]
 
     def find_number(self, name: str) -> list[Source]:
         number = re.fullmatch(r"'?0*(\d*)(\.0)?", name)
@@ -107,6 +135,8 @@ class ScanNames:
         bare = re.sub(rf"[._ -]({MASK_WORDS.pattern})$", "", name, flags=re.IGNORECASE)
         tails = [parts[start:] for start in range(len(parts) + 1)]
         by_name = (self.find("/".join([*tail, own])) for tail in tails for own in (name, bare, f"{bare}_0000"))
+        if PSEUDONYM.fullmatch(bare):  # its number is not that of a scan
+            return self.find(bare)
         named = next(filter(None, by_name), []) or self._by_id.get(name[-9:] if "~" in name else "", [])
         if len(named) == 1 and (by_number or not name.isdecimal()):
             return named

@@ -1,5 +1,6 @@
 """Verdicts in a table. In a table of detections, such as findings.csv, a scan has labels only once it is reviewed."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import get_args
 
@@ -77,6 +78,25 @@ def require_whole_review(table: Table, rows: Sequence[int], placed: Sequence[int
             raise table.error(
                 row, "the finding has no verdict, so its scan is only partly reviewed. Write accept, reject or unsure."
             )
+
+
+def scan_keys(table: Table, names: Sequence[str]) -> list[tuple[str, ...]]:
+    """For each row, the hashes of the ids that its scan's name may have been before a spreadsheet retyped it."""
+    if "row_key" not in table:
+        return [()] * len(table)
+    keys = [cell.partition("-")[0] for cell in table.cells["row_key"]]
+    names_of, keys_of = defaultdict(set), defaultdict(list)
+    for name, key in zip(names, keys, strict=True):
+        names_of[key].add(name)
+    for key, own in names_of.items():
+        if key and len(own) == 1:  # or else a row was copied, and given another scan's name
+            keys_of[own.pop()].append(key)
+    return [(key,) if key in keys_of[name] else tuple(keys_of[name]) for name, key in zip(names, keys, strict=True)]
+
+
+def are_added(table: Table, rows: Sequence[int]) -> bool:
+    """Whether the reviewer typed all of these rows into a findings.csv."""
+    return "status" in table and not any(_cell(table, "status", row) or _is_detection(table, row) for row in rows)
 
 
 def _is_detection(table: Table, row: int) -> bool:

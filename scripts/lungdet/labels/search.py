@@ -16,6 +16,7 @@ from lungdet.labels.formats import ACCEPTED, File, open_labels
 from lungdet.labels.layouts import DATASET_FILE, DATASTORE_FILE, described, is_proposal
 from lungdet.labels.masks import instance_file
 from lungdet.labels.names import ScanNames, label_stem
+from lungdet.labels.tables import from_text
 from lungdet.labels.words import MASK_WORDS, meaning, reader_in, words
 from lungdet.records import Source
 from lungdet.scans.discovery import walk
@@ -41,6 +42,7 @@ class Match:
     labels: Labels
     candidates: list[Source]  # more than one makes it ambiguous
     retyped: Sequence[Source] = ()  # the candidates, where they fit only if a spreadsheet has changed the name
+    is_certain: bool = False  # no spreadsheet can have changed what it was matched by
 
 
 def files_at(path: Path) -> list[Path]:
@@ -137,11 +139,8 @@ def _unless_proposal(labels: Labels) -> Labels:
 
 
 def _matched(labels: Labels, folder: Path, names: ScanNames, options: LabelOptions) -> Match:
-    if labels.name and labels.is_review and (found := names.find(labels.name) or names.retyped.find(labels.name)):
-        is_exact = names.find(labels.name) or labels.name.removeprefix("'") == found[0].scan_id
-        return Match(labels, found, () if is_exact else found)
     if labels.name:
-        return Match(labels, names.find_row(labels.name))
+        return _matched_rows(replace(labels, is_blind=labels.name in names.pseudonyms), names)
     if labels.names_slice and (slices := names.find_slice(labels.series[0])):
         (scan, file), read = slices[0], labels.read
         only_slice = Source(scan.scan_id, scan.path, (file,))  # so that the whole series is not read for each slice
@@ -160,14 +159,25 @@ def _matched(labels: Labels, folder: Path, names: ScanNames, options: LabelOptio
     return Match(labels, candidates)
 
 
+def _matched_rows(labels: Labels, names: ScanNames) -> Match:
+    exact = names.find(labels.name) or names.find(from_text(labels.name))
+    retyped = names.find_retyped(labels.name)
+    by_key = [source for key in labels.keys for source in names.find(key)]
+    if by_key and (not exact + retyped or set(by_key) <= {*exact, *retyped}):
+        return Match(labels, by_key, is_certain=True)
+    return Match(labels, exact) if exact else Match(labels, retyped or names.find_row(labels.name), retyped)
+
+
 def _with_lookalikes(matches: list[Match], names: ScanNames) -> list[Match]:
-    """A review has rows for every scan. If 1.10 has none, a spreadsheet may have renamed them to 1.1."""
+    """If 1.10 has no rows, a spreadsheet may have renamed them to 1.1. The rows of 1.1 are then ambiguous."""
     named = {source.scan_id for match in matches for source in match.candidates}
 
-    def lost(labels: Labels) -> list[Source]:
-        return [s for s in names.retyped.find(labels.name) if s.scan_id not in named] if labels.is_review else []
+    def lost(match: Match) -> list[Source]:
+        if match.is_certain or not match.labels.name:
+            return []
+        return [source for source in names.find_retyped(match.labels.name) if source.scan_id not in named]
 
-    return [replace(match, candidates=match.candidates + lost(match.labels)) for match in matches]
+    return [replace(match, candidates=match.candidates + lost(match)) for match in matches]
 
 
 def _not_another_series(candidates: Iterable[Source], named: Collection[Source]) -> list[Source]:

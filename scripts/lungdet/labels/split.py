@@ -1,13 +1,40 @@
 """Splits by patient, stratified by whether the patient has a nodule."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
 
 import numpy as np
 
 from lungdet.errors import LungdetError
 from lungdet.labels.study import Study
 from lungdet.records import Case, patient_groups
+from lungdet.scans.reading import content_digest
 from lungdet.settings import Settings
+
+Record = tuple[tuple[str, ...], ...]  # the digests of the scans in each `Part`, as weights store them
+
+
+class Part(IntEnum):
+    TRAINING, VALIDATION, TEST = range(3)
+
+
+def record_of(parts: Mapping[Case, Part]) -> Record:
+    """It names no scan, and fits no other data."""
+    digests = {case: content_digest(case.source) for case in parts}
+    return tuple(tuple(sorted({digests[case] or "" for case in parts if parts[case] == part} - {""})) for part in Part)
+
+
+def known_parts(cases: Sequence[Case], record: Record) -> dict[Case, Part]:
+    """The part of each case whose patient has a scan in `record`. A patient in several was trained on."""
+    if not record:
+        return {}
+    groups, parts = patient_groups([case.source for case in cases]), [set(digests) for digests in record]
+    by_patient: dict[str, Part] = {}
+    for case, group in zip(cases, groups, strict=True):
+        digest = content_digest(case.source)
+        for part in (part for part in Part if digest in parts[part]):
+            by_patient[group] = min(part, by_patient.get(group, part))
+    return {case: by_patient[group] for case, group in zip(cases, groups, strict=True) if group in by_patient}
 
 
 def hold_out(cases: Sequence[Case], share: float, seed: int) -> tuple[list[Case], list[Case]]:

@@ -1,7 +1,7 @@
 """Scans and their labels, brought together from whatever form they are in."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -25,9 +25,10 @@ from lungdet.labels.datalist import NO_LABELS, SECTIONS, cases_from_entries, rea
 from lungdet.labels.labelling import Labeller
 from lungdet.labels.layouts import dataset_folder, is_dataset, is_test_scan, value_names
 from lungdet.labels.names import ScanNames
+from lungdet.labels.patients import with_true_patients
 from lungdet.labels.search import Match, find_labels, label_files_among_scans
 from lungdet.labels.text import read_json
-from lungdet.records import Case, Event, Findings
+from lungdet.records import Case, Event, Findings, Source
 from lungdet.scans.discovery import find_scans
 
 __all__ = ["LabelOptions", "Study", "Unlabelled", "cases_from_entries", "listed_scans", "load_study", "save_data_list"]
@@ -56,11 +57,12 @@ def load_study(
     excluded: Path | None = None,
     unlisted: Literal["healthy", "unlabelled"] = "healthy",
     options: LabelOptions | None = None,
+    pseudonyms: Callable[[Sequence[Source]], Mapping[str, Source]] | None = None,
 ) -> Study:
     """Read a data list, or find the scans in `dataset_dir` and label them from `annotations`. No CT is loaded.
 
     `annotations` and `excluded` are each a label file, or a folder of them. `unlisted` says what a scan is that
-    `annotations` does not mention.
+    `annotations` does not mention. `pseudonyms` gives the scans by their other names.
     """
     if unlisted not in ("healthy", "unlabelled"):
         raise LungdetError(f"unlisted is '{unlisted}'. Choose from: healthy, unlabelled.")
@@ -82,9 +84,11 @@ def load_study(
     else:
         raise LungdetError("No labels were given. Give --data_list_file_path, or --dataset_dir with --annotations.")
 
-    names = ScanNames(list({case.source.scan_id: case.source for case in chain(*sections.values())}.values()), root)
+    sources = list({case.source.scan_id: case.source for case in chain(*sections.values())}.values())
+    names = ScanNames(sources, root, pseudonyms(sources) if pseudonyms else None)
     problems: list[Event] = []
     warnings: list[Event] = []
+    matches: list[Match] = []
     ignored: list[Match] = []
     if annotations is not None:
         matches = find_labels(annotations, names, labeller.options, [path for path in (excluded, data_list) if path])
@@ -92,8 +96,10 @@ def load_study(
         require_some_match(matches, annotations, root)
         unlisted = "unlabelled" if has_review(matches) else unlisted
         matches, warnings = split_off_unreviewed(matches, annotations)
-        if not matches:
-            problems.append(Event("no_annotations", f"{annotations} has no rows, so no scan has a nodule."))
+    true = with_true_patients(sources, by_scan(matches))
+    for name, own in sections.items():
+        sections[name] = [replace(case, source=true[case.source.scan_id]) for case in own]
+    if annotations is not None:
         labelled = assign(list(chain(*sections.values())), matches, labeller, unlisted)
         problems += leftovers(matches, all_labelled=labelled.keys() <= by_scan(matches).keys())
         for name, own in sections.items():

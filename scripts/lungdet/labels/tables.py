@@ -18,9 +18,9 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Self
 
@@ -28,9 +28,11 @@ import numpy as np
 
 from lungdet.errors import LungdetError
 from lungdet.labels.text import TEXT, WORKBOOK, kind_of, opening, read_text, require_short_lines, require_small
-from lungdet.labels.workbooks import read_sheets
+from lungdet.labels.workbooks import UnsavedFormula, read_sheets
 
 logger = logging.getLogger(__name__)
+
+Rows = Iterable[tuple[int, list[str]]]  # each with its line
 
 DELIMITERS = ",;\t|"
 TITLE_LINES = 50  # how far down the header may be
@@ -43,6 +45,10 @@ _THOUSANDS_COMMAS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+\.\d+")
 _THOUSANDS_SPACE = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
 _ACCOUNTING_NEGATIVE = re.compile(r"\(([\d.,]+)\)|([\d.,]+)-")
 _UNITS = {"", "mm", "mm3"}  # as `plain` spells the cells of a row of units
+# Text that a spreadsheet would run as a formula, and trailing whitespace that a CSV reader would trim. Both patterns
+# skip apostrophes, so that the escaping can always be reversed.
+_FORMULA = re.compile(r"'*[\s=+@-]")
+_BLANK_END = re.compile(r"\s'*\Z")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -55,6 +61,8 @@ class Table:
     lines: list[int]  # each row's line in the file, from 1
     other_headings: tuple[str, ...] = ()  # of the columns that were not asked for
     text_columns: Collection[str] = ()  # a comma in these says nothing about the decimal separator
+    header: Sequence[str] = ()
+    typed: dict[int, list[str]] = field(default_factory=dict)  # every cell of each row, by its line; if asked for
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -65,6 +73,17 @@ class Table:
     def take(self, rows: Sequence[int]) -> Self:
         cells = {name: [column[row] for row in rows] for name, column in self.cells.items()}
         return replace(self, cells=cells, lines=[self.lines[row] for row in rows])
+
+    def whole_row(self, row: int) -> dict[str, str]:
+        """Every cell by its heading. A column without a heading of its own is called by its number."""
+        cells: dict[str, str] = {}
+        for number, (heading, cell) in enumerate(
+            zip_longest(self.header, self.typed[self.lines[row]], fillvalue=""), 1
+        ):
+            name, text = from_text(heading.strip()), from_text(cell.strip())
+            if name or text:
+                cells[name if name and name not in cells else f"{name} column {number}".strip()] = text
+        return cells
 
     def error(self, row: int, problem: str) -> LungdetError:
         return LungdetError(f"{self.path}, line {self.lines[row]}: {problem}")
@@ -128,11 +147,13 @@ def read_table(
     aliases: Mapping[str, Sequence[str]] | None = None,
     text_columns: Collection[str] = (),
     needs: str = "",
+    whole_rows: bool = False,
 ) -> Table:
     """Read the named columns.
 
     `aliases` gives other headings for a column, which serve where its own is absent. `text_columns` never hold decimal
-    numbers. `needs` tells the user which columns to give, where `required` does not say it all.
+    numbers. `needs` tells the user which columns to give, where `required` does not say it all. `whole_rows` keeps the
+    other columns too.
     """
     headings = {name: [plain(h) for h in (name, *(aliases or {}).get(name, ()))] for name in (*required, *optional)}
     known = {key for keys in headings.values() for key in keys}
@@ -147,7 +168,9 @@ def read_table(
         if missing := [name for name in required if name not in places]:
             raise LungdetError(f"{path} has no column {', '.join(missing)}. It needs a header row with {needs}.")
         others = tuple(heading.strip() for place, heading in enumerate(header) if place not in places.values())
-        table = Table(path, {name: [] for name in places}, [], others, text_columns)
+        table = Table(path, {name: [] for name in places}, [], others, text_columns, header)
+        rows = _noting(rows, table.typed) if whole_rows else rows
+        rows = _with_values(rows, places, path) if kind == WORKBOOK else rows
         _fill(table, header, places, rows, cells_may_slip=kind == TEXT)
     return table
 
@@ -157,9 +180,37 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def _fill(
-    table: Table, header: list[str], places: dict[str, int], rows: Iterable[tuple[int, list[str]]], cells_may_slip: bool
-) -> None:
+def as_text(cell: str) -> str:
+    """Escape a CSV cell: an apostrophe goes before a possible formula, and after trailing whitespace."""
+    cell = f"{cell}'" if _BLANK_END.search(cell) else cell
+    return f"'{cell}" if _FORMULA.match(cell) else cell
+
+
+def from_text(cell: str) -> str:
+    """The inverse of `as_text`."""
+    cell = cell.removeprefix("'") if _FORMULA.match(cell) else cell
+    return cell.removesuffix("'") if _BLANK_END.search(cell) else cell
+
+
+def _noting(rows: Rows, typed: dict[int, list[str]]) -> Rows:
+    for line, row in rows:
+        typed[line] = row
+        yield line, row
+
+
+def _with_values(rows: Rows, places: dict[str, int], path: Path) -> Rows:
+    """A formula without its value looks like an empty cell, and a row of those like a scan without nodules."""
+    for line, row in rows:
+        for name, place in places.items():
+            if place < len(row) and isinstance(row[place], UnsavedFormula):
+                raise LungdetError(
+                    f"{path}, line {line}: {name} is a formula whose value was never saved. Open the workbook in a "
+                    "spreadsheet program and save it, or write the value itself."
+                )
+        yield line, row
+
+
+def _fill(table: Table, header: list[str], places: dict[str, int], rows: Rows, cells_may_slip: bool) -> None:
     width = max(place for place, heading in enumerate(header) if heading.strip()) + 1
     columns = [(table.cells[name].append, place) for name, place in places.items()]
     named_as_sums = []
@@ -219,7 +270,7 @@ def _rank(row: Sequence[str], known: set[str]) -> tuple[int, int]:
     return named, 0 if named else len(row)
 
 
-def _workbook_rows(path: Path, known: set[str]) -> tuple[list[str], Iterable[tuple[int, list[str]]]]:
+def _workbook_rows(path: Path, known: set[str]) -> tuple[list[str], Rows]:
     """The header and the rows of the one sheet that holds the table."""
     found = {}
     for title, rows in read_sheets(path).items():
@@ -244,7 +295,7 @@ def _workbook_rows(path: Path, known: set[str]) -> tuple[list[str], Iterable[tup
     return found[best]
 
 
-def _csv_rows(path: Path, known: set[str]) -> tuple[list[str], Iterable[tuple[int, list[str]]]]:
+def _csv_rows(path: Path, known: set[str]) -> tuple[list[str], Rows]:
     """The header, which is the first row that names the most columns, and the rows below it."""
     require_small(path)
     require_short_lines(path)

@@ -15,16 +15,26 @@ MOST_ROWS, MOST_CELLS = 2**20, 10**7
 Rows = list[tuple[int, list[str]]]  # each with its number, from 1
 
 
+class UnsavedFormula(str):
+    """The text of a formula that a script wrote, and that no spreadsheet program has worked out since."""
+
+
 def read_sheets(path: Path) -> dict[str, Rows]:
     """The rows that are not empty, for each visible sheet. A formula gives its saved value."""
     import openpyxl
 
     with opening(path) as stream, warnings.catch_warnings(action="ignore"):
         try:
-            if sum(member.file_size for member in zipfile.ZipFile(stream).infolist()) > LARGEST_UNPACKED_MB * 1e6:
+            archive = zipfile.ZipFile(stream)
+            if sum(member.file_size for member in archive.infolist()) > LARGEST_UNPACKED_MB * 1e6:
                 raise _too_large(path)
-            workbook = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
-            return {sheet.title: _rows(path, sheet) for sheet in workbook.worksheets if sheet.sheet_state == "visible"}
+            is_stale = b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml")
+            values, formulas = (
+                openpyxl.load_workbook(stream, read_only=True, data_only=only, keep_links=False)
+                for only in (True, False)
+            )
+            visible = [sheet for sheet in values.worksheets if sheet.sheet_state == "visible"]
+            return {sheet.title: _rows(path, sheet, formulas[sheet.title], is_stale) for sheet in visible}
         except (LungdetError, MemoryError):
             raise
         except Exception as error:  # openpyxl raises many types for a damaged file
@@ -33,16 +43,23 @@ def read_sheets(path: Path) -> dict[str, Rows]:
             ) from error
 
 
-def _rows(path: Path, sheet: Any) -> Rows:
-    sheet.reset_dimensions()  # some programs store a wrong extent, which would hide rows
+def _rows(path: Path, values: Any, formulas: Any, is_stale: bool) -> Rows:
+    for sheet in (values, formulas):
+        sheet.reset_dimensions()  # some programs store a wrong extent, which would hide rows
     rows, cells = [], 0
-    for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
-        cells += len(values)
+    for number, (saved, typed) in enumerate(zip(values.iter_rows(), formulas.iter_rows(), strict=True), 1):
+        cells += len(saved)
         if number > MOST_ROWS or cells > MOST_CELLS:
             raise _too_large(path)
-        if values.count(None) < len(values):
-            rows.append((number, [_text(value) for value in values]))
+        if any(cell.value is not None for cell in typed):
+            rows.append((number, [_cell(*pair, is_stale) for pair in zip(saved, typed, strict=True)]))
     return rows
+
+
+def _cell(saved: Any, typed: Any, is_stale: bool) -> str:
+    """`is_stale` says that the workbook asks to be worked out again. Its writer may have put 0 for every formula."""
+    is_absent = (saved.value is None and saved.data_type != "str") or (is_stale and saved.value == 0)
+    return UnsavedFormula(typed.value) if typed.data_type == "f" and is_absent else _text(saved.value)
 
 
 def _text(value: Any) -> str:

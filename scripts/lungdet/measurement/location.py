@@ -12,6 +12,7 @@ from lungdet.scans.grid import Grid
 from lungdet.scans.morphology import dilated, eroded
 from lungdet.scans.plausibility.sampling import axial_axis
 from lungdet.scans.plausibility.segmentation import Segmentation, segment
+from lungdet.scans.reading import hiding_names
 from lungdet.scans.series import read_frames
 
 _MOST_EROSIONS = 5  # of cells of about 4 mm, to part two lungs that touch
@@ -22,6 +23,7 @@ _MIN_SINGLE_LUNG_ML = 300.0
 _MIN_CHEST_MM = 250.0  # a wider piece of a body has both of its sides
 _MARGIN_MM = 6.0  # of air beside a body that is not cut off
 _NEAR_LUNG_MM = 25.0
+_DOUBTS = ("no_orientation", "odd_orientation", "mirrored")  # the events that leave left and right unknown
 
 
 def slice_numbers(source: Source, scan: Scan, points_mm: np.ndarray) -> list[int | None]:
@@ -29,8 +31,9 @@ def slice_numbers(source: Source, scan: Scan, points_mm: np.ndarray) -> list[int
     grid = Grid(scan.hu.shape, scan.affine)
     indices, is_inside = _voxels(grid, points_mm)
     numbers: list[int | None] = indices[:, axial_axis(grid)].astype(int).tolist()
-    if source.files:
-        frames = read_frames(source)
+    if source.real.files:
+        with hiding_names(source):
+            frames = read_frames(source.real)
         ((usual, _),) = Counter(frame.orientation for frame in frames).most_common(1)
         frames = [frame for frame in frames if np.allclose(frame.orientation, usual, atol=0.01)]
         nearest = np.abs(depths(frames) - (points_mm @ normal(frames[0]))[:, None]).argmin(axis=1)
@@ -45,7 +48,7 @@ def sides(scan: Scan, points_mm: np.ndarray) -> list[str | None]:
     """
     grid = Grid(scan.hu.shape, scan.affine)
     cells = segment(scan.hu, grid)
-    if any(event.kind == "no_orientation" for event in scan.events) or not cells.lungs.any():
+    if any(event.kind in _DOUBTS for event in scan.events) or not cells.lungs.any():
         return [None] * len(points_mm)
     if (pair := _two_lungs(cells)) is None:
         found = _beside_one_lung(cells, points_mm)

@@ -1,4 +1,4 @@
-"""The measurement's weights file: the outline network, the type rule and the hashes of the training patients."""
+"""The measurement's weights file: the outline network, the type rule and the traces of the training data."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,14 +12,14 @@ from lungdet.model.weights import load_tensors, serialized
 from lungdet.settings import BUNDLE
 
 SHIPPED = BUNDLE / "models" / "measurement.pt"
-FORMAT, FORMAT_VERSION = "lungdet measurement", 1
+FORMAT, FORMAT_VERSION = "lungdet measurement", 2
 
 
 @dataclass(frozen=True, eq=False)
 class MeasurementWeights:
     network: OutlineNetwork
     rule: TypeRule
-    patients: frozenset[str]  # see `Source.identities`
+    patients: frozenset[str]  # see `traces`
 
     def to_bytes(self) -> bytes:
         """Kernels are stored in half precision, which halves the file. They are used in fp32."""
@@ -39,7 +39,7 @@ def read_measurement_weights(path: Path) -> MeasurementWeights:
     content = load_tensors(path)
     if content.get("format") != FORMAT:
         raise LungdetError(f"{path} holds no measurement weights. {remedy}")
-    if content.get("format_version") != FORMAT_VERSION:
+    if content.get("format_version") not in range(1, FORMAT_VERSION + 1):
         raise LungdetError(f"{path} has a format that is newer than this lungdet. Upgrade it.")
     with torch.random.fork_rng(devices=[]):
         network = OutlineNetwork()

@@ -122,6 +122,7 @@ def _shared_recipe(recipes: Sequence[Recipe]) -> Recipe:
         size_divisible=(x, y, z),
         nms_iou=min(recipe.nms_iou for recipe in recipes),
         patients=tuple(sorted({patient for recipe in recipes for patient in recipe.patients})),
+        split=(),  # each member has its own
         domain=finest.domain if len(domains) == 1 else "chest",
         profile=joint_profile(profiles) if profiles else None,
     )

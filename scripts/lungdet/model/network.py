@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,7 +30,9 @@ class DetectionNetwork(nn.Module):
         super().__init__()
         self.recipe = recipe
         self.origin: dict[str, object] = {}  # which file the weights came from, for the results to record
+        self.folder: Path | None = None  # that of the file
         self.initialized = False  # whether the weights that the keys ask for have been loaded
+        self.is_pretrained = False  # whether they are whole, and were trained for this recipe
         # Not a submodule: it is not trained, scripted or exported with the detector.
         self.second_stage: SecondStage | None = None
         self.loads_second_stage = True  # whether a stock loader that is given a weights file also loads that
@@ -107,6 +110,16 @@ class RetinaNet(DetectionNetwork):
         return torch.cat([logits, deltas], dim=1)
 
 
+def stage_of(network: DetectionNetwork, entries: Mapping[str, Any], name: object) -> SecondStage | None:
+    """The second stage in `entries`, on the network's device. A custom classifier is built like the network's own."""
+    if not entries:
+        return None
+    own = network.second_stage.classifiers if network.second_stage else ()
+    stage = SecondStage.from_entries(entries, name, own[0] if own else None)
+    stage.networks.to(next(network.parameters()).device)
+    return stage
+
+
 def as_custom(recipe: Recipe, module: nn.Module) -> Recipe:
     """`recipe`, with a record of the user's module."""
     containers = {"Module", "ModuleDict", "ModuleList", "Sequential", "Identity"}
@@ -180,6 +193,7 @@ def _read_recipe(network: DetectionNetwork, state: dict[str, Tensor], prefix: st
         stored = Recipe.from_json(entry.cpu().numpy().tobytes(), "the loaded weights")
         if different := network.recipe.other_plan_than(stored):
             _adopt_plan(network, stored, different)
+        network.is_pretrained = True
         patients = tuple(sorted({*network.recipe.patients, *stored.patients}))
         network.recipe = replace(
             network.recipe, patients=patients, threshold=stored.threshold, nothing_learnt=stored.nothing_learnt

@@ -13,7 +13,7 @@ from lungdet.records import Domain, ScanProfile
 if TYPE_CHECKING:
     from lungdet.ops import AnchorGrid
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RECIPE_KEY = "lungdet_recipe"  # the one entry of a weights file that is not the network's own
 
 Triple = tuple[int, int, int]
@@ -46,7 +46,7 @@ class Recipe:
     anchor_offset: bool = False  # anchors are shifted by half a stride, as in MONAI 1.6
     classes: tuple[str, ...] = ("nodule",)
     threshold: float | None = None  # the operating threshold, chosen on validation
-    patients: tuple[str, ...] = ()  # hashes of the patients in the training and validation data
+    patients: tuple[str, ...] = ()  # the `traces` of the training and validation data
     nothing_learnt: bool = False  # the weights found none of their validation nodules
     custom_network: str = ""  # the class of a network from a user's config; for messages only, never imported
     layer_types: tuple[str, ...] = ()  # the torch.nn layers in that network
@@ -57,6 +57,9 @@ class Recipe:
     patch_size: Triple | None = None  # for training, where it is not the architecture's
     decisions: tuple[Decision, ...] = ()
     coverage: float | None = None  # the share of the training labels that an anchor fits
+    split: tuple[tuple[str, ...], ...] = ()  # the digests of the training, the validation and the test scans
+    without_classifiers: str = ""  # why those of the starting weights were left out
+    without_masses: str = ""  # why there is no mass network
 
     @property
     def anchors_mm(self) -> list[list[float]]:
@@ -208,4 +211,10 @@ _RULES: dict[str, tuple[Any, str]] = {
     "decisions": (lambda v: all(_are_names(one[:3]) for one in v), "a list of keys with their origins and reasons"),
     "window_share": (lambda v: v is None or _is_number(v, 0, 1), "null or a number from 0 to 1"),
     "coverage": (lambda v: v is None or _is_number(v, 0, 1), "null or a number from 0 to 1"),
+    "split": (
+        lambda v: isinstance(v, tuple) and len(v) in (0, 3) and all(map(_are_names, v)),
+        "three lists of digests",
+    ),
+    "without_classifiers": (lambda v: isinstance(v, str), "a reason"),
+    "without_masses": (lambda v: isinstance(v, str), "a reason"),
 }

@@ -19,7 +19,7 @@ from lungdet.model.classifier import CropClassifier
 from lungdet.model.mass_network import MassNetwork
 from lungdet.preprocess.volume import scaled, to_hu
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PREFIX = "second_stage."
 _RECIPE = "recipe"
 _LARGEST_HALF = torch.finfo(torch.float16).max
@@ -41,7 +41,7 @@ class SecondStage:
     window_hu: tuple[float, float]  # what its networks' input is scaled from
     calibration: Calibration = Calibration()  # noqa: RUF009
     threshold: float | None = None  # the operating threshold, in place of the detector's
-    patients: tuple[str, ...] = ()  # hashes of the patients that it was trained on
+    patients: tuple[str, ...] = ()  # the `traces` of the data that it was trained on
 
     @property
     def networks(self) -> nn.Module:
@@ -111,6 +111,11 @@ def rescaled(image: Tensor, window_hu: Sequence[float], other_hu: Sequence[float
     if tuple(window_hu) == tuple(other_hu):
         return image
     return scaled(to_hu(image, window_hu), other_hu)
+
+
+def has_classifiers(entries: Mapping[str, Any] | None) -> bool:
+    """Whether a stage's entries would change the detector's scores."""
+    return any(name.startswith(f"{PREFIX}classifiers.") for name in entries or ())
 
 
 def pop_entries(state: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -20,7 +20,7 @@ from lungdet.files import write_bytes
 from lungdet.model.architectures import ARCHITECTURES
 from lungdet.model.network import DetectionNetwork, RetinaNet
 from lungdet.model.recipe import RECIPE_KEY, Recipe
-from lungdet.model.second_stage import pop_entries
+from lungdet.model.second_stage import SecondStage, pop_entries
 
 log = logging.getLogger(__name__)
 
@@ -53,10 +53,11 @@ class Weights:
         return self.recipe
 
 
-def with_recipe(state: Mapping[str, Tensor], recipe: Recipe) -> dict[str, Tensor]:
-    """The content of a weights file: a copy of `state` on the CPU, and the recipe."""
+def with_recipe(state: Mapping[str, Tensor], recipe: Recipe, stage: SecondStage | None = None) -> dict[str, Tensor]:
+    """The content of a weights file: a copy of `state` on the CPU, the recipe, and any second stage."""
     copies = {name: value.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, value in state.items()}
-    return copies | {RECIPE_KEY: torch.frombuffer(bytearray(recipe.to_json().encode()), dtype=torch.uint8)}
+    copies[RECIPE_KEY] = torch.frombuffer(bytearray(recipe.to_json().encode()), dtype=torch.uint8)
+    return copies | (stage.entries() if stage else {})
 
 
 def serialized(content: Any) -> bytes:

@@ -21,9 +21,9 @@ def write_findings(folder: Path, results: Sequence[Result]) -> Path:
         path = unused_name(path)
         log.warning("%s was saved during this run, and is left as it is. The new findings are in %s.", FINDINGS, path)
     names = scan_names([result.source for result in results])
-    (columns,) = Result(Source("", Path())).rows()
-    with csv_table(path, list(columns)) as add:
-        for result in results:
-            for row in result.rows(names[result.source.scan_id]):
-                add(row[column] for column in columns)
+    rows = [row for result in results for row in result.rows(names[result.source.scan_id])]
+    columns = list(dict.fromkeys(name for row in (*Result(Source("", Path())).rows(), *rows) for name in row))
+    with csv_table(path, columns) as add:
+        for row in rows:
+            add(map(row.get, columns))
     return path

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -12,7 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from lungdet.errors import LungdetError, WriteError
-from lungdet.files import unused_name
+from lungdet.files import unused_name, write_text
 from lungdet.labels.common import read_json
 from lungdet.output.ownership import written_by_lungdet
 
@@ -50,28 +51,53 @@ def claimed(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+class _LogFile(logging.FileHandler):
+    """Says once that the log cannot be written, and lets the run go on."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(error := sys.exception(), OSError):
+            return super().handleError(record)
+        self.setLevel(logging.CRITICAL + 1)
+        log.warning("%s cannot be written (%s), so it ends here. Free some space.", self.baseFilename, error.strerror)
+
+
 @contextmanager
 def logged(folder: Path) -> Iterator[None]:
     """Copy the log to `folder`/lungdet.log."""
-    handler = logging.FileHandler(folder / _LOG, encoding="utf-8", errors="backslashreplace")
+    try:
+        handler = _LogFile(folder / _LOG, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise WriteError(f"{folder / _LOG} cannot be written ({error.strerror}). Choose another folder.") from error
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     logging.getLogger("lungdet").addHandler(handler)
     try:
         yield
     finally:
         logging.getLogger("lungdet").removeHandler(handler)
-        handler.close()
+        with suppress(OSError):  # the handler has reported it
+            handler.close()
 
 
-def mark_pseudonymous(folder: Path, pseudonymous: bool) -> None:
-    """Record whether this run uses pseudonyms. A folder is safe to share only if all its runs did."""
+def mark_pseudonymous(folder: Path, key_id: str | None) -> None:
+    """Keep a folder to runs with one pseudonym key, or to runs without. Otherwise it would not be safe to share."""
     marker = folder / ".pseudonymous"
-    if not pseudonymous:
-        marker.unlink(missing_ok=True)
-    elif (folder / _LOG).exists() and not marker.exists():
-        raise LungdetError(f"{folder} holds real names from an earlier run. With pseudonyms, use a new --output_dir.")
-    else:
-        marker.touch()
+    if not marker.exists():
+        if key_id and (folder / _LOG).exists():
+            raise LungdetError(
+                f"{folder} holds real names from an earlier run. With pseudonyms, use a new --output_dir."
+            )
+    elif not key_id:
+        raise LungdetError(
+            f"{folder} holds results under pseudonyms, and this run would add real names. "
+            "Give its --pseudonyms again, or use a new --output_dir."
+        )
+    elif marker.read_text() not in ("", key_id):  # earlier versions left it empty
+        raise LungdetError(
+            f"The pseudonyms in {folder} are from another key, and stand for other scans. "
+            "Give that key as --pseudonyms, or use a new --output_dir."
+        )
+    if key_id:
+        write_text(marker, key_id)
 
 
 def check_overwrites(folder: Path, writes: Iterable[str], inputs: Inputs | None = None) -> None:

@@ -4,6 +4,7 @@ The content decides, not a list of files, because older output folders have no s
 """
 
 import csv
+import hashlib
 import json
 import re
 import warnings
@@ -57,8 +58,17 @@ def _is_detections_json(path: Path) -> bool:
     return line == b"]\n" or re.fullmatch(rb'\{"scan_id": .*, "format_version": \d+[^{}]*\},?\n', line) is not None
 
 
+def findings_digest(path: Path) -> str:
+    """What run.json records of findings.csv."""
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
 def _is_unreviewed_findings(path: Path) -> bool:
     """With a verdict or an added row in it, or once a spreadsheet has saved it in its own way, it is the user's."""
+    run = path.with_name("run.json")
+    if run.is_file() and findings_digest(path).encode() in run.read_bytes():  # `measure` copies a review's verdicts
+        return True
     if not _starts_with(rb"scan_id,status,warnings,finding,coordX,[\w,]+,verdict,[\w,]+\r\n")(path):
         return False
     try:

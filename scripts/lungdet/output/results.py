@@ -3,13 +3,13 @@
 import codecs
 import csv
 import json
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from lungdet.files import atomic, write_bytes, write_json
+from lungdet.labels.tables import as_text
 from lungdet.records import Result
 from lungdet.scoring.evaluation import Evaluation
 from lungdet.scoring.matching import Match, Outcome, diameters
@@ -21,10 +21,6 @@ OUTCOME_COLUMNS = (
     *("scan_id", "status", "kind", "index", "coordX", "coordY", "coordZ"),
     *("diameter_mm", "label", "score", "outcome", "hit_by"),
 )
-# Text that a spreadsheet would run as a formula, and trailing whitespace that a CSV reader would trim. Both patterns
-# skip apostrophes, so that the escaping can always be reversed.
-_FORMULA = re.compile(r"'*[\s=+@-]")
-_BLANK_END = re.compile(r"\s'*\Z")
 
 
 def write_results(output_dir: Path, results: Sequence[Result], filename: str = "detections.json") -> None:
@@ -60,23 +56,11 @@ def write_evaluation(output_dir: Path, evaluation: Evaluation, provenance: Mappi
     write_agreement(output_dir, evaluation)
 
 
-def as_text(cell: str) -> str:
-    """Escape a CSV cell: an apostrophe goes before a possible formula, and after trailing whitespace."""
-    cell = f"{cell}'" if _BLANK_END.search(cell) else cell
-    return f"'{cell}" if _FORMULA.match(cell) else cell
-
-
-def from_text(cell: str) -> str:
-    """The inverse of `as_text`."""
-    cell = cell.removeprefix("'") if _FORMULA.match(cell) else cell
-    return cell.removesuffix("'") if _BLANK_END.search(cell) else cell
-
-
 @contextmanager
 def csv_table(path: Path, columns: Sequence[str]) -> Iterator[Callable[[Iterable[Any]], Any]]:
     with atomic(path) as stream:
         writer = csv.writer(codecs.getwriter("utf-8")(stream, "backslashreplace"))
-        writer.writerow(columns)
+        writer.writerow(map(as_text, columns))
         yield lambda row: writer.writerow([as_text(cell) if isinstance(cell, str) else cell for cell in row])
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lungdet.output.redaction import without_paths
 from lungdet.records import Result, Source
 from lungdet.scans.reading import stored_files
+from lungdet.scans.redaction import without_paths
 
 _NUMBER = re.compile(r"-?\d+(?:[.,]\d+)*")
 
@@ -40,6 +40,6 @@ def shareable_warnings(result: Result) -> list[str]:
 
 
 def _about_this_scan(message: str, source: Source, files: Iterable[Path] = ()) -> str:
-    message = without_paths(message, source, "this scan", files)
+    message = without_paths(message, source, "this scan", () if source.original else files)
     message = re.sub(r"(\A|\. )this scan", r"\1This scan", message)
     return message.encode(errors="backslashreplace").decode()

@@ -8,7 +8,6 @@ import numpy as np
 
 from lungdet.errors import LungdetError
 from lungdet.key_values import AUTO
-from lungdet.labels.common import ASSUMED_DIAMETER_MM
 from lungdet.model.anchor_levels import given_anchors
 from lungdet.model.recipe import Decision, Origin, Recipe
 from lungdet.planning import rules
@@ -62,13 +61,12 @@ def has_own_patch(recipe: Recipe) -> bool:
 
 
 def require_sizes(cases: Sequence[Case], recipe: Recipe) -> None:
-    """A label without a size counts as a lung nodule of a usual size, which at another scale is far off."""
+    """A label without a size is measured, but the network for that knows only lung nodules."""
     unsized = [case.source.scan_id for case in cases if len(case.unsized)]
-    smallest, largest = min(map(min, recipe.anchors_mm)), max(map(max, recipe.anchors_mm))
-    if unsized and recipe.domain != "lung_nodules" and not smallest / 2 <= ASSUMED_DIAMETER_MM <= 2 * largest:
+    if unsized and recipe.domain != "lung_nodules":
         raise LungdetError(
-            f"{len(unsized)} scans, such as {unsized[0]}, have labels without a size. Those count as "
-            f"{ASSUMED_DIAMETER_MM:g} mm, but the anchors are {smallest:.2g} to {largest:.3g} mm. Give their diameters."
+            f"{len(unsized)} scans, such as {unsized[0]}, have labels without a size. Only lung nodules can be "
+            f"measured, and the domain is {recipe.domain}. Give their diameters."
         )
 
 

@@ -6,6 +6,7 @@ import logging
 import os
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
@@ -21,12 +22,12 @@ from lungdet.preprocess.resampling import covering_grid, resample
 from lungdet.records import Event, Scan, ScanProfile, Source
 from lungdet.scans.acquisitions import Acquisition
 from lungdet.scans.grid import Grid
-from lungdet.scans.reading import read_scan, stored_files
+from lungdet.scans.reading import hiding_names, read_scan, stored_files
 from lungdet.scans.storage import access_error, archive_of, checksum, is_file
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 2  # part of every entry's name: raise it when code outside scans/ and preprocess/ changes the entries
+_VERSION = 3  # part of every entry's name: raise it when code outside scans/ and preprocess/ changes the entries
 HIGHEST_HU = 3071  # of 12-bit CT
 _MAX_POINTS = 20_000
 _CLOCK_TICK_NS = 2 * 10**9  # of the coarsest file systems
@@ -56,14 +57,19 @@ def fingerprint(source: Source, *settings: object) -> str:
         if archive_of(path) not in (None, path):  # its archive is listed too
             files.append((os.path.realpath(path),))
             continue
-        try:
-            status = path.stat()
-        except (OSError, ValueError) as error:
-            raise access_error(path, error) from error
+        with hiding_names(source):
+            try:
+                status = path.stat()
+            except (OSError, ValueError) as error:
+                raise access_error(path, error) from error
         files.append((os.path.realpath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    if isinstance(source, Acquisition):  # which may share its files with another
-        files.append((source.number, source.count))
-    return hashlib.sha256(repr((files, settings)).encode()).hexdigest()[:32]
+    if isinstance(source.real, Acquisition):  # which may share its files with another
+        files.append((source.real.number, source.real.count))
+    return _digest(files, settings)
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:32]
 
 
 @cache
@@ -76,7 +82,10 @@ def code_digest() -> str:
 
 @dataclass(frozen=True)
 class ScanCache:
-    """Entries appear by renaming and are equal whoever writes them, so processes share the folder without locks."""
+    """Entries appear by renaming and are equal whoever writes them, so processes share the folder without locks.
+
+    An entry is named after its scan's place, and is replaced when the scan changes. Only its owner may read it.
+    """
 
     folder: Path
     spacing_mm: Sequence[float]
@@ -86,9 +95,12 @@ class ScanCache:
 
     def load(self, source: Source) -> Prepared:
         options = (self.profile, self.finds_lungs, self.highest_hu)
-        stem = self.folder / fingerprint(source, tuple(self.spacing_mm), *options, _VERSION, code_digest())
+        # The path is in the entry's messages too. It may be a pseudonym.
+        place = str(source.path), os.path.realpath(stored_files(source)[0]), getattr(source.real, "number", 0)
+        stem = self.folder / _digest(place, tuple(self.spacing_mm), *options, _VERSION, code_digest())
+        state = fingerprint(source)
         try:
-            return _open(stem, verify=True)
+            return _open(stem, state, verify=True)
         except FileNotFoundError:
             pass
         except Exception as error:  # NumPy and zipfile raise many types for a damaged file
@@ -100,20 +112,21 @@ class ScanCache:
             grid = covering_grid(scan, self.spacing_mm)
         except LungdetError as error:
             raise LungdetError(f"{source.path}: {error}") from error
-        _store(stem, scan, grid, self)
-        return _open(stem, verify=False)
+        _store(stem, state, scan, grid, self)
+        return _open(stem, state, verify=False)
 
 
-def _store(stem: Path, scan: Scan, grid: Grid, cache: ScanCache) -> None:
+def _store(stem: Path, state: str, scan: Scan, grid: Grid, cache: ScanCache) -> None:
     hu = resample(scan, grid)
     voxels = stem.with_suffix(".npy")
-    with atomic(voxels) as stream:
+    with atomic(voxels, private=True) as stream:
         np.save(stream, hu.round(out=hu).clip(-1024, cache.highest_hu, out=hu).astype(np.int16))
     lungs = lung_points(scan, least_share=0.2) if cache.finds_lungs else np.empty((0, 3))
     points = np.random.default_rng(0).permutation(lungs)[:_MAX_POINTS]
-    with atomic(stem.with_suffix(".npz")) as stream:  # a zip archive, so it has checksums of its own
+    with atomic(stem.with_suffix(".npz"), private=True) as stream:  # a zip archive, with checksums of its own
         np.savez(
             stream,
+            state=state,
             affine=grid.affine,
             lung_voxels=grid.to_indices(points).astype(np.float32),
             original_shape=scan.hu.shape,
@@ -124,10 +137,14 @@ def _store(stem: Path, scan: Scan, grid: Grid, cache: ScanCache) -> None:
         )
 
 
-def _open(stem: Path, *, verify: bool) -> Prepared:
+def _open(stem: Path, state: str, *, verify: bool) -> Prepared:
     voxels = stem.with_suffix(".npy")
     with stem.with_suffix(".npz").open("rb") as stream, np.load(stream) as notes:
         if verify:
+            if str(notes["state"]) != state:
+                raise FileNotFoundError("the entry is of an earlier state of the scan")
+            with suppress(OSError):  # a cache may be read-only
+                os.utime(stem.with_suffix(".npz"))  # the entries that were used last stay when the cache is full
             _verify(voxels, int(notes["voxels_crc"]), int(notes["voxels_mtime_ns"]))
         events = tuple(Event(**fields) for fields in json.loads(str(notes["events"])))
         scan = Scan(np.load(voxels, mmap_mode="r"), notes["affine"], events)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from lungdet.errors import LungdetError
-from lungdet.records import patient_hash
+from lungdet.records import is_placeholder, patient_hash
 from lungdet.scans.derived import why_not_hounsfield
 from lungdet.scans.dicom_files import (
     START_BYTES,
@@ -79,6 +79,7 @@ class Header:
     series: str = ""
     study: str = ""
     patient: str | None = None  # a hash
+    has_placeholder: bool = False  # as its PatientID
     modality: str = ""
     frames: tuple[Frame, ...] = ()
     problem: str = ""  # a message: why it cannot be used as a slice, where more is known than its kind
@@ -132,22 +133,20 @@ def _describe(path: Path, dataset: "Dataset", series: str, raw: RawPixels | None
     is_ct_storage = storage in CT_STORAGE
     modality = text(dataset, "Modality").upper() or ("CT" if is_ct_storage else "")
     image_type = text(dataset, "ImageType").upper()
+    patient = text(dataset, "PatientID")
+    study = text(dataset, "StudyInstanceUID")
+    header = Header(path, "slices", series, study, _patient_hash(patient) if patient else None, is_placeholder(patient))
     if "LOCALIZER" in image_type:
-        return Header(path, "scout", series)
+        return replace(header, kind="scout")
     is_other_modality = modality not in ("", *VOLUME_MODALITIES, *_CAPTURE_MODALITIES)
     if _NO_SLICES.fullmatch(storage) or (is_other_modality and not is_ct_storage):
-        return Header(path, "report", series)
+        return replace(header, kind="report")
     if not dataset.get("BitsAllocated"):  # the last tag that a slice needs; a cut header may end within a number
         return Header(path, "damaged" if is_ct_storage or not modality else "report", series)
 
-    patient = text(dataset, "PatientID")
-    header = Header(
-        path,
-        "slices",
-        series,
-        text(dataset, "StudyInstanceUID"),
-        _patient_hash(patient) if patient else None,
-        modality or "CT",
+    header = replace(
+        header,
+        modality=modality or "CT",
         is_original=image_type.startswith("ORIGINAL"),
         frame_count=int(_number(dataset, "NumberOfFrames")) or 1,
     )

@@ -14,11 +14,12 @@ from pathlib import Path
 
 from lungdet.errors import LungdetError
 from lungdet.records import Source
+from lungdet.scans.absent import AbsentScan, absent_scans
 from lungdet.scans.acquisitions import Acquisition, split_acquisitions
 from lungdet.scans.dicom import read_header
 from lungdet.scans.folders import siblings, walk
 from lungdet.scans.formats import data_files, format_suffix, is_mask_file, stem
-from lungdet.scans.grouping import Series, join_across_folders, sort_files
+from lungdet.scans.grouping import Series, join_parts, sort_files
 from lungdet.scans.storage import archive_of, checksum, exists, file_size, is_folder, members
 
 __all__ = ["find_scans", "plain_id", "safe_id", "series_uid", "walk", "with_unique_ids", "without_unreadable_files"]
@@ -45,6 +46,7 @@ def find_scans(path: Path, skip: Collection[Path] = ()) -> list[Source]:
 
 def without_unreadable_files(sources: Sequence[Source]) -> list[Source]:
     """For a folder that stands for one scan: leave out the archives and raw files that lie beside the scan."""
+    sources = [source for source in sources if not isinstance(source, AbsentScan)] or sources
     scans = [source for source in sources if source.files or format_suffix(source.path.name)]
     for source in sources if scans else ():
         if source not in scans:
@@ -106,7 +108,7 @@ def _from_file(path: Path) -> list[Source]:
     found: list[Series] = []
     if len(header.frames) == 1:
         found, _ = sort_files([file for file in siblings(path) if not format_suffix(file.name)], Counter())
-    series = next((one for one in found if path in one.files), Series(header, [path], list(header.frames)))
+    series = next((one for one in join_parts(found) if path in one.files), Series(header, [path], list(header.frames)))
     return [source for source in _sources(series) if path in source.files]
 
 
@@ -119,7 +121,8 @@ def _headers_of(data: Path, files: Sequence[Path]) -> list[Path]:
 
 def _search(root: Path, skip: set[Path]) -> list[Source]:
     locked: list[Path] = []
-    folders = list(walk(root, locked, archives=True, special=True))
+    visited: list[Path] = []
+    folders = list(walk(root, locked, archives=True, special=True, visited=visited))
     volumes = [file for files in folders for file in files if format_suffix(file.name)]
     claimed = {os.path.normpath(data) for volume in volumes for data in data_files(volume)}
     sources = [Source(folder.name, folder) for folder in locked]  # each may hold a scan, so each fails as one
@@ -139,7 +142,7 @@ def _search(root: Path, skip: set[Path]) -> list[Source]:
         sources += [Source(file.name, file) for file in broken]
     if skipped.total():
         logger.info("Not scans, in %s: %s.", root, "; ".join(f"{n} {what}" for what, n in skipped.items() if n))
-    found = join_across_folders(found)
+    found = join_parts(found)
     studies_with_ct = {series.study for series in found if series.is_ct_volume}
     for series in found:
         # PET, a MIP or a bolus-tracking slice is expected beside a CT. On its own it fails, with its cause.
@@ -148,17 +151,20 @@ def _search(root: Path, skip: set[Path]) -> list[Source]:
         else:
             what = series.first.derived or ("a screenshot" if series.first.kind == "picture" else "not a CT volume")
             logger.info("Skipped a series in %s that is %s.", series.folder, what)
+    if sources:
+        files = [file for listed in folders for file in listed if os.path.normpath(file) not in claimed]
+        sources += absent_scans(root, visited, files, sources, skip)
     return _without_zipped_copies(sources)
 
 
 def _sources(series: Series) -> list[Source]:
     """One for each acquisition."""
-    path, patient = series.folder, series.first.patient
+    path, patient, study = series.folder, series.patient, series.first.study
     scan_id = safe_id(series.first.series) or path.name or path.resolve().name
     is_whole_ct = series.is_ct_volume and not series.damaged and not series.unplaced
     stacks = split_acquisitions(series.frames) if is_whole_ct else []
     if len(stacks) < 2:
-        return [Source(scan_id, path, tuple(sorted(series.files)), patient)]
+        return [Source(scan_id, path, tuple(sorted(series.files)), patient, study)]
     files = [tuple(sorted({frame.path for frame in stack})) for stack in stacks]
     share_files = sum(map(len, files)) > len(series.files)
     return [
@@ -167,6 +173,7 @@ def _sources(series: Series) -> list[Source]:
             path,
             files[index],
             patient,
+            study,
             number=index + 1,
             count=len(stacks),
             frames=tuple((frame.path, frame.index) for frame in stack) if share_files else (),

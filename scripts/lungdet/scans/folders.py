@@ -1,33 +1,36 @@
 """Listing the files in a tree of folders and zip archives."""
 
-import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 from lungdet.errors import LungdetError
-from lungdet.scans.storage import access_error, archive_of, is_file, is_folder, members
-
-logger = logging.getLogger(__name__)
+from lungdet.scans.storage import access_error, archive_of, folders_in, is_file, is_folder, members
 
 _HIDDEN = (".", "__MACOSX")
 
 
 def walk(
-    root: Path, locked: list[Path] | None = None, *, archives: bool = False, special: bool = False
+    root: Path,
+    locked: list[Path] | None = None,
+    *,
+    archives: bool = False,
+    special: bool = False,
+    visited: list[Path] | None = None,
 ) -> Iterator[list[Path]]:
     """The files of each folder in a tree, dead links included. Links are followed once, and hidden names skipped.
 
     Args:
         root: The top folder.
-        locked: Collects the folders that cannot be listed. Without it, such a folder is an error. With it,
-            empty folders are logged.
+        locked: Collects the folders that cannot be listed. Without it, such a folder is an error.
         archives: Treat zip archives as folders. One that is empty or cannot be opened is listed as a file.
         special: Also list pipes, sockets and devices.
+        visited: Collects the folders, so that the empty ones are known too.
     """
+    visited = [] if visited is None else visited
     if archives and not is_folder(root) and archive_of(root):
-        yield from _folders_in_archive(root)
+        yield from _folders_in_archive(root, visited)
         return
     seen, waiting = set(), [root]
     while waiting:
@@ -42,13 +45,12 @@ def walk(
                 raise
             locked.append(folder)
             continue
-        if not entries and locked is not None and folder != root:
-            logger.warning("The folder %s is empty. If it should hold a scan, copy it again.", folder)
+        visited.append(folder)
         files, subfolders, packed = [], [], []
         for entry in entries:
             if is_folder(entry):
                 subfolders.append(entry)
-            elif archives and (inside := _contents(entry)):
+            elif archives and (inside := _contents(entry, visited)):
                 packed += inside
             elif special or is_file(entry) or not os.path.exists(entry):  # noqa: PTH110 (Path.exists may raise)
                 files.append(entry)
@@ -73,17 +75,22 @@ def _entries(folder: Path) -> list[Path]:
     return [folder / name for name in names if not name.startswith(_HIDDEN)]
 
 
-def _contents(file: Path) -> list[list[Path]]:
+def _contents(file: Path, visited: list[Path]) -> list[list[Path]]:
     try:
-        return _folders_in_archive(file) if file.suffix.lower() == ".zip" else []
+        return _folders_in_archive(file, visited) if file.suffix.lower() == ".zip" else []
     except LungdetError:  # reading it as a scan will report the cause
         return []
 
 
-def _folders_in_archive(root: Path) -> list[list[Path]]:
-    archive = archive_of(root)
+def _folders_in_archive(root: Path, visited: list[Path]) -> list[list[Path]]:
+    def is_listed(path: Path) -> bool:
+        return path.is_relative_to(root) and not any(part.startswith(_HIDDEN) for part in path.relative_to(root).parts)
+
+    if (archive := archive_of(root)) is None:
+        return []
     folders = defaultdict(list)
-    for file in members(archive) if archive else []:
-        if file.is_relative_to(root) and not any(part.startswith(_HIDDEN) for part in file.relative_to(root).parts):
-            folders[file.parent].append(file)
+    for file in filter(is_listed, members(archive)):
+        folders[file.parent].append(file)
+    if folders:
+        visited += [*folders, *filter(is_listed, folders_in(archive))]
     return list(folders.values())

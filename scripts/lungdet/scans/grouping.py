@@ -25,10 +25,11 @@ class Series:
     frames: list[Frame] = field(default_factory=list)
     unplaced: int = 0  # the number of images without a usable position
     damaged: bool = False
+    has_mixed_ids: bool = False  # its files differ in their PatientID
 
     @property
-    def key(self) -> tuple[object, ...]:
-        return _key(self.first)
+    def patient(self) -> str | None:
+        return None if self.has_mixed_ids else self.first.patient
 
     @property
     def study(self) -> tuple[object, ...]:
@@ -71,7 +72,7 @@ def sort_files(
             series.frames += header.frames
             series.unplaced += 0 if header.frames else header.frame_count
     stacks = [series for series in found.values() if not series.is_screenshot]
-    patterns = [{_name_pattern(file) for file in series.files} for series in stacks]
+    patterns = [{name_pattern(file) for file in series.files} for series in stacks]
     slice_names = set().union(*patterns)
 
     lost: list[Header] = []
@@ -96,24 +97,40 @@ def sort_files(
     return list(found.values()), broken
 
 
-def join_across_folders(found: Sequence[Series]) -> list[Series]:
-    """A series may be spread over folders. Where positions repeat, the folder holds a copy: a scan of its own."""
+def join_parts(found: Sequence[Series]) -> list[Series]:
+    """A series may be spread over folders, and an anonymiser may have given its slices different PatientIDs.
+
+    Where positions repeat, the part is a copy: a scan of its own.
+    """
     parts: dict[tuple[object, ...], list[tuple[Series, set[tuple[float, ...]]]]] = defaultdict(list)
     for new in found:
-        positions = new.positions
-        for part, taken in parts[new.key] if new.first.series else []:
+        positions, first = new.positions, new.first
+        candidates = parts[first.series, first.kind == "picture", first.derived]
+        for part, taken in candidates if first.series else []:
             shared = len(taken & positions)
             is_seam = shared == 1 and min(len(taken), len(positions)) >= _MIN_SLICES
-            if new.first.study == part.first.study and (not shared or is_seam):
+            if (not shared or is_seam) and _is_one_study(part, new):
                 part.files += new.files
                 part.frames += new.frames
                 part.unplaced += new.unplaced
                 part.damaged |= new.damaged
+                part.has_mixed_ids |= first.patient != part.first.patient
                 taken |= positions
                 break
         else:
-            parts[new.key].append((new, positions))
+            candidates.append((new, positions))
     return [series for group in parts.values() for series, _ in group]
+
+
+def _is_one_study(part: Series, new: Series) -> bool:
+    """For two parts with one series UID. An anonymiser may also have given that to two people."""
+    if part.first.patient == new.first.patient:
+        return part.study == new.study
+    numbers = {frame.number for frame in part.frames} - {None}
+    is_together = part.first.path.parent == new.first.path.parent
+    if not (is_together or (numbers and part.study[1] == new.study[1])):
+        return False
+    return numbers.isdisjoint(frame.number for frame in new.frames)
 
 
 def _key(header: Header) -> tuple[object, ...]:
@@ -121,13 +138,13 @@ def _key(header: Header) -> tuple[object, ...]:
     return header.series, header.patient, header.kind == "picture", header.derived
 
 
-def _name_pattern(path: Path) -> str:
+def name_pattern(path: Path) -> str:
     return re.sub(r"[0-9a-fA-F]*\d[0-9a-fA-F]*", "0", path.name)
 
 
 def _is_lost_slice(path: Path, kind: FileKind, slice_names: set[str], has_scans: bool) -> bool:
     """Whether a file that is not DICOM any more was probably a slice."""
-    if _name_pattern(path) in slice_names:
+    if name_pattern(path) in slice_names:
         return True
     if path.suffix.lower() in DICOM_SUFFIXES:
         return not slice_names or kind != "no_scan"
@@ -146,7 +163,7 @@ def _owners(header: Header, stacks: Sequence[Series], patterns: Sequence[set[str
     if header.series:
         exact = [series for series in stacks if series.first.series == header.series]
         return exact or [series for series in stacks if series.first.series.startswith(header.series)]
-    name = _name_pattern(header.path)
+    name = name_pattern(header.path)
     return [series for series, names in zip(stacks, patterns, strict=True) if name in names] or list(stacks)
 
 
@@ -161,5 +178,5 @@ def _picture_stack(files: Sequence[Path]) -> list[Path]:
     pictures = [file for file in files if file.suffix.lower() in PICTURE_SUFFIXES]
     if not pictures or any(MASK_WORD.search(name.lower()) for name in pictures[0].parts[-3:]):
         return []
-    pattern, count = Counter(map(_name_pattern, pictures)).most_common(1)[0]
-    return [next(file for file in pictures if _name_pattern(file) == pattern)] if count >= _MIN_PICTURE_SLICES else []
+    pattern, count = Counter(map(name_pattern, pictures)).most_common(1)[0]
+    return [next(file for file in pictures if name_pattern(file) == pattern)] if count >= _MIN_PICTURE_SLICES else []

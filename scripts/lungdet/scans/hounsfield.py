@@ -6,8 +6,6 @@ from lungdet.errors import LungdetError
 from lungdet.records import Event
 
 AIR = -1024
-DEGENERATE_SHARE = 0.02  # of voxels lost, above which the result is degenerate
-FILL_DEPTH = 4  # voxels from the rim of a hole
 SAMPLE_SIZE = 200_000
 _MIN_NOISE_RANGE_HU = 30  # z-scores span less
 
@@ -31,8 +29,8 @@ def rescale(stored: np.ndarray, slope: float = 1.0, intercept: float = 0.0) -> n
 
 
 def clean(hu: np.ndarray, name: str, *, needs_air: bool = True) -> tuple[np.ndarray, list[Event]]:
-    """Check an array that `rescale` made, and repair it in place: padding becomes air and every voxel finite."""
-    events = _fill_nonfinite(hu, name) if hu.dtype.kind == "f" else []
+    """Check a finite array that `rescale` made. Its padding becomes air, in place."""
+    events = []
     sample = _sample(hu)
     corner = hu[0, 0, 0]
     if corner > 4095 and np.mean(sample == corner) > 0.01:  # padding above the scale, such as -2000 read as unsigned
@@ -89,34 +87,3 @@ def _why_not_ct(sample: np.ndarray, low: float, high: float) -> str | None:
         if unlike_padding > 0.05 * sample.size:
             return "it looks offset by -1024 (the rescale intercept was applied twice)"
     return None
-
-
-def _fill_nonfinite(hu: np.ndarray, name: str) -> list[Event]:
-    lost = ~np.isfinite(hu)
-    count = int(np.count_nonzero(lost))
-    if not count:
-        return []
-    share = count / hu.size
-    what = f"{count:,} voxels of {name} ({share:.1%}) are NaN or infinite"
-    if share > 0.5:
-        raise LungdetError(f"{what}. Export the scan again from its original.")
-    details = {"voxels": count, "share": share}
-    if share > DEGENERATE_SHARE or not _fill_inwards(hu, np.argwhere(lost)):
-        # Not air but the lowest value, or the repair would make an image that is not CT look like one.
-        hu[lost] = hu.min(where=~lost, initial=np.inf)
-        message = f"{what}, and a nodule there cannot be found. Export the scan again from its original."
-        return [Event("nonfinite_voxels", message, "degenerate", details)]
-    return [Event("nonfinite_voxels", f"{what}; they were filled in from their neighbours.", "recovered", details)]
-
-
-def _fill_inwards(hu: np.ndarray, voxels: np.ndarray) -> bool:
-    """Give each lost voxel the mean of its finite neighbours, layer by layer. False if a hole is too deep for that."""
-    for _ in range(FILL_DEPTH):
-        total, count = np.zeros(len(voxels)), np.zeros(len(voxels))
-        for step in (*np.eye(3, dtype=int), *-np.eye(3, dtype=int)):
-            values = hu[tuple(np.clip(voxels + step, 0, np.array(hu.shape) - 1).T)]
-            total += np.where(np.isfinite(values), values, 0)
-            count += np.isfinite(values)
-        hu[tuple(voxels[count > 0].T)] = total[count > 0] / count[count > 0]
-        voxels = voxels[count == 0]
-    return not len(voxels)

@@ -36,6 +36,12 @@ def open_series(source: Source) -> Image:
     is_even = len(slices) == grid.shape[2] and np.abs(indices - np.arange(len(slices))).max() < 1e-6
     events += gap_events(slices, grid.shape[2], bool(is_even), name)
     events += spacing_events(slices, headers[0], float(np.median(np.diff(depths(slices)))), name)
+    if len({header.patient for header in headers}) > 1:
+        message = (
+            f"The slices of {name} differ in their PatientID, as an anonymiser may leave them. They were read as one "
+            "scan of an unknown patient. For a split by patient, name the patient in a table or a data list."
+        )
+        events.append(Event("mixed_patient_ids", message))
     if isinstance(source, Acquisition):
         message = (
             f"The series in {name} holds {source.count} acquisitions or reconstructions, which were separated. "

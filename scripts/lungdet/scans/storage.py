@@ -42,6 +42,12 @@ def members(archive: Path) -> list[Path]:
     return [archive / name for name in sorted(_index(archive)[1])]
 
 
+def folders_in(archive: Path) -> list[Path]:
+    """The folders that an archive lists by themselves. Only these can be empty."""
+    names = (entry.filename.replace("\\", "/") for entry in _index(archive)[0].infolist())
+    return [archive / _inner_name(name) for name in names if name.endswith("/")]
+
+
 def exists(path: Path) -> bool:
     """Whether there is a file, folder or link at `path`. What may not be looked at is taken to exist."""
     archive = archive_of(path)
@@ -151,6 +157,10 @@ def inflate(stream: BinaryIO, wbits: int = zlib.MAX_WBITS | 32) -> Iterator[byte
             inflater = zlib.decompressobj(wbits)
 
 
+def _inner_name(stored_name: str) -> str:
+    return "/".join(part for part in PurePosixPath(stored_name).parts if part.strip("/") not in ("", ".."))
+
+
 def _member_name(path: Path, archive: Path) -> str:
     return Path(os.path.normpath(path.relative_to(archive))).as_posix()
 
@@ -197,7 +207,7 @@ def _open_archive(archive: Path, *_version: int) -> tuple[zipfile.ZipFile, dict[
     entries: dict[str, zipfile.ZipInfo] = {}
     for number, entry in enumerate(opened.infolist()):
         stored_name = entry.filename.replace("\\", "/")
-        name = "/".join(part for part in PurePosixPath(stored_name).parts if part.strip("/") not in ("", ".."))
+        name = _inner_name(stored_name)
         if name and not stored_name.endswith("/"):
             entries[f"{number}/{name}" if name in entries else name] = entry  # an archive may repeat a name
     return opened, entries

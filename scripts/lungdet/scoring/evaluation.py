@@ -10,14 +10,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lungdet.errors import LungdetError
+from lungdet.labels.leakage import has_foreign_secret, seen_in
 from lungdet.records import Case, Result, Source, Status, patient_groups
 from lungdet.scoring import wording
 from lungdet.scoring.agreement import OutlinePair, outline_agreement
 from lungdet.scoring.bootstrap import Bootstrap, Estimate
 from lungdet.scoring.coco import KEYS, coco_by_class
-from lungdet.scoring.crops import crop_warnings
 from lungdet.scoring.froc import RATES, Froc
 from lungdet.scoring.matching import Match, Outcome, diameters, match
+from lungdet.scoring.shares import crop_shares, crop_warnings, exclude_uncounted, shares_of
 
 FORMAT_VERSION = 1
 CURVE_RATES = 2.0 ** (np.arange(-120, 121) / 40)  # where the curve is drawn; every 40th is one of RATES
@@ -56,17 +57,15 @@ def evaluate(
 ) -> Evaluation:
     """Score `results` on the scans that `cases` list.
 
-    `threshold` is the operating threshold, and `trained_on` holds the `identities` of the training scans, as
+    `threshold` is the operating threshold, and `trained_on` holds the `traces` of the training scans, as
     `measurement_trained_on` does for the measurement weights. `compare` is a second set of results, for a paired
     difference on the scans that both sets cover. With `resamples=0` there are no intervals.
 
-    `scan_shares` is how much of a scan each case counts as in the false-positive rate, where some are crops. The
-    false positives of a case with a share of 0 are not counted.
+    `scan_shares` is how much of a scan each case counts as in the false-positive rate; see `shares_of`.
     """
     matches = _match_all(results, cases)
-    shares = np.ones(len(cases)) if scan_shares is None else scan_shares
-    for uncounted in (matches[index] for index in np.flatnonzero(shares == 0)):
-        uncounted.outcomes[uncounted.outcomes == Outcome.FALSE_POSITIVE] = Outcome.EXCLUDED
+    shares = shares_of(matches, scan_shares)
+    exclude_uncounted(matches, shares)
     groups = patient_groups([case.source for case in cases])
     bootstrap = Bootstrap(groups, seed, resamples)
     froc = Froc(matches, shares)
@@ -116,7 +115,12 @@ def evaluate(
     metrics["undefined"] = wording.reasons(metrics, undefined, comparison.why_undefined, unmeasured)
     metrics["warnings"] = wording.warnings(metrics, matches, positive_patients)
     if scan_shares is None:
-        metrics["warnings"] += crop_warnings(matches, has_curve=not undefined)
+        metrics["warnings"] += crop_warnings(matches)
+    if has_foreign_secret(trained_on or ()):
+        metrics["warnings"].append(
+            "The weights were trained in another account, so leakage is noticed only for the very scans that they were "
+            "trained on, and not for other scans of those patients."
+        )
     return Evaluation(metrics, matches, curve, comparison.second_curve, comparison.first_curve, pairs)
 
 
@@ -139,8 +143,7 @@ def _match_all(results: Sequence[Result], cases: Sequence[Case]) -> list[Match]:
 def _leakage(sources: Sequence[Source], trained_on: Collection[str] | None) -> dict[str, Any] | None:
     if trained_on is None:
         return None
-    seen = {part for patient in trained_on for part in patient.split("+")}
-    leaked = [source for source in sources if not seen.isdisjoint(source.identities)]
+    leaked = seen_in(trained_on, sources)
     return {"patients": len(set(patient_groups(leaked))), "scans": [source.scan_id for source in leaked]}
 
 
@@ -257,7 +260,12 @@ def _comparison(
         shared, left_out = list(cases), set()
     matches = [_match_all(results, shared) for results in (first, second)]
     reasons = [_why_no_curve(one_set) for one_set in matches]
-    first_froc, second_froc = (None if why else Froc(one) for why, one in zip(reasons, matches, strict=True))
+    crops = crop_shares(*matches)  # another tool does not say which scans are crops
+    frocs = []
+    for why, one in zip(reasons, matches, strict=True):
+        exclude_uncounted(one, shares := shares_of(one, crops))
+        frocs.append(None if why else Froc(one, shares))
+    first_froc, second_froc = frocs
     bootstrap = Bootstrap(patient_groups([case.source for case in shared]), seed, resamples)
 
     def cpm(froc: Froc | None, weights: np.ndarray) -> Any:

@@ -26,4 +26,5 @@ TASKS = {
     "detect": Task("Find nodules in scans", ("inference.json",), "evaluator"),
     "measure": Task("Outline and measure your own annotations, without detecting", ("measure.json",), "measurer"),
     "score": Task("Score any tool's predictions, without a model", ("score.json",)),
+    "clear_cache": Task("Remove the copies of scans that training has cached"),
 }

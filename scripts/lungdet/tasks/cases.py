@@ -8,6 +8,7 @@ from typing import Any
 from lungdet.errors import LungdetError
 from lungdet.labels.common import LabelOptions
 from lungdet.labels.study import Study
+from lungdet.measurement.points import with_measured_points
 from lungdet.model.network import DetectionNetwork
 from lungdet.model.recipe import Recipe
 from lungdet.model.weights import Weights
@@ -65,9 +66,9 @@ def evaluation_cases(settings: Settings, network: DetectionNetwork) -> list[Case
     """
     if settings.classes not in (None, network.recipe.classes):
         log.warning("The labels are read as %s, but the weights have %s.", settings.classes, network.recipe.classes)
-    cases = inputs.cases_to_evaluate(with_classes(settings, network.recipe))
+    cases = inputs.cases_to_evaluate(with_classes(settings, network.recipe), network.recipe.split, network.folder)
     require_sizes(cases, network.recipe)
-    return cases
+    return with_measured_points(cases)
 
 
 def detection_cases(settings: Settings) -> list[Case]:

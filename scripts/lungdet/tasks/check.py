@@ -1,6 +1,7 @@
 """Checking scans and labels before training: every problem at once, and a picture of each label."""
 
 import logging
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,6 +26,7 @@ from lungdet.scans.plausibility.window import check_window, share_within, sparse
 from lungdet.scans.reading import read_scan
 from lungdet.settings import Settings
 from lungdet.tasks import inputs
+from lungdet.tasks.privacy import hidden_study
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +37,10 @@ MOST_REPEATS = 5  # a warning that more scans share is logged once
 
 def run(settings: Settings) -> None:
     start = _starting_recipe(settings)
-    study = inputs.study(settings, log_warnings=False)
+    named = inputs.study_with_names(settings)
+    study = hidden_study(named, settings)
+    for event in (*named.problems, *named.warnings) if settings.pseudonyms else ():
+        print(event.message, file=sys.stderr)  # not to the log, which is a file
     training, _ = training_and_test(study, settings)
     recipe = planned_recipe(start, settings, survey(training), automatic=not settings.weights)
     require_sizes([*study.training, *study.validation], recipe)

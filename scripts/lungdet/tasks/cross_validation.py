@@ -10,9 +10,11 @@ from lungdet.devices import OutOfMemoryError
 from lungdet.errors import LungdetError, StoppedBySignalError, WriteError, root_cause, traceback_without_message
 from lungdet.inference.cohort import Cohort, ScanDataset, ScanLoader
 from lungdet.inference.pipeline import Pipeline
+from lungdet.labels.leakage import seen_in
 from lungdet.labels.split import fold
 from lungdet.model.ensemble import why_incompatible
 from lungdet.model.ensemble_folder import ENSEMBLE_FILE, FoldRecord, fold_folder, fold_numbers, write_record
+from lungdet.model.network import stage_of
 from lungdet.model.weights import file_sha256, load_weights, read_weights
 from lungdet.preprocess.cache import ScanCache
 from lungdet.records import Case, Event, Result
@@ -25,7 +27,7 @@ from lungdet.tasks.networks import provenance
 from lungdet.tasks.results import archive_earlier_results, conclude, write_outputs
 from lungdet.tasks.training_run import archive_training_results, build_trainer, train
 from lungdet.training.crops import LUNGS_ML, CropScoring, MirrorCrops
-from lungdet.training.handlers.validation import operating_threshold
+from lungdet.training.validation import operating_threshold
 
 if TYPE_CHECKING:
     from lungdet.config.bundle import BundleConfig
@@ -99,6 +101,7 @@ def _run_fold(settings: Settings, config: "BundleConfig", index: int) -> _Fold:
     weights, sha256 = distributed.from_main_process(lambda: (read_weights(path), file_sha256(path)))
     load_weights(network, weights)
     network.recipe = weights.recipe or network.recipe
+    network.second_stage = stage_of(network, weights.second_stage or {}, path)
     pipeline = pipeline.refreshed(precision=trainer.optimization.first_precision)
     cohort = Cohort(pipeline, ScanLoader(ScanDataset(cases, MirrorCrops(pipeline.preprocessing))), labelled=False)
     cohort.run()
@@ -161,7 +164,8 @@ def _write_pooled(
     for one in folds:
         if one.pipeline:
             network, precision = one.pipeline.network, one.pipeline.precision
-            leaked |= {known for case in one.cases for known in case.source.identities & set(network.recipe.patients)}
+            seen = seen_in(network.recipe.patients, [case.source for case in one.cases])
+            leaked.update(*(source.identities for source in seen))
     about = provenance(
         network,
         precision,

@@ -4,15 +4,19 @@ import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 
 from lungdet.errors import LungdetError
 from lungdet.labels.checks import box_problems, require_right_convention
+from lungdet.labels.split import Record
 from lungdet.labels.study import LabelOptions, Study, Unlabelled, listed_scans, load_study
 from lungdet.records import Case, Event
 from lungdet.scans.discovery import find_scans
 from lungdet.scans.reading import open_scan
 from lungdet.settings import SPLIT_FILE, Settings
+from lungdet.tasks.privacy import hidden_cases, hidden_study, scans_by_pseudonym, with_absolute_paths
+from lungdet.tasks.splits import record_in_folder, unseen_cases
 
 log = logging.getLogger(__name__)
 
@@ -29,23 +33,30 @@ def given_paths(settings: Settings) -> dict[str, Path]:
 
 
 def study(settings: Settings, *, log_warnings: bool = True) -> Study:
-    whole = load_study(
+    """The scans and labels, under their pseudonyms if the keys ask for those."""
+    whole = hidden_study(study_with_names(settings), settings)
+    if log_warnings:
+        _log_warnings(whole.warnings)
+    return whole
+
+
+def study_with_names(settings: Settings) -> Study:
+    """Under their real names, whatever the keys say."""
+    settings = with_absolute_paths(settings)
+    return load_study(
         dataset_dir=settings.dataset_dir,
         data_list=_data_list(settings),
         annotations=settings.annotations,
         excluded=settings.excluded,
         unlisted=settings.unlisted,
         options=label_options(settings),
+        pseudonyms=partial(scans_by_pseudonym, settings),
     )
-    if log_warnings:
-        _log_warnings(whole.warnings, settings)
-    return whole
 
 
-def _log_warnings(warnings: Sequence[Event], settings: Settings) -> None:
+def _log_warnings(warnings: Sequence[Event]) -> None:
     for warning in warnings:
-        hidden = f"The labels give the warning {warning.kind}. `lungdet check` shows it, with its names."
-        log.warning("%s", hidden if settings.pseudonyms else warning.message)
+        log.warning("%s", warning.message)
 
 
 def study_to_train_on(settings: Settings) -> Study:
@@ -55,12 +66,13 @@ def study_to_train_on(settings: Settings) -> Study:
 
 
 def cases_to_detect(settings: Settings) -> list[Case]:
+    settings = with_absolute_paths(settings)
     if settings.input:
         refuse_section(settings)
-        return [Case(source) for source in find_scans(settings.input)]
+        return hidden_cases([Case(source) for source in find_scans(settings.input)], settings)
     if not (data_list := _data_list(settings)):
         return []
-    return _section(listed_scans(data_list, settings.dataset_dir), settings)
+    return hidden_cases(_section(listed_scans(data_list, settings.dataset_dir), settings), settings)
 
 
 def cases_to_score(settings: Settings) -> list[Case]:
@@ -68,16 +80,14 @@ def cases_to_score(settings: Settings) -> list[Case]:
     return labelled_cases(study(settings), settings)[0]
 
 
-def cases_to_evaluate(settings: Settings) -> list[Case]:
-    """As for scoring, but without sections only the test set that training split from these scans, if it did."""
+def cases_to_evaluate(settings: Settings, split: Record = (), folder: Path | None = None) -> list[Case]:
+    """As for scoring, but without sections not the scans that were trained on: by `split`, or by that in `folder`."""
     whole = study(settings)
     cases, _ = labelled_cases(whole, settings)
-    if not whole.listed and (split := settings.models / SPLIT_FILE).exists():
-        test_ids = {case.source.scan_id for case in listed_scans(split)["validation"]}
-        if chosen := [case for case in cases if case.source.scan_id in test_ids]:
-            log.info("Evaluating %d of %d scans: the test set in %s.", len(chosen), len(cases), split)
-            return chosen
-    return cases
+    if whole.listed:
+        return cases
+    folder = folder if folder and (folder / SPLIT_FILE).exists() else settings.models
+    return unseen_cases(cases, split or record_in_folder(folder, cases, with_checkpoint=False))
 
 
 def cases_to_measure(settings: Settings) -> tuple[list[Case], list[Event]]:
@@ -89,8 +99,7 @@ def cases_to_measure(settings: Settings) -> tuple[list[Case], list[Event]]:
             raise LungdetError("There is nothing to measure. Give --annotations, or use `lungdet detect`.")
         settings = replace(settings, dataset_dir=settings.input, data_list_file_path=None)
     whole = study(settings, log_warnings=False)
-    # A point gets its measured size, not the assumed one.
-    _log_warnings([warning for warning in whole.warnings if warning.kind != "assumed_size"], settings)
+    _log_warnings([warning for warning in whole.warnings if warning.kind != "assumed_size"])  # they get theirs here
     validation = [] if whole.validation is whole.testing else whole.validation
     if settings.section:
         listed = _section({"validation": validation, "testing": whole.testing}, settings)
@@ -101,10 +110,9 @@ def cases_to_measure(settings: Settings) -> tuple[list[Case], list[Event]]:
     if not cases:
         raise LungdetError("No scan has labels, so there is nothing to measure. See --annotations and --unlisted.")
     _misfits(cases)
-    if settings.pseudonyms:  # a reason names label files, which may be named after a patient
-        reason = "its labels cannot be used. `lungdet check` says why."
-        cases = [replace(case, reason=reason) if isinstance(case, Unlabelled) else case for case in cases]
-    return cases, [event for event in whole.problems if event.is_error and "scan_id" not in event.details]
+    problems = [event for event in whole.problems if event.is_error and "scan_id" not in event.details]
+    _log_warnings(problems)
+    return cases, problems
 
 
 def labelled_cases(whole: Study, settings: Settings) -> tuple[list[Case], list[Event]]:

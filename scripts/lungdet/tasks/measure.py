@@ -38,7 +38,7 @@ def run(settings: Settings, config: "BundleConfig | None") -> None:
     loop = _Annotations(ScanLoader(_AnnotatedScans(cases, identity_collate)), measuring, classes)
     run_recorded(replace(settings, threshold=None, classes=classes), loop, about, parts.get("digests"), annotated=True)
     if problems:
-        cause = "`lungdet check` lists them." if settings.pseudonyms else problems[0].message
+        cause = problems[0].message
         raise LungdetError(f"Some labels were not measured; the results of the others are written. {cause}")
 
 

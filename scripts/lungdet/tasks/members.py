@@ -62,9 +62,7 @@ def assemble(networks: Sequence[DetectionNetwork], weights: EnsembleWeights) -> 
     for (network, member), (later, other) in itertools.combinations(pairs, 2):
         if _same_second_stage(member.weights, other.weights):
             later.second_stage = network.second_stage  # then it runs once
-    # Cross-validation knew the scores of the detectors alone.
-    is_rescored = any(network.second_stage and network.second_stage.classifiers for network in networks)
-    ensemble = Ensemble(networks, None if is_rescored else weights.threshold)
+    ensemble = Ensemble(networks, weights.threshold)
     if ensemble.threshold is not None:
         source = ensemble.origin["stored_threshold"]
         log.info("The ensemble's own threshold is %s, %s.", score_text(ensemble.threshold), source)

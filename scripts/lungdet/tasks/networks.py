@@ -21,13 +21,13 @@ from lungdet.model.ensemble import Ensemble, EnsembleWeights
 from lungdet.model.ensemble_folder import member_name
 from lungdet.model.network import DetectionNetwork, RetinaNet
 from lungdet.model.recipe import Recipe
-from lungdet.model.second_stage import SecondStage
+from lungdet.model.second_stage import SecondStage, has_classifiers
 from lungdet.model.weights import Weights, file_sha256, load_weights, read_weights
 from lungdet.planning.description import describe_plan
 from lungdet.settings import Settings
 from lungdet.tasks.members import assemble, ensemble_weights, load_members
 from lungdet.tasks.recipes import make_recipe
-from lungdet.tasks.weights_files import SHIPPED_SHA256, is_ensemble, shipped_file, weights_files
+from lungdet.tasks.weights_files import SHIPPED_SHA256, is_ensemble, second_stage_weights, weights_files
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,10 @@ def find_weights(settings: Settings, *, for_training: bool) -> Weights | None:
     if for_training:
         return _starting_weights(settings)
     files, threshold = weights_files(settings)
-    weights = _with_second_stage([read_weights(path) for path in files], settings)
+    stored = [read_weights(path) for path in files]
+    weights = _with_second_stage(stored, settings)
+    if settings.second_stage != ON and any(has_classifiers(one.second_stage) for one in (*stored, *weights)):
+        threshold = None  # cross-validation knew other scores
     return weights[0] if len(weights) == 1 else ensemble_weights(weights, threshold, settings)
 
 
@@ -52,15 +55,7 @@ def _starting_weights(settings: Settings) -> Weights | None:
             f"weights is {settings.weights}, an ensemble, but training starts from one network. Give one weights "
             f"file.{leak or ' To fine-tune an ensemble, train each member into a ckpt_dir of its own.'}"
         )
-    weights = read_weights(weights_files(settings)[0][0])
-    if weights.second_stage:
-        log.warning(
-            "The second stage in %s is calibrated for that detector, so the new weights will have none. "
-            "If they are for lung nodules, afterwards run `lungdet train_second_stage --second_stage %s` on the "
-            "same data.",
-            *(weights.path, settings.weights),
-        )
-    return replace(weights, second_stage=None)
+    return _with_second_stage([read_weights(weights_files(settings)[0][0])], settings)[0]
 
 
 def _with_second_stage(weights: list[Weights], settings: Settings) -> list[Weights]:
@@ -74,11 +69,7 @@ def _with_second_stage(weights: list[Weights], settings: Settings) -> list[Weigh
                 f"A second stage knows only lung nodules, and would discard the findings of {one.path}, whose domain "
                 f"is {one.recipe.domain}. Leave second_stage out."
             )
-    other = read_weights(
-        shipped_file() if settings.second_stage == "shipped" else Path(settings.second_stage).expanduser()
-    )
-    if not other.second_stage:
-        raise LungdetError(f"second_stage is {other.path}, which has none. Give weights that train_second_stage wrote.")
+    other = second_stage_weights(settings)
     return [replace(one, second_stage=other.second_stage, second_stage_path=other.path) for one in weights]
 
 
@@ -149,6 +140,7 @@ def _finish_loading(
         sha256 = file_sha256(weights.path)
         network.origin = {"weights": name or weights.path.name, "weights_sha256": sha256}
         network.origin["shipped"] = sha256 == SHIPPED_SHA256
+        network.folder, network.is_pretrained = weights.path.parent, _is_same_plan(weights.recipe, network.recipe)
         _log_weights(network, weights, name or weights.path)
     if weights is not None and weights.second_stage:
         path = weights.second_stage_path or weights.path
@@ -157,6 +149,13 @@ def _finish_loading(
         _add_second_stage(network, stage, path, member_name(path) if name else None)
     network.initialized = True
     return network.to(device)
+
+
+def _is_same_plan(stored: Recipe | None, recipe: Recipe) -> bool:
+    """Whether the weights mean in this network what they meant in their file."""
+    if stored is None:
+        return True
+    return len(stored.classes) == len(recipe.classes) and set(recipe.other_plan_than(stored)) <= {"domain"}
 
 
 def _add_second_stage(network: DetectionNetwork, stage: SecondStage, path: Path, name: str | None) -> None:
@@ -217,4 +216,5 @@ def provenance(network: DetectionNetwork, precision: str, **settings: Any) -> di
     if isinstance(network, Ensemble):
         settings["architecture"] = ",".join(sorted({member.recipe.architecture for member in network.members}))
     plan = {"plan": describe_plan(recipe)} if recipe.decisions else {}
-    return {"version": __version__, **network.origin, "precision": precision, **plan, "settings": settings}
+    lacks = {name: why for name in ("without_classifiers", "without_masses") if (why := getattr(recipe, name))}
+    return {"version": __version__, **network.origin, **lacks, "precision": precision, **plan, "settings": settings}

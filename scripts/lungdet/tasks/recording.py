@@ -1,8 +1,7 @@
-"""Running a loop over scans so that it can resume: the journal, the log, pseudonyms, and the files at the end."""
+"""Running a loop over scans so that it can resume: the journal, the log, and the files at the end."""
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from tqdm import tqdm
@@ -10,10 +9,10 @@ from tqdm import tqdm
 from lungdet import distributed
 from lungdet.errors import LungdetError
 from lungdet.inference.cohort import ScanLoop
+from lungdet.measurement.corrections import with_review
 from lungdet.measurement.findings import FAILED
 from lungdet.output.health import HealthLog
 from lungdet.output.journal import Journal
-from lungdet.output.pseudonyms import Pseudonyms
 from lungdet.output.report.pictures import picture_window
 from lungdet.output.report.store import PictureStore
 from lungdet.preprocess.cache import code_digest, fingerprint
@@ -21,6 +20,7 @@ from lungdet.records import Case, Result
 from lungdet.scoring.evaluation import Evaluation
 from lungdet.scoring.wording import counted
 from lungdet.settings import Settings
+from lungdet.tasks.privacy import hidden_cases
 from lungdet.tasks.results import archive_earlier_results, conclude, write_outputs
 
 log = logging.getLogger(__name__)
@@ -41,19 +41,9 @@ def run_recorded(
 
     `annotated` says that the findings are the user's own.
     """
-    sources = [case.source for case in loop.cases]
-    key_file = settings.pseudonyms
-    pseudonyms = distributed.from_main_process(lambda: Pseudonyms(key_file, sources)) if key_file else None
-
-    def shown(result: Result) -> Result:
-        return pseudonyms.result(result) if pseudonyms else result
-
-    cases = {
-        case.source.scan_id: replace(case, source=pseudonyms.source(case.source)) if pseudonyms else case
-        for case in loop.cases
-    }
-    scan_ids = [case.source.scan_id for case in cases.values()]
-    archive_earlier_results(settings, scan_ids, labelled=score is not None, measured=True)
+    loop.loader.dataset.cases = hidden_cases(loop.cases, settings)  # a host or an override may have brought its own
+    cases = {case.source.scan_id: case for case in loop.cases}
+    archive_earlier_results(settings, list(cases), labelled=score is not None, measured=True)
 
     journal, health = Journal(settings.outputs / "journal"), HealthLog(settings.outputs)
     pictures, mine = PictureStore(journal.folder, picture_window(about)), distributed.shard(loop.cases)
@@ -66,24 +56,23 @@ def run_recorded(
     bar = tqdm(total=len(entries), initial=len(loop.done), unit="scan", disable=hidden)
 
     def record(output: dict[str, Any]) -> None:
-        real_id, result = output["pred"].source.scan_id, shown(output["pred"])
-        pictures.take(result, output["scan"], cases[real_id] if score else None)
-        journal.save(entries[real_id], result)
+        result, scan_id = output["pred"], output["pred"].source.scan_id
+        pictures.take(result, output["scan"], cases[scan_id] if score else None)
+        journal.save(entries[scan_id], result)
         found = counted(len(result.measurements), "finding") if result.usable else "no usable result"
-        scan_id, seconds = result.source.scan_id, output["seconds"]
-        log.info("%s: %s, %s in %.1f s (%s).", scan_id, result.status, found, seconds, output["searched"])
+        log.info("%s: %s, %s in %.1f s (%s).", scan_id, result.status, found, output["seconds"], output["searched"])
         for event in result.events:
             health.add(event, scan_id=scan_id)
         bar.update()
 
     loop.after_scan = record
-    loop.score = score and (lambda results: score(list(map(shown, results)), list(cases.values())))
+    loop.score = score and (lambda results: score(results, loop.cases))
     with bar, health.grouping_warnings():
         loop.run()
 
-    results = list(map(shown, loop.results))
+    results = list(map(with_review, loop.results, loop.cases)) if annotated else loop.results
     if distributed.is_main_process():
-        write_outputs(settings, results, loop.evaluation, about, sources, pictures=pictures, annotated=annotated)
+        write_outputs(settings, results, loop.evaluation, about, pictures=pictures, annotated=annotated)
     conclude(results, settings)
 
 

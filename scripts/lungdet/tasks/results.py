@@ -14,11 +14,12 @@ from lungdet.measurement.findings import count_findings, unmeasured
 from lungdet.output.findings import write_findings
 from lungdet.output.folder import AGREEMENT, DETECTIONS, FINDINGS, RESULTS, SCORES, archive
 from lungdet.output.health import HealthLog, health_record
+from lungdet.output.ownership import findings_digest
 from lungdet.output.report.pages import write_detection_report, write_evaluation_report
 from lungdet.output.report.store import PictureStore
 from lungdet.output.results import write_evaluation, write_results
 from lungdet.output.viewers.exports import export_paths, write_exports
-from lungdet.records import Result, Scan, Source
+from lungdet.records import Result, Status
 from lungdet.scans.reading import read_scan
 from lungdet.scoring.evaluation import Evaluation, summary
 from lungdet.scoring.wording import counted
@@ -27,6 +28,7 @@ from lungdet.settings import Settings
 log = logging.getLogger(__name__)
 
 RUN_FORMAT_VERSION = 1
+_UNUSABLE: dict[Status, str] = {"failed": "failed", "degenerate": "are degenerate"}
 
 
 def archive_earlier_results(
@@ -45,26 +47,14 @@ def write_outputs(
     results: Sequence[Result],
     evaluation: Evaluation | None,
     about: dict[str, Any],
-    sources: Sequence[Source] = (),
     *,
     pictures: PictureStore | None = None,
     annotated: bool = False,
 ) -> None:
-    """`sources` are the scans' real paths, where the results have pseudonyms.
-
-    Results that come without `pictures` are a cross-validation's: they are not measured, and get no findings.csv.
-    """
+    """Results that come without `pictures` are a cross-validation's: they are not measured, and get no findings.csv."""
     folder = settings.outputs
-    real_sources = {result.source.scan_id: source for result, source in zip(results, sources, strict=False)}
-
-    def read(source: Source) -> Scan:
-        try:
-            return read_scan(real_sources.get(source.scan_id, source))
-        except LungdetError:
-            raise LungdetError("The scan could not be read.") from None  # the cause would name its path
-
     write_results(folder, results, settings.output_filename)
-    write_json(folder / "run.json", {"format_version": RUN_FORMAT_VERSION, **about})
+    run = {"format_version": RUN_FORMAT_VERSION, **about}
     HealthLog(folder).replace(
         health_record(event, scan_id=result.source.scan_id) for result in results for event in result.events
     )
@@ -72,15 +62,20 @@ def write_outputs(
         counts = [count_findings(result.findings, settings.threshold) for result in results]
         results = [replace(r, measurements=unmeasured(count)) for r, count in zip(results, counts, strict=True)]
     else:
-        _log_findings(results, write_findings(folder, results))
+        table = write_findings(folder, results)
+        _log_findings(results, table)
+        run["findings_sha256"] = findings_digest(table)
+    write_json(folder / "run.json", run)
     if evaluation is None:
-        write_detection_report(folder, results, about, read, settings.threshold, store=pictures, annotated=annotated)
+        write_detection_report(
+            folder, results, about, read_scan, settings.threshold, store=pictures, annotated=annotated
+        )
     else:
         write_evaluation(folder, evaluation, about)
-        write_evaluation_report(folder, evaluation, results, about, read, store=pictures)
+        write_evaluation_report(folder, evaluation, results, about, read_scan, store=pictures)
         log.info("%s", summary(evaluation))
     classes = settings.classes or ()
-    write_exports(folder, results, settings.export, classes, settings.threshold, annotated=annotated, sources=sources)
+    write_exports(folder, results, settings.export, classes, settings.threshold, annotated=annotated)
 
 
 def _log_findings(results: Sequence[Result], path: Path) -> None:
@@ -97,12 +92,11 @@ def conclude(results: Sequence[Result], settings: Settings) -> None:
     warned = sum(result.usable and bool(result.warnings) for result in results)
     with_warnings = f"; {warned} of the usable ones with warnings" if warned else ""
     log.info("Scans: %s%s. The report is %s.", tally, with_warnings, settings.outputs / "report.html")
-    if counts["degenerate"]:
-        log.warning("A degenerate scan has no usable result. It must not be read as free of nodules.")
-    if counts["failed"]:
-        first = next(result for result in results if result.status == "failed")
+    if unusable := [result for result in results if not result.usable]:
+        how = " or ".join(words for status, words in _UNUSABLE.items() if counts[status])
         raise LungdetError(
-            f"{counts['failed']} of {len(results)} scans failed; see scans.csv. The first: {first.error}"
+            f"{len(unusable)} of {len(results)} scans {how}, and must not be read as free of nodules; see scans.csv. "
+            f"The first: {unusable[0].error}"
         )
     if settings.strict and counts["ok"] < len(results):
         raise LungdetError(f"Not every scan is ok ({tally}), and strict is set. See scans.csv and health.jsonl.")

@@ -11,6 +11,7 @@ from typing import Any
 from lungdet.errors import LungdetError, root_cause, traceback_without_message
 from lungdet.key_values import OFF
 from lungdet.output.folder import AGREEMENT, DETECTIONS, FINDINGS, SCORES, claimed, logged, mark_pseudonymous
+from lungdet.preprocess.cache_folder import cache_folder, trim_cache
 from lungdet.settings import KEYS, TRAINING, Settings
 from lungdet.tasks import TASKS
 
@@ -20,7 +21,15 @@ log = logging.getLogger(__name__)
 def run_task(task: str, settings: Settings, given: Collection[str], config: Any = None) -> None:
     """`given` are the keys that were set. `config` is the `BundleConfig` that builds the task's parts, if any."""
     unused = check_keys(task, settings, given)
-    with _workspace(task, settings) if TASKS[task].engine is None else _on_every_rank(task, settings):
+    with ExitStack() as stack:
+        if settings.pseudonyms:
+            from lungdet.tasks.privacy import nameless_reader_logs
+
+            stack.enter_context(nameless_reader_logs())
+        if TASKS[task].engine is not None:
+            stack.enter_context(_on_every_rank(task, settings))
+        elif task in KEYS["output_dir"].metadata["tasks"]:
+            stack.enter_context(_workspace(task, settings))
         for warning in (*unused, *(config.warnings if config else ())):
             log.warning("%s", warning)
         run = import_module(f"lungdet.tasks.{task}").run
@@ -40,10 +49,8 @@ def check_keys(task: str, settings: Settings, given: Collection[str]) -> list[st
         )
     if task != "score" and not 0 <= (settings.threshold or 0) <= 1:  # another tool's scores may be logits
         raise LungdetError(f"threshold is {settings.threshold}, but scores lie between 0 and 1. Give one of those.")
-    if {"sr", "seg"} & set(settings.export) and settings.pseudonyms:
-        raise LungdetError(
-            "A DICOM structured report or SEG names its patient, which pseudonyms forbids. Use separate runs."
-        )
+    if settings.pseudonyms:
+        _check_pseudonyms(task, settings)
     if {"masks", "seg"} & set(settings.export) and settings.measurement == OFF:
         raise LungdetError(
             "masks and seg hold the findings' outlines, which need measurement. Turn it on, or export slicer or sr."
@@ -63,15 +70,50 @@ def check_keys(task: str, settings: Settings, given: Collection[str]) -> list[st
     return [f"{task} does not use {', '.join(unused)}."] if unused else []
 
 
+def _check_pseudonyms(task: str, settings: Settings) -> None:
+    if {"sr", "seg"} & set(settings.export):
+        raise LungdetError(
+            "A DICOM structured report or SEG names its patient, which pseudonyms forbids. Use separate runs."
+        )
+    if settings.background:
+        raise LungdetError("The scans of background get no pseudonyms, and the log would name them. Leave one out.")
+    key = Path(os.path.realpath(str(settings.pseudonyms)))
+    for folder in _folders(task, settings):
+        if key.is_relative_to(folder):
+            raise LungdetError(
+                f"The key {settings.pseudonyms} holds the real names, and would be shared with {folder}. "
+                "Give --pseudonyms a file outside that folder, and move an existing key there."
+            )
+
+
+def _folders(task: str, settings: Settings) -> set[Path]:
+    return {settings.outputs.resolve(), *([settings.models.resolve()] if task in TRAINING else [])}
+
+
+def _key_id(settings: Settings) -> str | None:
+    if settings.pseudonyms is None:
+        return None
+    from lungdet.scans.pseudonyms import Key
+
+    return Key(settings.pseudonyms).id
+
+
+def _trim_cache(settings: Settings) -> None:
+    folder = cache_folder(settings.cache_dir)
+    if freed := trim_cache(folder, 1e9 * settings.cache_gb):
+        log.info("Removed %.1f GB from %s, to keep it within --cache_gb %g.", freed / 1e9, folder, settings.cache_gb)
+
+
 @contextmanager
 def _workspace(task: str, settings: Settings) -> Iterator[None]:
     """Lock the folders that the task writes, and log into them."""
-    folders = {settings.outputs.resolve(), *([settings.models.resolve()] if task in TRAINING else [])}
     with ExitStack() as stack:
-        for folder in folders:
+        for folder in _folders(task, settings):
             stack.enter_context(claimed(folder))
-        mark_pseudonymous(settings.outputs, settings.pseudonyms is not None)
+        mark_pseudonymous(settings.outputs, _key_id(settings))
         stack.enter_context(logged(settings.outputs))
+        if task in KEYS["cache_gb"].metadata["tasks"]:
+            stack.callback(_trim_cache, settings)
         try:
             yield
         except Exception as error:
@@ -90,7 +132,5 @@ def _on_every_rank(task: str, settings: Settings) -> Iterator[None]:
     with distributed.process_group(choose_device(settings.device), settings.rank_timeout_minutes):
         if not distributed.is_main_process():
             logging.getLogger("lungdet").setLevel(logging.ERROR)
-        for name in ("lungdet.scans", "lungdet.labels"):  # they log the names of files
-            logging.getLogger(name).setLevel(logging.ERROR if settings.pseudonyms else logging.NOTSET)
         with _workspace(task, settings) if distributed.is_main_process() else nullcontext():
             yield

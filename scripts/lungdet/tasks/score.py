@@ -8,6 +8,7 @@ from pathlib import Path
 from lungdet import __version__
 from lungdet.errors import LungdetError
 from lungdet.labels.common import LabelOptions
+from lungdet.labels.names import PSEUDONYM
 from lungdet.labels.reference import Reference, names_of, read_reference
 from lungdet.output.folder import SCORES, archive, check_overwrites
 from lungdet.output.predictions import Predictions, read_predictions, read_scan_ids
@@ -19,6 +20,7 @@ from lungdet.scoring.evaluation import evaluate, summary
 from lungdet.scoring.wording import counted, named
 from lungdet.settings import Settings
 from lungdet.tasks import inputs
+from lungdet.tasks.privacy import hidden_event, hidden_predictions
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +51,7 @@ def run(settings: Settings) -> None:
         options=inputs.label_options(settings),
         unlisted=settings.unlisted,
         warnings=warnings,
+        key_file=settings.pseudonyms,
     )
 
 
@@ -66,6 +69,7 @@ def score(
     options: LabelOptions | None = None,
     unlisted: str = "healthy",
     warnings: Sequence[str] = (),
+    key_file: Path | None = None,
 ) -> None:
     """Score `predictions` against `cases` or, without them, against the labels in `annotations` and `excluded`."""
     files = {"predictions": predictions, "compare": compare}
@@ -73,6 +77,8 @@ def score(
     check_overwrites(output_dir, SCORES, files)
     sets = [read_predictions(path) for path in (predictions, compare) if path]
     listed = read_scan_ids(scans) if scans else None
+    if key_file:
+        sets = [hidden_predictions(one, cases or (), key_file) for one in sets]
 
     if cases is not None:
         chosen = _from_cases(cases, listed)
@@ -81,6 +87,8 @@ def score(
     elif annotations:
         predicted = [scan_id for one in sets for scan_id in _ids(one)]
         reference = read_reference(annotations, excluded, listed or predicted, options or LabelOptions())
+        if key_file:
+            reference = _under_pseudonyms(reference, listed or ())
         sets = [_with_ids(one, listed or reference.cases) for one in sets]
         chosen, notes = _from_reference(reference, listed, sets, unlisted)
         warnings = [*warnings, *notes, *(event.message for event in reference.warnings)]
@@ -95,12 +103,19 @@ def score(
     results = [[r for r in one.results if not (compare and r.source.scan_id in one.assumed)] for one in sets]
     evaluation = evaluate(results[0], chosen, seed=seed, threshold=threshold, compare=results[1] if compare else None)
     evaluation.metrics["warnings"] += warnings
-    provenance = {"version": __version__, "settings": {key: str(path) for key, path in files.items() if path}}
+    paths = {} if key_file else {key: str(path) for key, path in files.items() if path}
+    provenance = {"version": __version__, "settings": paths}
     logger.info("%s", summary(evaluation))
     archive(output_dir, SCORES, inputs=files)
     write_evaluation(output_dir, evaluation, provenance)
     write_evaluation_report(output_dir, evaluation, results[0], provenance, None if cases is None else read_scan)
     logger.info("The report is %s", output_dir / "report.html")
+
+
+def _under_pseudonyms(reference: Reference, listed: Sequence[str]) -> Reference:
+    if real := [name for name in (*reference.cases, *listed) if not PSEUDONYM.fullmatch(name)]:
+        raise LungdetError(f"{real[0]} is no pseudonym. To match it with the key, give the scans with --dataset_dir.")
+    return replace(reference, warnings=[*map(hidden_event, reference.warnings)])
 
 
 def _ids(predictions: Predictions) -> list[str]:
@@ -157,11 +172,17 @@ def _from_reference(
     ):
         warnings.append(f"Not in the annotations, so left out as unlabelled: {named(without)}.")
         ids = [name for name in ids if name in annotated]
+    stray, unmentioned = sorted(annotated - set(ids)), [name for name in ids if name not in annotated]
+    if listed is None and stray and unmentioned:
+        raise LungdetError(
+            f"The annotations name {named(stray, 3)}, which the predictions lack, so {named(unmentioned, 3)} cannot be "
+            "taken as healthy. Correct the names or, if the predictions cover only some scans, list those with --scans."
+        )
     if listed is None:
         choice = "that the predictions list" if whole else "that the predictions or the reference mention"
         warnings.append(f"No --scans was given, so the figures are for the {counted(len(ids), 'scan')} {choice}.")
         if unknown := [name for name in ids if name not in reference.cases]:
             warnings.append(f"Not in the annotations, so taken to have no nodules: {named(unknown)}.")
-    if unused := sorted(annotated - set(ids)):
-        warnings.append(f"The annotations of {counted(len(unused), 'unlisted scan')} are left out: {named(unused)}.")
+    if stray:
+        warnings.append(f"The annotations of {counted(len(stray), 'unlisted scan')} are left out: {named(stray)}.")
     return [reference.cases.get(name) or Case(Source(name, Path(name))) for name in ids], warnings

@@ -16,6 +16,8 @@ def run(settings: Settings, config: "BundleConfig") -> None:
     config.build_network()  # bad input is refused before anything is moved
     if not (config.build("study").training if config.uses("study") else []) and not config.build("train#dataset#data"):
         raise LungdetError(NO_SCANS)
+    if settings.pseudonyms and not all(config.uses("split", by=f"{part}#dataset") for part in ("train", "validate")):
+        raise LungdetError("Scans that an override gives a dataset get no pseudonyms. Name them in a data list.")
     if settings.folds:
         cross_validate(settings, config)
     else:

@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING
 from lungdet.errors import LungdetError
 from lungdet.files import keep_copy, write_bytes
 from lungdet.key_values import OFF, ON
+from lungdet.labels.split import Part, known_parts
 from lungdet.labels.study import Study
 from lungdet.measurement.measurer import Measurer
 from lungdet.measurement.weights import SHIPPED, MeasurementWeights, read_measurement_weights
-from lungdet.settings import Settings
+from lungdet.model.weights import read_weights
+from lungdet.settings import WEIGHTS_FILE, Settings
 from lungdet.tasks import inputs
 from lungdet.tasks.cases import with_extra_data_lists
+from lungdet.tasks.splits import record_in_folder
 from lungdet.training.measurement.intake import with_masks
 
 if TYPE_CHECKING:
@@ -38,7 +41,18 @@ def measurement_study(settings: Settings) -> Study:
     if settings.masks:
         root = settings.dataset_dir or Path(str(settings.data_list_file_path)).parent
         study = with_masks(study, settings.masks, root, inputs.label_options(settings))
-    return with_extra_data_lists(study, settings)
+    return _with_detectors_split(with_extra_data_lists(study, settings), settings.models)
+
+
+def _with_detectors_split(study: Study, folder: Path) -> Study:
+    """`evaluate` scores the outlines on the test set of the detector in ckpt_dir, so that is held out here too."""
+    recipe = read_weights(path).recipe if (path := folder / WEIGHTS_FILE).exists() else None
+    parts = known_parts(study.training, (recipe and recipe.split) or record_in_folder(folder, study.training))
+    training, validation, test = ([c for c in study.training if parts.get(c, Part.TRAINING) == part] for part in Part)
+    if not validation and not test:
+        return study
+    log.info("%d validation and %d test scans are those of the detector in %s.", len(validation), len(test), folder)
+    return replace(study, training=training, validation=validation, testing=[*study.testing, *study.validation, *test])
 
 
 def starting_measurement(settings: Settings) -> MeasurementWeights | None:

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 
 from lungdet.errors import LungdetError
 from lungdet.files import keep_copy
+from lungdet.labels.leakage import traces
 from lungdet.model.ensemble import Ensemble
 from lungdet.model.weights import save_tensors, with_recipe
 from lungdet.settings import WEIGHTS_FILE, Settings
+from lungdet.tasks.splits import record_in_folder
 from lungdet.tasks.training_run import archive_training_results
 from lungdet.training.trainer import NO_SCANS
 
@@ -28,11 +30,17 @@ def run(settings: Settings, config: "BundleConfig") -> None:
         )
     if config.uses("study") and not config.build("study").training:
         raise LungdetError(NO_SCANS)
+    if config.uses("study") and network.folder and not network.recipe.split:
+        network.recipe = replace(network.recipe, split=record_in_folder(network.folder, config.build("study").training))
     archive_training_results(settings)
     stage = config.build_engine().run()
 
     path = settings.models / WEIGHTS_FILE
-    recipe = replace(network.recipe, patients=tuple(sorted({*network.recipe.patients, *stage.patients})))
+    recipe = replace(network.recipe, patients=traces(hashes=network.recipe.patients + stage.patients))
+    if stage.classifiers:
+        recipe = replace(recipe, without_classifiers="")
+    if stage.mass_network is not None:
+        recipe = replace(recipe, without_masses="")
     keep_copy(path)
-    save_tensors(path, with_recipe(network.state_dict(), recipe) | stage.entries())
+    save_tensors(path, with_recipe(network.state_dict(), recipe, stage))
     log.info("%s holds the detector and its second stage. Test it with `lungdet evaluate --weights %s`.", path, path)

@@ -62,6 +62,8 @@ def build_trainer(settings: Settings, config: "BundleConfig") -> DetectionTraine
                 'train#handlers has no lungdet.%s, so %s. "+train#handlers" adds to the defaults.',
                 *(kind.__name__, consequence),
             )
+    if best := _handler(trainer, BestWeightsHandler):
+        best.needs_validation = settings.val_share > 0
     mining = _handler(trainer, HardNegativeHandler)
     searches_scans = settings.folds or (mining and 0 < mining.interval < trainer.state.max_epochs)
     if not any(validator.cases for validator in trainer.validators):
@@ -124,6 +126,6 @@ def _report(settings: Settings, config: "BundleConfig", trainer: DetectionTraine
         keys["overridden"] = overridden
     about = provenance(trainer.network, trainer.optimization.precision, **keys | {"epochs": trainer.state.epoch})
     trainer.health.replace(events := trainer.health.read())  # the file exists even if there were none
-    write_training_report(settings.outputs, steps, validations, events, about)
+    write_training_report(settings.outputs, steps, validations, events, about, best.verdict if best else "")
     done, skipped = trainer.state.iteration, sum(step["skipped"] is not None for step in steps)
     log.info("%d steps, %d skipped. The report is %s.", done, skipped, settings.outputs / "report.html")

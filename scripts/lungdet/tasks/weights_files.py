@@ -6,13 +6,14 @@ from pathlib import Path
 
 from lungdet.errors import LungdetError
 from lungdet.model.ensemble_folder import Folds, has_folds, read_folds, recorded_threshold
-from lungdet.model.weights import download_zoo_weights, file_sha256
+from lungdet.model.weights import Weights, download_zoo_weights, file_sha256, read_weights
 from lungdet.settings import BUNDLE, CHECKPOINT_FILE, WEIGHTS_FILE, Settings
 
 log = logging.getLogger(__name__)
 
 # Known by content, because training in a clone puts other weights in their place.
 SHIPPED_SHA256 = "e6a320df6fe87b910d1f1773c410c1b6465255129b77dfb3920a7d6b3af16abc"
+SHIPPED_MASS_PATIENTS = [f"LIDC-IDRI-{number:04}" for number in (2, 4, 6, 7, 9, 28, 314)]
 
 
 def weights_files(settings: Settings) -> tuple[list[Path], float | None]:
@@ -22,6 +23,15 @@ def weights_files(settings: Settings) -> tuple[list[Path], float | None]:
         log.warning("%s", warning)
     files = [path for folds in found for path in folds.files]
     return files, found[0].threshold if len(found) == 1 else recorded_threshold(files)
+
+
+def second_stage_weights(settings: Settings) -> Weights:
+    """The weights whose stage the key `second_stage` names."""
+    name = settings.second_stage
+    weights = read_weights(shipped_file() if name == "shipped" else Path(name).expanduser())
+    if not weights.second_stage:
+        raise LungdetError(f"second_stage is {weights.path}, which has none. Give weights that have a second stage.")
+    return weights
 
 
 def is_ensemble(weights: str) -> bool:

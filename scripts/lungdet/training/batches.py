@@ -29,6 +29,7 @@ from lungdet.geometry import to_indices, transform_boxes, voxel_spacing
 from lungdet.inference.cohort import as_cases
 from lungdet.inference.transforms import steps_of
 from lungdet.labels.common import LabelOptions
+from lungdet.labels.leakage import traces
 from lungdet.model.loss import Targets
 from lungdet.model.network import DetectionNetwork
 from lungdet.output.health import HealthLog
@@ -117,8 +118,8 @@ class PatchDataset(Dataset):
             log.warning("No training scan has a nodule and none is pasted, so the network will learn to find nothing.")
         # Where lung nodules are pasted, a few real ones need not fill half of all patches.
         self.nodule_share = min(_NODULE_SHARE, 0.05 + len(self.nodules) / 100) if self._draws else _NODULE_SHARE
-        sources = [*(case.source.identities for case in self.cases), *(paster.patients for paster in pasters)]
-        self.patients: set[str] = set().union(*sources)
+        pasted = (patient for paster in pasters for patient in paster.patients)
+        self.patients = traces((case.source for case in self.cases), pasted)
 
     @property
     def steps_per_epoch(self) -> int:

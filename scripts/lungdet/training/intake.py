@@ -2,21 +2,24 @@
 
 import logging
 import math
-import os
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from lungdet import distributed
 from lungdet.errors import LungdetError, WriteError
 from lungdet.files import keep_copy, write_bytes
 from lungdet.labels.checks import box_problems, empty_box_problems, overlap_problems, require_labels_fit
-from lungdet.labels.split import hold_out, training_and_test
+from lungdet.labels.split import Part, hold_out, known_parts, record_of, training_and_test
 from lungdet.labels.study import Study, save_data_list
+from lungdet.measurement.points import with_measured_points, without_points
 from lungdet.model.network import DetectionNetwork
 from lungdet.output.health import HealthLog
 from lungdet.preprocess.cache import HIGHEST_HU, ScanCache
+from lungdet.preprocess.cache_folder import cache_folder
 from lungdet.preprocess.crops import is_crop
 from lungdet.records import Case, Event, patient_groups
 from lungdet.scoring.wording import counted
@@ -36,10 +39,9 @@ def scan_cache(network: DetectionNetwork, folder: str | Path | None = None) -> S
         network: Its recipe gives the spacing, and what the scans are checked against.
         folder: By default ~/.cache/lungdet.
     """
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lungdet"
     recipe = network.recipe
     return ScanCache(
-        Path(folder or default),
+        cache_folder(folder),
         recipe.spacing_mm,
         profile=recipe.profile,
         finds_lungs=recipe.domain == "lung_nodules",
@@ -55,6 +57,7 @@ def usable_cases(cases: Sequence[Case], cache: ScanCache, classes: Sequence[str]
                 f"{case.source.scan_id} has label {case.nodules.labels.max()}, but the only classes are "
                 f"{', '.join(classes)}. Labels count from 0; name them all with --classes a,b."
             )
+    cases = with_measured_points(cases)
     log.info("Preparing %d scans in %s.", len(cases), cache.folder)
     if distributed.world_size() > 1:
         for case in distributed.shard(cases):  # each then finds the others' shares in the cache
@@ -99,7 +102,7 @@ def usable_cases(cases: Sequence[Case], cache: ScanCache, classes: Sequence[str]
         )
     for scan_id, event in bad.items():
         health.add(Event("scan_set_aside", f"{scan_id} is set aside ({event.kind}).", "failed"), scan_id=scan_id)
-    return [case for case in cases if case.source.scan_id not in bad]
+    return [without_points(case) for case in cases if case.source.scan_id not in bad]
 
 
 class TrainingCases(list[Case]):
@@ -113,41 +116,112 @@ class TrainingCases(list[Case]):
 class Split:
     """Divides a study by patient: `training` is trained on, `validation` chooses the weights, `test` is held out.
 
+    Patients whom the network's weights were split with keep their parts. The split is recorded in its recipe.
+
     Args:
         settings: The keys. It reads `val_share`, `test_share`, `folds`, `seed` and the folders.
         network: Its recipe gives the classes and the spacing.
         study: The labelled scans.
         fold_index: In cross-validation, the fold that is the test set.
+        same_detector: The detector stays as it is, so even a share of 0 releases none of its held-out patients.
     """
 
     def __init__(
-        self, settings: Settings, network: DetectionNetwork, study: Study, fold_index: int | None = None
+        self,
+        settings: Settings,
+        network: DetectionNetwork,
+        study: Study,
+        fold_index: int | None = None,
+        same_detector: bool = False,
     ) -> None:
-        health = HealthLog(settings.outputs)
-        pool, self.test = training_and_test(study, settings, fold_index)
-        for event in (*study.problems, *overlap_problems(pool, [*self.test, *study.testing])):
+        health, checkpoint = HealthLog(settings.outputs), settings.models / CHECKPOINT_FILE
+        resumed = read_checkpoint(checkpoint) if settings.resume and checkpoint.exists() else {}
+        for event in study.problems:
             health.add(event)
-        evaluated = {case.source.scan_id for case in study.validation}
-        lost = [e for e in study.problems if e.kind == "no_labels" and e.details["scan_id"] not in evaluated]
-        if len(lost) > len(study.training):
-            raise LungdetError(f"Most training scans ({len(lost)}) have no usable labels. The first: {lost[0].message}")
+        _require_labels(study)
+        study = replace(study, training=with_measured_points(study.training))
+        known = _inherited(study, network, settings, same_detector)
+        new = replace(study, training=[case for case in study.training if case not in known])
+        new_pool, self.test = training_and_test(new, settings, fold_index)
+        self.test = self.test + [case for case, part in known.items() if part == Part.TEST]
+        in_pool = {*new_pool, *(case for case, part in known.items() if part != Part.TEST)}
+        pool = [case for case in study.training if case in in_pool]
+        pool = _without_test_patients(pool, [*self.test, *study.testing], resumed, health)
         if unknown := sum(case.source.patient is None for case in pool):
             log.warning("%d scans name no patient, so each counts as one. A data list can give 'patient'.", unknown)
 
-        cache, checkpoint = scan_cache(network, settings.cache_dir), settings.models / CHECKPOINT_FILE
+        cache = scan_cache(network, settings.cache_dir)
         usable = usable_cases(pool, cache, network.recipe.classes, health)
         crops = {usable[index] for index in Sizes.of(usable, cache).crops}
-        if crops and settings.resume and checkpoint.exists() and not read_checkpoint(checkpoint).get(KNOWS_CROPS):
+        if resumed and not resumed.get(KNOWS_CROPS):
             crops = set()
-        training, self.validation = _hold_out_each_kind(usable, crops, settings.val_share, settings.seed)
+        parts = {case.source.scan_id: part for case, part in known.items()}
+        undecided = [case for case in usable if case.source.scan_id not in parts]
+        for case in _hold_out_each_kind(undecided, crops, settings.val_share, settings.seed)[1]:
+            parts[case.source.scan_id] = Part.VALIDATION
+        self.validation = [case for case in usable if parts.get(case.source.scan_id) == Part.VALIDATION]
+        training = [case for case in usable if parts.get(case.source.scan_id) != Part.VALIDATION]
         self.training = TrainingCases(training, [*self.validation, *self.test, *study.validation, *study.testing])
         for name, cases in (("Training", self.training), ("Validation", self.validation), ("Test", self.test)):
             log.info("%s: %s", name, _describe(cases, crops, name_crops=cases is not self.training))
+        if settings.val_share and len(usable) > 1 and not self.validation and not known:
+            health.add(_one_patient(len(usable)))
+
+        every = {case: parts.get(case.source.scan_id, Part.TRAINING) for case in pool}
+        record = record_of(every | dict.fromkeys(self.test, Part.TEST))
+        network.recipe = replace(network.recipe, split=record)
         path = settings.models / SPLIT_FILE
         # A resumed run has the same split as before, or is about to be refused.
-        resuming = settings.resume and path.exists() and checkpoint.exists()
-        if not study.listed and not resuming and distributed.is_main_process():
-            _save_split(path, pool, self.test)
+        if not study.listed and not (resumed and path.exists()) and distributed.is_main_process():
+            _save_split(path, [*map(without_points, pool)], self.test)
+
+
+def _require_labels(study: Study) -> None:
+    evaluated = {case.source.scan_id for case in study.validation}
+    lost = [e for e in study.problems if e.kind == "no_labels" and e.details["scan_id"] not in evaluated]
+    if len(lost) > len(study.training):
+        raise LungdetError(f"Most training scans ({len(lost)}) have no usable labels. The first: {lost[0].message}")
+
+
+def _inherited(study: Study, network: DetectionNetwork, settings: Settings, same_detector: bool) -> dict[Case, Part]:
+    """Another split would validate the weights on what they have learnt, and train on what they were tested on."""
+    known = {} if settings.folds else known_parts(study.training, network.recipe.split)
+    is_released = {
+        Part.TRAINING: False,
+        Part.VALIDATION: not (same_detector or settings.val_share),
+        Part.TEST: study.listed or not (same_detector or settings.test_share),
+    }
+    if known:
+        log.info(
+            "%d scans keep their parts in the weights' own split. The seed and the shares divide the rest.", len(known)
+        )
+    return {case: Part.TRAINING if is_released[part] else part for case, part in known.items()}
+
+
+def _without_test_patients(
+    pool: list[Case], test: Sequence[Case], resumed: dict[str, Any], health: HealthLog
+) -> list[Case]:
+    """Unless nothing else is left to train on, or a resumed run began with them."""
+    held_out = set().union(*(case.source.identities for case in test))
+    begun = set(resumed["identity"]["training scans"]) if resumed else set()
+    overlapping = [case for case in pool if not held_out.isdisjoint(case.source.identities)]
+    if len(overlapping) == len(pool) or any(case.source.scan_id in begun for case in overlapping):
+        overlapping = []
+    for scan_id in (case.source.scan_id for case in overlapping):
+        message = f"{scan_id} is not trained on, as its patient is in the test set. Keep each patient on one side."
+        health.add(Event("patient_overlap", message), scan_id=scan_id)
+    pool = [case for case in pool if case not in overlapping]
+    for event in overlap_problems(pool, test):
+        health.add(event)
+    return pool
+
+
+def _one_patient(scans: int) -> Event:
+    message = (
+        f"All {scans} training scans are of one patient, so none is held out to validate or test on. If an anonymiser "
+        "has given everybody one PatientID, name each scan's patient in a column or a data list's key `patient`."
+    )
+    return Event("one_patient", message)
 
 
 def _save_split(path: Path, training: Sequence[Case], test: Sequence[Case]) -> None:

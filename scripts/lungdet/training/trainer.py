@@ -20,6 +20,7 @@ from lungdet import distributed
 from lungdet.devices import OutOfMemoryError, autocast, choose_device, choose_precision, is_out_of_memory, without_tf32
 from lungdet.errors import LungdetError
 from lungdet.inference.evaluator import DetectionEvaluator, engine_log, flat_handlers
+from lungdet.labels.leakage import traces
 from lungdet.model.heads import Predictions
 from lungdet.model.network import DetectionNetwork, backbone
 from lungdet.output.health import HealthLog
@@ -142,6 +143,7 @@ class DetectionTrainer(SupervisedTrainer):
         network.recipe = replace(network.recipe, coverage=coverage(network.recipe, sizes_mm))
         for event in log_coverage(network.recipe, len(sizes_mm)):
             self.health.add(event)
+        self.starting_threshold: float | None = None  # that of the weights that training starts from
         self._reset_recipe()
         self._parallel = _in_parallel(network) if distributed.world_size() > 1 else network
         train_data_loader.steps_done = lambda: self.state.iteration
@@ -292,9 +294,13 @@ class DetectionTrainer(SupervisedTrainer):
     def _reset_recipe(self) -> None:
         """What earlier training found out about the weights will no longer hold."""
         recipe = self.network.recipe
-        patients = tuple(sorted({*recipe.patients, *self.dataset.patients}))
+        if recipe.threshold is not None:
+            self.starting_threshold = recipe.threshold
+        patients = traces(hashes=[*recipe.patients, *self.dataset.patients])
         recipe = replace(recipe, threshold=None, nothing_learnt=False, patients=patients)
         self.network.recipe = self.optimization.ema.recipe = recipe
+        if stage := self.network.second_stage:  # older weights hold plain hashes, which must not be passed on
+            self.network.second_stage = replace(stage, patients=traces(hashes=stage.patients))
 
     def _check_time(self) -> None:
         if self.out_of_time:

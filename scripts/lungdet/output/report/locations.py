@@ -66,7 +66,7 @@ def finding_count(result: Result, threshold: float | None) -> int:
 
 def findings(result: Result, count: int, match: Match | None = None) -> list[Location]:
     """The first `count` findings. With a `match`, each has the nodule that it hit."""
-    locations = [replace(_detection(result, index), number=index + 1) for index in range(count)]
+    locations = [replace(_detection(result, index), number=result.numbers[index]) for index in range(count)]
     for nodule, hit in zip(nodules(match.case), match.hits, strict=True) if match else ():
         if 0 <= hit < count:
             locations[hit] = replace(locations[hit], nodule=nodule.nodule, reference=nodule.reference)
@@ -119,7 +119,7 @@ def false_positives(match: Match) -> list[Location]:
 def _detection(result: Result, index: int) -> Location:
     location = Location(result.source, None, result.findings.boxes[index], float(result.findings.scores[index]))
     if index < len(result.measurements):
-        return replace(location, number=index + 1, measurement=result.measurements[index])
+        return replace(location, number=result.numbers[index], measurement=result.measurements[index])
     return location
 
 

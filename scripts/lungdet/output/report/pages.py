@@ -107,7 +107,9 @@ def write_training_report(
     validations: Sequence[Mapping[str, Any]],
     events: Sequence[Mapping[str, Any]],
     provenance: Mapping[str, Any],
+    verdict: str = "",
 ) -> None:
+    """`verdict` says which weights were kept, and whether training helped."""
     from lungdet.output.report import charts
 
     skipped, by_kind = defaultdict(list), defaultdict(list)
@@ -121,6 +123,7 @@ def write_training_report(
         output_dir,
         "training",
         provenance=provenance,
+        verdict=verdict,
         steps=len(steps),
         recent=recent,
         scaled=any(step["loss_scale"] is not None for step in steps),

@@ -9,8 +9,9 @@ from pydicom.uid import generate_uid
 
 from lungdet import __version__
 from lungdet.output.scan_warnings import shareable_warnings
-from lungdet.records import Result
-from lungdet.scans.dicom import Frame, read_dataset
+from lungdet.records import Result, Source
+from lungdet.scans.dicom import Frame, read_dataset, read_header
+from lungdet.scans.reading import content_digest
 
 NODULE = Code("27925004", "SCT", "Nodule")
 LUNG = Code("39607008", "SCT", "Lung")
@@ -24,14 +25,21 @@ _STUDY_TAGS = ("AccessionNumber", "StudyID", "StudyDate", "StudyTime")
 class Uids:
     """The same result gets the same UIDs, so a PACS that receives it twice stores it once."""
 
-    def __init__(self, result: Result, classes: Sequence[str], annotated: bool) -> None:
+    def __init__(self, result: Result, classes: Sequence[str], frames: Sequence[Frame], annotated: bool) -> None:
         findings = result.findings
         content = (result.source.scan_id, result.status, findings.boxes.tolist(), findings.scores.tolist(), annotated)
         measured = [(one.values(), one.note) for one in result.measurements]
-        self._entropy = [__version__, repr((*content, measured, *shareable_warnings(result))), *classes]
+        described = repr((*content, measured, result.numbers, *shareable_warnings(result)))
+        self._entropy = [__version__, scan_identity(result.source, frames), described, *classes]
 
     def __call__(self, role: str) -> str:
         return generate_uid(entropy_srcs=[*self._entropy, role])
+
+
+def scan_identity(source: Source, frames: Sequence[Frame]) -> str:
+    """Differs between patients, also where an anonymiser has given them the same id or the same UIDs."""
+    header = read_header(frames[0].path)
+    return repr((header.patient, header.study, header.series, [frame.uid for frame in frames], content_digest(source)))
 
 
 def item(**tags: Any) -> Dataset:

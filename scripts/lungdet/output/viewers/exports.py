@@ -16,7 +16,7 @@ from lungdet.output.viewers.dicom_seg import write_segmentation
 from lungdet.output.viewers.masks import write_mask
 from lungdet.output.viewers.slicer import write_markups
 from lungdet.output.viewers.structured_report import write_structured_report
-from lungdet.records import Result, Source, text_hash
+from lungdet.records import Result, text_hash
 
 log = logging.getLogger(__name__)
 
@@ -45,25 +45,20 @@ def write_exports(
     threshold: float | None,
     *,
     annotated: bool = False,
-    sources: Sequence[Source] = (),
 ) -> None:
-    """Write one file per scan and format, with its findings. With `annotated` they are the user's, without scores.
-
-    `sources` are the scans' real paths, where the results have pseudonyms: a mask needs its scan's header.
-    """
+    """Write one file per scan and format, with its findings. With `annotated` they are the user's, without scores."""
     for name in formats:
         write, suffix = _FORMATS[name]
         files = _file_names([result.source.scan_id for result in results], suffix)
-        for index, (result, file) in enumerate(zip(results, files, strict=True)):
+        for result, file in zip(results, files, strict=True):
             path, scan_id = folder / name / file, result.source.scan_id
             if os.path.lexists(path) and not written_by_lungdet(folder, path):  # it was saved there during the run
                 path = unused_name(folder / "export") / name / file
             if path != folder / name / f"{scan_id}{suffix}":
                 log.info("The %s file of %s is %s.", name, scan_id, path)
             findings = result.findings[: finding_count(result, threshold)]
-            source = sources[index] if sources and name == "masks" else result.source
             try:
-                write(path, replace(result, source=source, findings=findings), classes, annotated)
+                write(path, replace(result, findings=findings), classes, annotated)
             except WriteError:
                 raise
             except LungdetError as error:

@@ -39,21 +39,20 @@ def scan_grid(result: Result) -> Grid:
         raise LungdetError(f"the scan is {result.status}, and an empty outline would look healthy. See scans.csv.")
     try:
         return open_scan(result.source).grid
-    except (LungdetError, OSError):  # the cause would name its path, which pseudonyms forbid
+    except (LungdetError, OSError):
         raise LungdetError("the scan's header can no longer be read. Restore it, then use --resume True.") from None
 
 
 def place_outlines(result: Result, grid: Grid) -> dict[int, Patch]:
     """By the finding's number."""
-    outlines = {number: one.outline for number, one in enumerate(result.measurements, 1)}
+    outlines = {number: one.outline for number, one in zip(result.numbers, result.measurements, strict=False)}
     return {number: outline_on_grid(one, grid.shape, grid.affine) for number, one in outlines.items() if one}
 
 
 def label_map(result: Result, patches: dict[int, Patch], shape: Sequence[int]) -> LabelMap:
     """Where outlines overlap, the smaller finding gets the voxel, so that one inside another is not lost."""
-    count = len(result.findings)
-    voxels = np.zeros(shape, np.uint8 if count <= np.iinfo(np.uint8).max else np.uint16, order="F")
-    absent = dict.fromkeys(range(1, count + 1), "it has no outline")
+    voxels = np.zeros(shape, np.min_scalar_type(max(result.numbers, default=0)), order="F")
+    absent = dict.fromkeys(result.numbers, "it has no outline")
     for number, (region, inside) in sorted(patches.items(), key=lambda item: (item[1][1].sum(), item[0])):
         free = inside & (voxels[region] == 0)
         voxels[region][free] = number
@@ -61,7 +60,7 @@ def label_map(result: Result, patches: dict[int, Patch], shape: Sequence[int]) -
             del absent[number]
         else:
             absent[number] = "other findings cover it" if inside.any() else "it is outside the scan"
-    if absent and len(absent) == count:
+    if absent and len(absent) == len(result.findings):
         raise LungdetError("none of its findings has an outline in the scan. findings.csv and the report list them.")
     return LabelMap(voxels, absent)
 
@@ -79,7 +78,7 @@ def write_mask(path: Path, result: Result, classes: Sequence[str], annotated: bo
     """Takes the arguments of every export, although a mask holds only numbers."""
     grid = scan_grid(result)
     labels = label_map(result, place_outlines(result, grid), grid.shape)
-    header = _header(grid, labels.voxels.dtype, is_dicom=bool(result.source.files))
+    header = _header(grid, labels.voxels.dtype, is_dicom=bool(result.source.real.files))
     header["descrip"] = f"{caveat(result, labels, path)}{EXPORT_DESCRIPTION}"
     if not np.allclose(header.get_qform(), header.get_sform(), atol=1e-3):
         log.warning(

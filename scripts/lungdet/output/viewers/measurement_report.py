@@ -64,7 +64,7 @@ def measurement_report(result: Result, classes: Sequence[str], frames: Sequence[
         images[path] = reference(dataset)
         if int(dataset.get("NumberOfFrames") or 1) > 1:
             multiframe.add(path)
-    uid = Uids(result, classes, annotated)
+    uid = Uids(result, classes, frames, annotated)
     groups: list[Any] = [_summary(result, sr.TrackingIdentifier(uid("summary"), "Summary"), annotated)]
     for index, box in enumerate(result.findings.boxes):
         identifier = sr.TrackingIdentifier(uid(f"finding {index}"), finding_name(result, classes, index))

@@ -15,7 +15,16 @@ from pydicom.valuerep import DSfloat
 from lungdet import __version__
 from lungdet.labels.dicom_files import items
 from lungdet.output.scan_warnings import shareable_warnings
-from lungdet.output.viewers.dicom_content import LUNG, NODULE, SIDES, Uids, copy_patient_and_study, item, reference
+from lungdet.output.viewers.dicom_content import (
+    LUNG,
+    NODULE,
+    SIDES,
+    Uids,
+    copy_patient_and_study,
+    item,
+    reference,
+    scan_identity,
+)
 from lungdet.output.viewers.masks import Patch, caveat, label_map, place_outlines, scan_grid
 from lungdet.output.viewers.summaries import finding_name, measurement_of, measurement_text
 from lungdet.records import Result
@@ -33,20 +42,29 @@ _LONG_STRING, _SHORT_TEXT = 64, 1024  # the most characters in those kinds of DI
 def segmentation(
     result: Result, classes: Sequence[str], frames: Sequence[Frame], annotated: bool, path: Path
 ) -> Dataset:
-    grid, uid = scan_grid(result), Uids(result, classes, annotated)
+    grid, uid = scan_grid(result), Uids(result, classes, frames, annotated)
     slices, depths = _slices(frames, grid)
     patches = {number: _on_slices(patch, depths) for number, patch in place_outlines(result, grid).items()}
     labels = label_map(result, patches, (*grid.shape[:2], len(slices)))
     segments = [
-        _segment(result, index, finding_name(result, classes, index), uid, labels.absent.get(index + 1), annotated)
+        _segment(
+            result,
+            index,
+            finding_name(result, classes, index),
+            uid,
+            labels.absent.get(result.numbers[index]),
+            annotated,
+        )
         for index in range(len(result.findings))
     ]
     first = read_dataset(slices[0].path)
+    if not first.get("FrameOfReferenceUID"):  # some anonymisers remove it, and a SEG must have one
+        first.FrameOfReferenceUID = generate_uid(entropy_srcs=[scan_identity(result.source, frames)])
     normal = np.cross(slices[0].orientation[:3], slices[0].orientation[3:])
     step = round(abs(float(grid.affine[:3, 2] @ normal)), 6)
     dataset = seg.Segmentation(
         source_images=[_source_image(first, frame, index, step) for index, frame in enumerate(slices)],
-        pixel_array=labels.voxels.T,
+        pixel_array=_as_segments(labels.voxels, result.numbers).T,
         segmentation_type=seg.SegmentationTypeValues.BINARY,
         segment_descriptions=segments or [_description(1, NO_FINDING, annotated)],
         series_instance_uid=uid("segmentation series"),
@@ -65,6 +83,13 @@ def segmentation(
     _restore_references(dataset, first, slices)
     copy_patient_and_study(dataset, slices[0])
     return dataset
+
+
+def _as_segments(voxels: np.ndarray, numbers: Sequence[int]) -> np.ndarray:
+    """Segments must count from 1 without a gap, which the findings of a review do not."""
+    segments = np.zeros(max(numbers, default=0) + 1, voxels.dtype)
+    segments[list(numbers)] = np.arange(1, len(numbers) + 1)
+    return segments[voxels]
 
 
 def _slices(frames: Sequence[Frame], grid: Grid) -> tuple[list[Frame], np.ndarray]:
@@ -97,8 +122,7 @@ def _source_image(first: Dataset, frame: Frame, index: int, step_mm: float) -> D
     image.file_meta = FileMetaDataset()
     image.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian
     image.Modality, image.SOPClassUID, image.SOPInstanceUID = "CT", CTImageStorage, f"1.{index}"
-    # Some anonymisers remove the frame of reference, which a SEG must have.
-    image.FrameOfReferenceUID = first.get("FrameOfReferenceUID") or generate_uid(entropy_srcs=[first.SeriesInstanceUID])
+    image.FrameOfReferenceUID = first.FrameOfReferenceUID
     image.Columns, image.Rows = frame.shape
     numbers = {
         "ImagePositionPatient": frame.position,

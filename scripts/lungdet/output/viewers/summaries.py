@@ -6,7 +6,7 @@ from lungdet.records import Measurement, Result
 
 
 def finding_name(result: Result, classes: Sequence[str], index: int) -> str:
-    return f"{classes[result.findings.labels[index]]} {index + 1}"
+    return f"{classes[result.findings.labels[index]]} {result.numbers[index]}"
 
 
 def measurement_of(result: Result, index: int) -> Measurement:

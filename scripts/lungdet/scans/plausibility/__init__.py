@@ -9,6 +9,7 @@ from lungdet.scans.grid import THICK_SLICE_MM, Grid, format_sizes
 from lungdet.scans.plausibility.anatomy import CUT_CM2, check_anatomy, is_crop, is_small
 from lungdet.scans.plausibility.continuity import check_continuity
 from lungdet.scans.plausibility.intensities import check_intensities
+from lungdet.scans.plausibility.laterality import check_laterality
 from lungdet.scans.plausibility.padding import scanned_region
 from lungdet.scans.plausibility.sampling import Region, axial_axis, subgrid
 from lungdet.scans.plausibility.segmentation import Segmentation, segment
@@ -70,6 +71,8 @@ def _check_content(
         events += _check_lost_ends(lungs, region, array_grid, name)
     if not _unusable(events):
         events += [_crop_event(grid, name)] if crop else check_anatomy(lungs, grid, name)
+    if lungs and lungs.pair_axis == 0 and not crop and not _unusable(events):
+        events += check_laterality(cells, name)
     if not _unusable(events):
         events += check_noise(hu, grid, cells, name, crop=crop)
     if not crop and not _unusable(events):

@@ -80,7 +80,7 @@ def check_blank_region(cells: Segmentation, name: str) -> list[Event]:
                 f"{name} has a region of one constant value in a lung, and a nodule there cannot be found. "
                 "It may have been masked or overwritten: copy or convert the scan again from its original."
             )
-            return [Event("blank_region", message, "ok", {"centre_mm": centre.tolist()})]
+            return [Event("blank_region", message, "degenerate", {"centre_mm": centre.tolist()})]
     return []
 
 

@@ -15,6 +15,7 @@ from ignite.engine import Events
 from lungdet import distributed
 from lungdet.errors import LungdetError, StoppedBySignalError
 from lungdet.files import keep_copy
+from lungdet.labels.leakage import traces
 from lungdet.model.network import nonfinite_entries
 from lungdet.model.weights import save_tensors, stored_recipe, with_recipe
 from lungdet.records import Case
@@ -86,14 +87,14 @@ class CheckpointHandler:
             _stop(trainer)
 
     def _save(self, trainer: DetectionTrainer) -> None:
-        self._saved_at, optimization = time.monotonic(), trainer.optimization
-        if not distributed.is_main_process() or nonfinite_entries(trainer.network.state_dict()):
+        self._saved_at, optimization, network = time.monotonic(), trainer.optimization, trainer.network
+        if not distributed.is_main_process() or nonfinite_entries(network.state_dict()):
             return
         if not self._owns_file:
             keep_copy(self.path)
         content = {
             "format_version": checkpoint_file.FORMAT_VERSION,
-            "model": with_recipe(optimization.ema.state_dict(), trainer.network.recipe),  # for --weights
+            "model": with_recipe(optimization.ema.state_dict(), network.recipe, network.second_stage),  # for --weights
             "identity": _identity(trainer),
             checkpoint_file.KNOWS_CROPS: trainer.dataset.knows_crops,
             "run": self._describe_run(trainer),
@@ -157,9 +158,7 @@ class CheckpointHandler:
             optimization.set_precision(reached)
             optimization.scaler.load_state_dict(content["scaler"])
         if recipe:
-            network.recipe = replace(
-                network.recipe, patients=tuple(sorted({*network.recipe.patients, *recipe.patients}))
-            )
+            network.recipe = replace(network.recipe, patients=traces(hashes=network.recipe.patients + recipe.patients))
         self._restore_handlers(trainer, content)
         # Some handlers reset themselves or load weights when the run starts.
         trainer.add_event_handler(Events.STARTED, self._restore_again, content)
@@ -198,7 +197,8 @@ def _identity(trainer: DetectionTrainer) -> dict[str, Any]:
 
 
 def _labels(case: Case) -> list[list]:
-    return [case.nodules.boxes.round(2).tolist(), case.nodules.labels.tolist()]  # the last bits vary by machine
+    nodules = case.nodules if case.as_given is None else case.as_given
+    return [nodules.boxes.round(2).tolist(), nodules.labels.tolist()]  # the last bits vary by machine
 
 
 def _stop(trainer: DetectionTrainer) -> None:

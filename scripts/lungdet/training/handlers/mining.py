@@ -65,7 +65,7 @@ class HardNegativeHandler:
         search = trainer.state.epoch // self.interval - 1
         optimization = trainer.optimization
         pipeline = self.evaluator.pipeline.refreshed(
-            network=optimization.ema, precision=optimization.precision, exact_fp32=True
+            network=optimization.ema, precision=optimization.precision, exact_fp32=True, second_stage=False
         )
         found = self._search(pipeline, _in_turn(sizes.whole, scans, search), self.new_per_scan)
         searched = f"{len(found)} scans"

@@ -1,4 +1,4 @@
-"""Validation during training, and the weights file that it chooses."""
+"""Choosing the weights that model.pt holds."""
 
 import hashlib
 import logging
@@ -6,37 +6,37 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from ignite.engine import Events
 
 from lungdet import distributed
 from lungdet.errors import LungdetError
 from lungdet.files import keep_copy, write_bytes
-from lungdet.inference.detector import SCORE_THRESHOLD
 from lungdet.inference.evaluator import DetectionEvaluator
 from lungdet.labels.checks import overlap_problems
-from lungdet.model.network import nonfinite_entries
-from lungdet.model.weights import file_sha256, serialized, with_recipe
-from lungdet.scoring.froc import RATES
-from lungdet.settings import WEIGHTS_FILE
-from lungdet.training.crops import LUNGS_ML, CropScoring, MirrorCrops
+from lungdet.labels.leakage import seen_in, traces
+from lungdet.model.network import nonfinite_entries, stage_of
+from lungdet.model.recipe import Recipe
+from lungdet.model.second_stage import SecondStage, pop_entries
+from lungdet.model.weights import file_sha256, load_tensors, serialized, stored_recipe, with_recipe
+from lungdet.settings import CHECKPOINT_FILE, WEIGHTS_FILE
 from lungdet.training.events import log_event
+from lungdet.training.second_stage.calibration import recalibrated
 from lungdet.training.trainer import DetectionTrainer
+from lungdet.training.validation import PART_FAILURES, Judgement, Validation, cautious, operating_threshold
 
 log = logging.getLogger(__name__)
 
-_OPERATING_RATE = 1.0  # false positives a scan
-_FEW_SCANS, _CAUTIOUS_THRESHOLD = 10, 0.5
+Entries = dict[str, Any]  # the content of a weights file
+
 _MIN_STEPS, _MIN_NODULES = 100, 3  # with fewer of either, finding nothing is only a warning
-_PART_FAILURES = {"preprocessing_failed", "detection_failed", "out_of_memory"}
-# What the weights or the parts around them can cause. A fault of the scan itself is the same in every epoch.
-_MODEL_FAULTS = {*_PART_FAILURES, "nonfinite_weights", "nonfinite_output", "preprocessing_mismatch"}
-_MODEL_FAULTS |= {"constant_scores", "saturated_scores", "collapsed_boxes", "absurd_boxes"}
 
 
 class BestWeightsHandler:
-    """Validates the weight average, and keeps the weights with the best CPM in model.pt. Ties go to the later.
+    """Validates the weight average with its second stage, and keeps the weights with the best CPM in model.pt.
 
-    Without a usable validation it keeps the last weights. A model.pt of another run is copied first.
+    Starting weights are validated first, and stay until they are beaten. Other ties go to the later. Without a usable
+    validation it keeps the last weights. A model.pt of another run is copied first.
 
     Args:
         validator: The evaluator to run; None for no validation.
@@ -49,41 +49,47 @@ class BestWeightsHandler:
             raise LungdetError(f"validate#evaluator is a {type(validator).__name__}. Keep lungdet.DetectionEvaluator.")
         self.validator = validator if validator and validator.cases else None
         self.path, self.interval = Path(ckpt_dir) / WEIGHTS_FILE, interval
-        self.best: dict[str, Any] = {}  # cpm, epoch, weights
+        self.needs_validation = False  # whether the starting weights also stay if there is no nodule to validate on
+        self.best: dict[str, Any] = {}  # cpm, found, weights, and the epoch, which is 0 for the starting weights
         self.written: str | None = None  # the hash of the model.pt that this run may replace without a copy
         self.history: list[dict[str, Any]] = []
+        self.added_stage: Entries = {}  # what train_second_stage gave model.pt before a resume
+        self.verdict = ""  # whether training helped, once it has finished
+        self._start: Entries | None = None
+        self._validation: Validation | None = None
+        self._is_prepared = self._is_resumed = False
         self._finished_at: int | None = None
-        self._scoring: CropScoring | None = None
 
     def attach(self, trainer: DetectionTrainer) -> None:
         for event in overlap_problems(trainer.dataset.cases, self.validator.cases if self.validator else []):
             trainer.health.add(event)
-        trainer.add_event_handler(Events.STARTED, self._allow_for_crops)  # a resume may first turn that off
+        self._start = _starting_weights(trainer)  # before a resume replaces them
+        trainer.add_event_handler(Events.EPOCH_STARTED, self._prepare)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
         trainer.add_event_handler(Events.TERMINATE, self.finish)  # early stopping
 
     def state_dict(self) -> dict[str, Any]:
         # A finished run's weights are a result: a resumed run that replaces them must keep a copy.
         written = self.written if self._finished_at is None else None
-        return {"best": self.best, "written": written, "history": self.history}
+        return {"best": self.best, "written": written, "history": self.history, "added_stage": self.added_stage}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _is_resumed=True)
 
     def finish(self, trainer: DetectionTrainer) -> None:
         if self._finished_at == trainer.state.iteration:
             return
         self._finished_at = trainer.state.iteration
-        if self.validator and trainer.state.iteration not in self._validated_steps:
-            self._validate(trainer, self.validator)
+        self._prepare(trainer)  # a run that is resumed at its end never starts
+        if self._validation and trainer.state.iteration not in self._validated_steps:
+            self._validate(trainer, self._validation)
         network, judged = trainer.network, self._nodules > 0 and bool(self._validated_steps)
         network.recipe = replace(network.recipe, nothing_learnt=judged and not self.best.get("cpm"))
         if self.best:
             self._write(self.best["weights"])
-            log.info("%s holds epoch %d, validation CPM %.3f.", self.path, self.best["epoch"], self.best["cpm"])
         elif not nonfinite_entries(state := trainer.optimization.ema.state_dict()):
-            self._write(with_recipe(state, network.recipe))
-            log.warning("There was no usable validation, so %s holds the last weights.", self.path)
+            self._write(with_recipe(state, self._recipe(trainer, None), network.second_stage))
+        self._say_verdict(trainer)
 
     def conclude(self, trainer: DetectionTrainer) -> None:
         """Call this after a run, also one that was resumed at its end. Raises if the run has no useful result."""
@@ -96,7 +102,7 @@ class BestWeightsHandler:
                 "Keep lungdet.SkipStepHandler and lungdet.RollbackHandler in train#handlers."
             )
         for result in self.validator.results if self.validator else ():
-            if any(event.kind in _PART_FAILURES for event in result.events):
+            if any(event.kind in PART_FAILURES for event in result.events):
                 raise LungdetError(f"The weights are in {self.path}, but validation failed. {result.error}")
         if trainer.network.recipe.nothing_learnt:
             steps = trainer.optimization.steps
@@ -117,65 +123,146 @@ class BestWeightsHandler:
     def _nodules(self) -> int:
         return sum(len(case.nodules) for case in self.validator.cases) if self.validator else 0
 
-    def _allow_for_crops(self, trainer: DetectionTrainer) -> None:
-        if not self.validator or self._scoring or not trainer.dataset.knows_crops:
+    def _prepare(self, trainer: DetectionTrainer) -> None:
+        """Before the first step: find the weights that training has to beat."""
+        if self._is_prepared:
             return
-        self._scoring = scoring = CropScoring(self.validator.cases, trainer.dataset.cache)
-        if not scoring.sizes.crops:
-            return
-        dataset, crops = self.validator.loader.dataset, len(scoring.sizes.crops)
-        self.validator.score, dataset.transform = scoring, MirrorCrops(dataset.transform)
-        if scoring.sizes.whole:
-            log.info("Validation counts false positives in its %d whole scans, not in its crops.", scoring.scans)
+        self._is_prepared = True
+        self._validation = Validation(trainer, self.validator) if self.validator else None
+        if self._is_resumed:
+            self._take_over(trainer)
         else:
-            message = (
-                f"Validation has {crops} crops and no whole scan. It counts {LUNGS_ML / 1000:g} litres of crops as one "
-                f"scan, which makes {scoring.scans:.2g} scans, so the CPM and the stored threshold are rough. Add "
-                "whole scans of two or more patients, or check the threshold with `lungdet evaluate` on whole scans."
+            self._start = _starting_weights(trainer)  # a handler may have loaded some
+        if self._start is None or any(entry["epoch"] == 0 for entry in self.history):
+            return
+        if self._validation and self._nodules:
+            self._validate_start(trainer, self._validation, self._start)
+        elif self.needs_validation and trainer.network.origin and not self.best:
+            self._keep({"cpm": None, "found": 0, "epoch": 0, "weights": self._start})
+
+    def _take_over(self, trainer: DetectionTrainer) -> None:
+        """On a resume: keep a second stage that model.pt has got since, and judge the best as others now will be."""
+        network, is_stale = trainer.network, bool(self.best) and "found" not in self.best
+        own = self.best["weights"] if self.best else trainer.optimization.ema.state_dict()
+        stored = distributed.from_main_process(lambda: load_tensors(self.path) if self.path.exists() else {})
+        stage = pop_entries(dict(stored))
+        if stage and _holds(stored, {name: own[name] for name in network.state_dict()}):
+            if not _holds(own, stage):
+                self.added_stage, is_stale = stage, True
+            if self.best:
+                self.best = self.best | {"weights": stored}
+        if added := stage_of(network, self.added_stage, self.path):
+            network.second_stage = replace(added, patients=traces(hashes=added.patients))
+            network.recipe = replace(network.recipe, patients=traces(hashes=network.recipe.patients + added.patients))
+        if is_stale and self.best:
+            self._judge_best_again(trainer)
+
+    def _judge_best_again(self, trainer: DetectionTrainer) -> None:
+        """It has another stage than it was validated with, or it is from a version that trained without one."""
+        weights, stage = dict(self.best["weights"]), trainer.network.second_stage
+        pop_entries(weights)
+        recipe = replace(self._recipe(trainer, None), threshold=_recipe_of(weights).threshold)
+        weights = with_recipe({name: weights[name] for name in trainer.network.state_dict()}, recipe, stage)
+        self.best = self.best | {"weights": weights, "found": 0}
+        if self._validation and self._nodules:
+            judged = self._validation.of_weights(weights)
+            self.best |= {"cpm": judged.cpm or 0.0, "found": judged.found(_threshold(recipe, stage))}
+
+    def _validate_start(self, trainer: DetectionTrainer, validation: Validation, weights: Entries) -> None:
+        judged = validation.of_weights(weights)
+        if seen := seen_in(_recipe_of(weights).patients, [case.source for case in validation.validator.cases]):
+            log.info("The starting weights have seen %d validation scans' patients, which favours them.", len(seen))
+        is_best = bool(judged.cpm) and judged.cpm >= self.best.get("cpm", 0)
+        if is_best:  # a resumed run may have marked others
+            self.history = [entry | {"best": False} for entry in self.history]
+        self.history.insert(0, {"epoch": 0, "step": 0, "cpm": judged.cpm, "best": is_best, "failed": judged.failed})
+        log.info("Validation CPM of the starting weights: %s", _text(judged.cpm))
+        if is_best:
+            recipe, stage = _recipe_of(weights), stage_of(trainer.network, pop_entries(dict(weights)), self.path)
+            threshold = (
+                recipe.threshold if _threshold(recipe, stage) else operating_threshold(judged.evaluation.metrics)
             )
-            log_event(trainer, "validation_on_crops", message)
+            recipe = replace(self._recipe(trainer, validation), threshold=threshold)
+            state = {name: weights[name] for name in trainer.network.state_dict()}
+            found = judged.found(_threshold(recipe, stage))
+            self._keep({"cpm": judged.cpm, "found": found, "epoch": 0, "weights": with_recipe(state, recipe, stage)})
 
     def _after_epoch(self, trainer: DetectionTrainer) -> None:
         if trainer.in_last_epoch:
             self.finish(trainer)
-        elif self.validator and trainer.state.epoch % self.interval == 0:
-            self._validate(trainer, self.validator)
+        elif self._validation and trainer.state.epoch % self.interval == 0:
+            self._validate(trainer, self._validation)
 
-    def _validate(self, trainer: DetectionTrainer, validator: DetectionEvaluator) -> None:
-        epoch, step = trainer.state.epoch, trainer.state.iteration
-        self._allow_for_crops(trainer)  # a run that is resumed at its end never starts
-        validator.pipeline = validator.pipeline.refreshed(precision=trainer.optimization.precision, exact_fp32=True)
-        with trainer.optimization.using_ema():  # so that a stock saver of @network saves what was validated
-            validator.run(epoch)
-        assert validator.evaluation is not None
-        metrics = validator.evaluation.metrics
-
-        unusable = set()
-        for result in validator.results:
-            for event in result.events:
-                if event.status != "ok" and event.kind != "nonfinite_voxels":  # those were logged before training
-                    trainer.health.add(event, scan_id=result.source.scan_id, step=step)
-                if event.status != "ok" and event.kind in _MODEL_FAULTS:
-                    unusable.add(result.source.scan_id)
-        if unusable:
-            message = f"Epoch {epoch} cannot be the best: {len(unusable)} validation scans are degenerate or failed."
+    def _validate(self, trainer: DetectionTrainer, validation: Validation) -> None:
+        epoch, judged = trainer.state.epoch, validation.of_average()
+        if judged.unusable:
+            message = f"Epoch {epoch} cannot be the best: {judged.unusable} validation scans are degenerate or failed."
             log_event(trainer, "validation_unusable", message)
-        cpm = trainer.state.validation_cpm = None if unusable else metrics["cpm"]
-        failed = any(event.kind in _PART_FAILURES for result in validator.results for event in result.events)
-        is_best = cpm is not None and cpm >= self.best.get("cpm", 0)
-        self.history.append({"epoch": epoch, "step": step, "cpm": cpm, "best": is_best, "failed": failed})
-        log.info("Validation CPM: %s%s", "undefined" if cpm is None else f"{cpm:.3f}", " (best)" if is_best else "")
-        if is_best:
-            recipe = trainer.network.recipe
-            patients = set(recipe.patients).union(*(case.source.identities for case in validator.cases))
-            recipe = replace(
-                recipe, threshold=operating_threshold(metrics), patients=tuple(sorted(patients)), nothing_learnt=not cpm
-            )
-            weights = with_recipe(trainer.optimization.ema.state_dict(), recipe)
-            self.best = {"cpm": cpm, "epoch": epoch, "weights": weights}
-            self._write(weights)
+        cpm = trainer.state.validation_cpm = judged.cpm
+        candidate = self._candidate(trainer, validation, judged) if self._is_higher(cpm) else None
+        entry = {"epoch": epoch, "step": trainer.state.iteration, "cpm": cpm, "failed": judged.failed}
+        self.history.append(entry | {"best": candidate is not None})
+        log.info("Validation CPM: %s%s", _text(cpm), " (best)" if candidate else "")
+        if candidate:
+            self._keep(candidate)
 
-    def _write(self, weights: dict[str, Any]) -> None:
+    def _is_higher(self, cpm: float | None) -> bool:
+        if cpm is None or not self.best:
+            return cpm is not None
+        return cpm > self.best["cpm"] if self.best["epoch"] == 0 else cpm >= self.best["cpm"]
+
+    def _candidate(self, trainer: DetectionTrainer, validation: Validation, judged: Judgement) -> dict[str, Any] | None:
+        """The weight average with a threshold for it. None if it must keep an old one, and misses nodules at that."""
+        recipe = replace(self._recipe(trainer, validation), nothing_learnt=not judged.cpm)
+        stage = trainer.network.second_stage
+        if stage is None or not stage.classifiers:
+            recipe = replace(recipe, threshold=operating_threshold(judged.evaluation.metrics))
+        found = judged.found(_threshold(recipe, stage))
+        if stage is not None and stage.classifiers:
+            if refitted := recalibrated(stage, judged.evaluation.matches, validation.whole_scans):
+                stage = replace(refitted, threshold=cautious(refitted.threshold or 0, len(validation.whole_scans)))
+            elif found < self.best.get("found", 0):
+                log.info("These weights rank the nodules well, but find fewer at the threshold than the best do.")
+                return None
+        weights = with_recipe(trainer.optimization.ema.state_dict(), recipe, stage)
+        return {"cpm": judged.cpm, "found": found, "epoch": trainer.state.epoch, "weights": weights}
+
+    def _recipe(self, trainer: DetectionTrainer, validation: Validation | None) -> Recipe:
+        """Behind classifiers the detector's own scores are not validated, so it keeps the threshold that it had."""
+        recipe, stage = trainer.network.recipe, trainer.network.second_stage
+        validated = (case.source for case in validation.validator.cases) if validation else ()
+        threshold = trainer.starting_threshold if stage and stage.classifiers else None
+        return replace(recipe, patients=traces(validated, recipe.patients), threshold=threshold)
+
+    def _say_verdict(self, trainer: DetectionTrainer) -> None:
+        start = next((entry["cpm"] for entry in self.history if entry["epoch"] == 0), None)
+        cpm, epoch = self.best.get("cpm"), self.best.get("epoch")
+        if epoch == 0:
+            why = f"no validation beat their CPM of {_text(cpm)}" if cpm else "there was no nodule to validate on"
+            self.verdict = (
+                f"Training did not improve on the starting weights: {why}. {self.path} holds the starting weights. "
+                f"The trained ones are in {self.path.with_name(CHECKPOINT_FILE)}, which serves as --weights."
+            )
+            log_event(trainer, "not_improved", self.verdict)
+        elif not self.best:
+            self.verdict = f"There was no usable validation, so {self.path} holds the last weights."
+            self.verdict += " Whether training helped is not known." if trainer.network.origin else ""
+            log.warning("%s", self.verdict)
+        else:
+            self.verdict = f"{self.path} holds epoch {epoch}, validation CPM {_text(cpm)}."
+            if start is not None and cpm > start:
+                self.verdict += f" Training helped: the starting weights had {_text(start)}."
+            elif trainer.network.origin and self._start is None:
+                self.verdict += (
+                    " The starting weights are for other classes or another plan, so they were not compared."
+                )
+            log.info("%s", self.verdict)
+
+    def _keep(self, best: dict[str, Any]) -> None:
+        self.best = best
+        self._write(best["weights"])
+
+    def _write(self, weights: Entries) -> None:
         if not distributed.is_main_process():
             return
         content = serialized(weights)
@@ -188,10 +275,27 @@ class BestWeightsHandler:
         self.written = sha256
 
 
-def operating_threshold(metrics: dict[str, Any]) -> float:
-    """The score at one false positive a scan. Where the evidence is weak it is low, so that findings are shown."""
-    if metrics["false_positives"] < _OPERATING_RATE * metrics["scans"]:
-        return SCORE_THRESHOLD  # not the lowest detection's score, which may be that of a clear nodule
-    threshold = metrics["thresholds"][RATES.index(_OPERATING_RATE)] or SCORE_THRESHOLD
-    # In one or two scans, a single unlabelled nodule would set it.
-    return min(threshold, _CAUTIOUS_THRESHOLD if metrics["scans"] < _FEW_SCANS else 1.0)
+def _starting_weights(trainer: DetectionTrainer) -> Entries | None:
+    network = trainer.network
+    if not network.is_pretrained:
+        return None
+    threshold = trainer.starting_threshold if network.recipe.threshold is None else network.recipe.threshold
+    return with_recipe(network.state_dict(), replace(network.recipe, threshold=threshold), network.second_stage)
+
+
+def _recipe_of(weights: Entries) -> Recipe:
+    recipe = stored_recipe(Path(WEIGHTS_FILE), weights)
+    assert recipe is not None
+    return recipe
+
+
+def _threshold(recipe: Recipe, stage: SecondStage | None) -> float | None:
+    return stage.threshold if stage is not None and stage.classifiers else recipe.threshold
+
+
+def _holds(entries: Entries, part: Entries) -> bool:
+    return all(name in entries and torch.equal(entries[name].cpu(), value.cpu()) for name, value in part.items())
+
+
+def _text(cpm: float | None) -> str:
+    return "undefined" if cpm is None else f"{cpm:.3f}"

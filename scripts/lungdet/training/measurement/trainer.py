@@ -1,8 +1,10 @@
 """Trains or fine-tunes the outline network and the type rule, and validates them."""
 
+import copy
 import hashlib
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ from torch import nn
 
 from lungdet.devices import without_tf32
 from lungdet.errors import LungdetError
+from lungdet.labels.leakage import knows, traces
 from lungdet.labels.study import Study
 from lungdet.measurement.density import SOLID, TypeRule
 from lungdet.measurement.measurer import Measurer
@@ -96,11 +99,13 @@ class MeasurementTrainer:
             )
 
         start = self.start or MeasurementWeights(seeded(OutlineNetwork, self.seed), TypeRule(), frozenset())
-        if seen := sum(not start.patients.isdisjoint(one.patient) for one in validation):
+        if seen := sum(knows(start.patients, one.patient) for one in validation):
             log.warning("The starting weights have seen %d of the validation nodules' patients.", seen)
+        dice_before = 0.0
         if self.start and validation:
-            log.info("Before training: %s", validate(Measurer(start, self.device), validation))
-        network = start.network.to(self.device, memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+            dice_before, figures = validate(Measurer(start, self.device), validation)
+            log.info("Before training: %s", figures)
+        network = copy.deepcopy(start.network).to(self.device, memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
         if self.steps:
             objective = OutlineObjective(network, examples, library, backgrounds)
             fit(
@@ -118,12 +123,17 @@ class MeasurementTrainer:
         rule = fit_type_rule(examples, start.rule)
         if self.types and rule is None:
             log.warning("The type rule is kept: fitting needs %d solid and as many subsolid nodules.", MIN_OF_EACH)
-        seen_now = [*(case.source.identities for case in training), *(one.patient for one in library)]
-        weights = MeasurementWeights(network, rule or start.rule, start.patients.union(*seen_now))
-        if validation:
-            log.info("After training: %s", validate(Measurer(weights, self.device), validation))
-        else:
+        from_library = (patient for one in library for patient in one.patient)
+        patients = traces((case.source for case in training), [*start.patients, *from_library])
+        weights = MeasurementWeights(network, rule or start.rule, frozenset(patients))
+        if not validation:
             log.warning("Nothing was validated, as no patient was held out. Add patients, or raise --val_share.")
+            return weights
+        dice_after, figures = validate(Measurer(weights, self.device), validation)
+        log.info("After training: %s", figures)
+        if dice_after < dice_before:
+            log.warning("Training did not improve the outlines, so the network that it started from is kept.")
+            return replace(weights, network=start.network)
         return weights
 
 
@@ -144,8 +154,8 @@ def update_batch_norm(objective: OutlineObjective, rng: np.random.Generator) -> 
         norm.momentum = momentum
 
 
-def validate(measurer: Measurer, examples: Sequence[Example]) -> str:
-    """The figures as a sentence. A nodule without an outline counts as Dice 0 and an error of 100%."""
+def validate(measurer: Measurer, examples: Sequence[Example]) -> tuple[float, str]:
+    """The mean Dice, and the figures as a sentence. A nodule without an outline has Dice 0 and an error of 100%."""
     dices, errors, types = [], [], []
     for one in examples:
         volume = volume_mm3(one.outline)
@@ -159,7 +169,7 @@ def validate(measurer: Measurer, examples: Sequence[Example]) -> str:
     if len({is_solid for is_solid, _ in types}) == 2:
         recalls = [np.mean([right for is_solid, right in types if is_solid == kind]) for kind in (True, False)]
         text += f", balanced accuracy of solid against subsolid {np.mean(recalls):.3f}"
-    return f"{text}, on {len(examples)} validation nodules."
+    return float(np.mean(dices)), f"{text}, on {len(examples)} validation nodules."
 
 
 def _fingerprint(start: MeasurementWeights, examples: Sequence[Example], backgrounds: int) -> str:

@@ -57,8 +57,9 @@ def score_case(
 
 def calibrated(stage: SecondStage, cases: Sequence[HeldOut]) -> SecondStage:
     """`stage` with its calibration and threshold. Raises if it loses every nodule that the detector finds."""
-    calibration, scans = fit_calibration(cases) or stage.calibration, sum(case.is_whole_scan for case in cases)
-    threshold = choose_threshold(cases, calibration)
+    false = [case.matched.false_scores for case in cases if case.is_whole_scan]
+    calibration = fit_calibration(_validation_scores(cases, "matched"), false) or stage.calibration
+    threshold, scans = choose_threshold(false, calibration), len(false)
     if scans < _FEW_SCANS:
         log.warning("With %d held-out whole scans, the threshold of %g is a guess. Add whole scans.", scans, threshold)
     else:
@@ -72,12 +73,35 @@ def calibrated(stage: SecondStage, cases: Sequence[HeldOut]) -> SecondStage:
             "The second stage finds none of the validation nodules, so no weights were written. "
             "Train with more --steps, or start from --second_stage shipped."
         )
-    if len(hits) and scans:
-        before, after = (mean_sensitivity(cases, name) for name in ("detector_alone", "matched"))
-        log.info("Mean sensitivity on validation: %.3f for the detector alone, %.3f with this stage.", before, after)
-        if after < before - _NOTICEABLY_WORSE:
-            log.warning("The second stage is worse than none. Train with more --steps, or use --second_stage False.")
     return replace(stage, calibration=calibration, threshold=threshold)
+
+
+def recalibrated(stage: SecondStage, matches: Sequence[Match], whole: Sequence[int]) -> SecondStage | None:
+    """`stage` for the detector with which it gave `matches`. None if too few of them are `whole` scans to tell."""
+    if len(whole) < _FEW_SCANS:
+        return None
+
+    def uncalibrated(scores: np.ndarray) -> np.ndarray:
+        logits = logit(scores[np.isfinite(scores)].clip(max=1 - 1e-7))
+        return expit((logits - stage.calibration.offset) / stage.calibration.slope)
+
+    hits = uncalibrated(np.concatenate([one.nodule_scores for one in matches]))
+    false = [uncalibrated(matches[index].false_scores) for index in whole]
+    calibration = fit_calibration(hits, false) or stage.calibration
+    return replace(stage, calibration=calibration, threshold=choose_threshold(false, calibration))
+
+
+def is_worse(cases: Sequence[HeldOut], before: Sequence[HeldOut] | None) -> bool:
+    """Whether new classifiers lose to those that gave `before` or, without any, to the detector alone."""
+    if not len(_validation_scores(cases, "matched")) or not any(case.is_whole_scan for case in cases):
+        return False
+    new, alone = (mean_sensitivity(cases, name) for name in ("matched", "detector_alone"))
+    log.info("Mean sensitivity on validation: %.3f for the detector alone, %.3f with this stage.", alone, new)
+    if before is None:
+        return new < alone - _NOTICEABLY_WORSE
+    old = mean_sensitivity(before, "matched")
+    log.info("With the classifiers that training started from, it is %.3f.", old)
+    return new < old
 
 
 def mean_sensitivity(cases: Sequence[HeldOut], name: str) -> float:
@@ -95,13 +119,14 @@ def _validation_scores(cases: Sequence[HeldOut], name: str) -> np.ndarray:
     return np.concatenate([[], *(getattr(case, name).nodule_scores for case in cases if case.is_validation)])
 
 
-def fit_calibration(cases: Sequence[HeldOut]) -> Calibration | None:
+def fit_calibration(hits: np.ndarray, scans: Sequence[np.ndarray]) -> Calibration | None:
     """Platt's slope and offset, for scans with as many nodules as LUNA16's. None with too few cases.
+
+    `hits` are the uncalibrated scores of nodules, and `scans` those of each whole scan's false positives.
 
     True probabilities would leave about 5 detections in a scan over the lowest reported score, which would cut the
     FROC curve short. So the fit must keep `_REPORTED_PER_SCAN` over it, and low scores overstate the probability.
     """
-    hits, scans = _validation_scores(cases, "matched"), [c.matched.false_scores for c in cases if c.is_whole_scan]
     hits, false = hits[np.isfinite(hits)], np.concatenate([[], *scans])
     if len(hits) < _MIN_NODULES or not len(false):
         return None
@@ -117,9 +142,8 @@ def fit_calibration(cases: Sequence[HeldOut]) -> Calibration | None:
     return Calibration(float(slope), float(offset))
 
 
-def choose_threshold(cases: Sequence[HeldOut], calibration: Calibration) -> float:
+def choose_threshold(scans: Sequence[np.ndarray], calibration: Calibration) -> float:
     """The calibrated score that gives one false positive in each whole scan."""
-    scans = [case.matched.false_scores for case in cases if case.is_whole_scan]
     false = -np.sort(-np.concatenate([[], *scans]))
     if not scans:
         return _CAUTIOUS_THRESHOLD

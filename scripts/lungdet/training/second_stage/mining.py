@@ -63,7 +63,7 @@ class CachedDetector:
 
     @cached_property
     def identity(self) -> bytes:
-        recipe = replace(self.network.recipe, patients=(), threshold=None)
+        recipe = replace(self.network.recipe, patients=(), threshold=None, split=())
         digest = hashlib.sha256(f"{recipe.to_json()} {self.precision} {self.window_hu}".encode())
         for value in self.network.state_dict().values():
             digest.update(value.double().cpu().contiguous().numpy().tobytes())

@@ -16,6 +16,7 @@ from lungdet.augment.stamps import Stamp
 from lungdet.devices import choose_precision
 from lungdet.errors import LungdetError
 from lungdet.files import unused_name
+from lungdet.labels.leakage import traces
 from lungdet.model.classifier import CropClassifier
 from lungdet.model.mass_network import MassNetwork
 from lungdet.model.network import DetectionNetwork
@@ -24,7 +25,7 @@ from lungdet.records import Case
 from lungdet.scans.discovery import find_scans
 from lungdet.settings import restore_hashes
 from lungdet.training.loop import seeded
-from lungdet.training.second_stage.calibration import calibrated, score_case
+from lungdet.training.second_stage.calibration import HeldOut, calibrated, is_worse, score_case
 from lungdet.training.second_stage.chests import coarse_chest
 from lungdet.training.second_stage.examples import Example, pasted_examples
 from lungdet.training.second_stage.folds import THRESHOLD_SCANS, held_out_patients, train_classifier
@@ -84,18 +85,19 @@ class SecondStageTrainer:
                 f"{network.recipe.domain}. Use the detector alone."
             )
         start = network.second_stage
+        has_classifiers = bool(start and start.classifiers)
         steps = _STEPS if steps is None else steps
         if mass_steps is None:
             mass_steps = 0 if start is not None and start.mass_network is not None else _MASS_STEPS
-        learning_rate = learning_rate or (_LEARNING_RATE if start is None else _FINE_TUNING_RATE)
+        learning_rate = learning_rate or (_FINE_TUNING_RATE if has_classifiers else _LEARNING_RATE)
         counts = {"steps": steps, "mass_steps": mass_steps, "classifiers": classifiers, "pasted": pasted}
         for name, value in counts.items():
             least = 1 if name == "classifiers" else 0
             if type(value) is not int or value < least:
                 raise LungdetError(f"The trainer's {name} is {value!r}. Give a whole number of at least {least}.")
-        if not steps and not mass_steps and start is None:
-            raise LungdetError("steps and mass_steps are 0, and there is no second stage to calibrate. Raise one.")
-        if not steps and (library or (classifier_def is not None and start is None)):
+        if not steps and not mass_steps and not has_classifiers:
+            raise LungdetError("steps and mass_steps are 0, and there are no classifiers to calibrate. Raise one.")
+        if not steps and (library or (classifier_def is not None and not has_classifiers)):
             raise LungdetError("library and classifier_def are for the classifiers, but steps is 0. Leave them out.")
         self.network, self.training, self.validation = network, training, validation
         self.steps, self.mass_steps, self.classifiers, self.pasted = steps, mass_steps, classifiers, pasted
@@ -132,17 +134,32 @@ class SecondStageTrainer:
         del examples
         mass_network = self._train_mass_network(whole_scans, background) if self.mass_steps else start.mass_network
 
-        seen = [*(case.source.identities for case in (*self.training, *background)), *(s.patient for s in stamps)]
-        trained_on = tuple(sorted(set(start.patients).union(*seen)))
+        seen = (case.source for case in (*self.training, *background))
+        trained_on = traces(seen, [*start.patients, *(patient for stamp in stamps for patient in stamp.patient)])
         stage = replace(start, classifiers=classifiers, mass_network=mass_network, patients=trained_on)
         if not classifiers:
             return stage
         log.info("Scoring %d validation and %d out-of-fold scans.", len(self.validation), len(out_of_fold))
-        held_out = [score_case(case, load(case), self.detect, stage, is_validation=True) for case in self.validation]
-        for case, classifier in out_of_fold:
-            alone = replace(stage, classifiers=(classifier,))
-            held_out.append(score_case(case, load(case), self.detect, alone, is_validation=False))
-        return calibrated(stage, held_out)
+        held_out = self._score(stage, [(case, (classifier,)) for case, classifier in out_of_fold])
+        before = None
+        if self.steps and start.classifiers:
+            before = self._score(start, [(case, start.classifiers) for case, _ in out_of_fold])
+        if not is_worse(held_out, before):
+            return calibrated(stage, held_out)
+        if before is None:
+            log.warning("The classifiers are worse than none, so they are left out. Train with more --steps.")
+            return replace(stage, classifiers=())
+        log.warning("Training did not improve the classifiers, so those that it started from are kept.")
+        return calibrated(replace(stage, classifiers=start.classifiers), before)
+
+    def _score(self, stage: SecondStage, out_of_fold: Sequence[tuple[Case, tuple[nn.Module, ...]]]) -> list[HeldOut]:
+        """The validation cases, and training cases with the classifiers that are to score each."""
+        load = partial(load_volume, recipe=self.recipe)
+        scored = [score_case(case, load(case), self.detect, stage, is_validation=True) for case in self.validation]
+        for case, classifiers in out_of_fold:
+            own = replace(stage, classifiers=classifiers)
+            scored.append(score_case(case, load(case), self.detect, own, is_validation=False))
+        return scored
 
     def _stamps(self) -> list[Stamp]:
         if not self.library:

@@ -1,4 +1,4 @@
-"""Removes paths and ids, which can contain a patient's name, from the messages about a scan."""
+"""Removes paths, which can contain a patient's name, from the messages about a scan."""
 
 import os
 import re
@@ -11,7 +11,6 @@ _SUFFIX = r"(?i:(?:\.(?:nii|gz|mh[ad]|nrrd|nhdr|z?raw|hdr|img|dcm|dicom|ima|zip|
 _ABSOLUTE_PATH = r"(?<![\w/.])(?:/(?=[^\s/][^/]*/)|[A-Za-z]:\\)"
 _QUOTED_FILE = rf"""(?<=['"])\w[^'"]*?{_SUFFIX}(?=['"])"""
 _BARE_FILE = rf"(?<![\w.-])\w[^\s'\"]*?{_SUFFIX}"
-_SHORT_NUMBER = re.compile(r"\d{1,3}")  # DICOM files can be named so, but in a message it is a count or a size
 
 
 def without_paths(message: str, source: Source, replacement: str, files: Iterable[Path] = ()) -> str:
@@ -22,7 +21,7 @@ def without_paths(message: str, source: Source, replacement: str, files: Iterabl
     paths = [source.path, *source.files, *files]
     folders = {text for path in (source.path, source.path.parent) if path.name for text in _spellings(path)}
     known = {text for path in paths if path.name and _may_occur(path.name, message) for text in _spellings(path)}
-    known |= {path.name for path in paths if path.suffix and path.name in message}
+    known |= {path.name for path in paths if path.suffix[1:2].isalpha() and path.name in message}
     known.add(os.path.realpath(source.path))
     # A name may contain spaces and punctuation. So an unknown path ends at a scan file's suffix, or with the message.
     unknown = rf"(?:(?<!\w)(?:{_any_of(folders)})[/\\]|{_ABSOLUTE_PATH})(?:.*?{_SUFFIX}(?![/\\])|.*?(?=\.?\Z))"
@@ -34,14 +33,6 @@ def without_paths(message: str, source: Source, replacement: str, files: Iterabl
         _BARE_FILE,
     ]
     return re.sub("|".join(patterns), lambda _: replacement, message, flags=re.DOTALL)
-
-
-def without_ids(message: str, source: Source, pseudonym: str, files: Iterable[Path] = ()) -> str:
-    """Replace the scan's id, and the names of its files and folder, wherever they stand as a word."""
-    names = {source.scan_id, source.scan_id.rpartition("~")[0], *(path.name for path in (source.path, *files))}
-    names = {name for name in names if name and name in message and not _SHORT_NUMBER.fullmatch(name)}
-    # The pseudonym itself is matched, so that an id such as "scan" is not replaced inside it.
-    return re.sub(rf"(?<!\w)(?:{_any_of({pseudonym, *names})})(?!\w)", lambda _: pseudonym, message)
 
 
 def _may_occur(name: str, message: str) -> bool:

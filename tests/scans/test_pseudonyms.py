@@ -1,24 +1,31 @@
+import shutil
 import zipfile
 from pathlib import Path
 
 import pytest
 
 from lungdet.errors import LungdetError
-from lungdet.output.pseudonyms import Pseudonyms
 from lungdet.output.scan_warnings import shareable_warnings
 from lungdet.records import Event, Result, Source, patient_groups, patient_hash
 from lungdet.scans.discovery import find_scans
-from lungdet.scans.reading import read_scan
-from tests.writing import write_series, write_volume
+from lungdet.scans.pseudonyms import Key
+from lungdet.scans.reading import hiding_names, read_scan
+from tests.running import read_json
+from tests.writing import chest, ct_slices, write_series, write_volume
 
 FILE = Source("Roe, Jane", Path("/data/Dr. Smith/Roe, Jane.nii.gz"))
 SERIES = Source("1.2.3", Path("in/Roe, Jane"), tuple(Path(f"in/Roe, Jane/{name}") for name in ("3", "12", "Roe.dcm")))
 
 
-def hidden(tmp_path, source, message, **details):
-    result = Result(source, events=(Event("crop", message, "ok", details),))
-    (event,) = Pseudonyms(tmp_path / "key.json", [source]).result(result).events
-    return event
+def hidden(tmp_path, source, message):
+    (pseudonymous,) = Key(tmp_path / "key.json").hide([source])
+    with pytest.raises(LungdetError) as error, hiding_names(pseudonymous):
+        raise LungdetError(message)
+    return str(error.value)
+
+
+def pseudonyms(tmp_path, scans):
+    return [source.scan_id for source in Key(tmp_path / "key.json").hide(find_scans(scans))]
 
 
 @pytest.mark.parametrize(
@@ -34,28 +41,48 @@ def hidden(tmp_path, source, message, **details):
         (SERIES, "in/Roe, Jane/Doe, Ann/x.dcm was skipped.", "X was skipped."),
         (Source("Roe", Path("in/Roe.zip")), "in/Roe.zip/Ann Doe/1.dcm is blank.", "X is blank."),
         (Source("5", Path("5.nii")), "5.nii has slices of 5 mm.", "X has slices of 5 mm."),
+        (Source("a", Path("in/a.nii")), "in/a.nii is a piece of a chest.", "X is a piece of a chest."),
     ],
 )
-def test_a_warning_keeps_its_facts_and_loses_every_name(tmp_path, source, message, expected):
-    assert hidden(tmp_path, source, message).message == expected.replace("X", "scan-00001")
+def test_a_message_keeps_its_facts_and_loses_every_name(tmp_path, source, message, expected):
+    assert hidden(tmp_path, source, message) == expected.replace("X", "scan-00001")
     (shared,) = shareable_warnings(Result(source, events=(Event("crop", message),)))
     assert shared.replace("This scan", "X").replace("this scan", "X") == expected
 
 
-def test_the_id_is_hidden_anywhere_in_a_message_and_hiding_twice_changes_nothing(tmp_path):
-    assert hidden(tmp_path, FILE, "See Roe, Jane again.").message == "See scan-00001 again."
-    assert hidden(tmp_path, Source("scan", Path("scan.nii")), "scan-00002 is small.").message == "scan-00002 is small."
+def test_a_scan_keeps_its_pseudonym_when_it_is_run_alone_or_through_a_link_or_is_moved(tmp_path):
+    for seed, name in enumerate(["Ann", "Bo"]):
+        write_volume(tmp_path / "scans" / name / "ct.nii.gz", chest(seed))
+    for series in ("1.2.3", "1.2.4"):
+        write_series(tmp_path / "scans/Cy", ct_slices(series=series), prefix=series[-1])
+    assert len(set(pseudonyms(tmp_path, tmp_path / "scans"))) == 4
+    (own,) = (row["pseudonym"] for row in read_json(tmp_path / "key.json")["scans"] if "/Bo/" in row["path"])
+    (tmp_path / "link").symlink_to("scans/Bo")
+    assert pseudonyms(tmp_path, tmp_path / "scans/Bo") == pseudonyms(tmp_path, tmp_path / "link") == [own]
+    assert pseudonyms(tmp_path, shutil.move(tmp_path / "scans/Bo", tmp_path / "moved")) == [own]
+    assert pseudonyms(tmp_path, write_volume(tmp_path / "Di/ct.nii.gz", chest(5))) == ["scan-00005"]
 
 
-def test_details_keep_only_numbers(tmp_path):
-    event = hidden(tmp_path, FILE, "", file="Roe", files=["Roe"], by_file={"Roe": 1}, extent_mm=[50, 50], slices=3)
-    assert event.details == {"extent_mm": [50, 50], "slices": 3}
+def test_the_key_names_a_linked_scan_as_the_user_sees_it_and_only_its_owner_may_read_it(tmp_path):
+    target = write_volume(tmp_path / "annex/MD5E-s1--0a1b.nii.gz")
+    (link := tmp_path / "scans/Ann/ct.nii.gz").parent.mkdir(parents=True)
+    link.symlink_to(target)
+    pseudonyms(tmp_path, tmp_path / "scans")
+    assert [row["path"] for row in read_json(tmp_path / "key.json")["scans"]] == [str(link)]
+    assert (tmp_path / "key.json").stat().st_mode & 0o077 == 0
+
+
+def test_a_file_that_is_no_key_is_refused_and_kept(tmp_path):
+    (path := tmp_path / "key.json").write_text('{"training": []}')
+    with pytest.raises(LungdetError, match="not a pseudonym key"):
+        Key(path)
+    assert path.read_text() == '{"training": []}'
 
 
 def test_pseudonyms_keep_what_the_leakage_check_and_the_bootstrap_need(tmp_path):
     series = "1.3.6.1.4.1.14519.5.2.1.6279.6001.619372068417051974713149104919"
     sources = [Source(series, Path("a"), patient=patient_hash("Ab")), Source("AB", Path("b")), Source("c", Path("c"))]
-    pseudonymous = list(map(Pseudonyms(tmp_path / "key.json", sources).source, sources))
+    pseudonymous = Key(tmp_path / "key.json").hide(sources)
     assert [one.identities for one in pseudonymous] == [one.identities for one in sources]
     assert patient_groups(pseudonymous) == patient_groups(sources)
 
@@ -73,11 +100,10 @@ def test_the_real_messages_of_unreadable_scans_hold_no_name(tmp_path):
     (folder / "e.raw").unlink()
     header.write_text(header.read_text().replace("e.raw", "Secret, E. Secret.raw"))
     sources = find_scans(folder)
-    pseudonyms = Pseudonyms(tmp_path / "key.json", sources)
     assert len(sources) >= 5
-    for source in sources:
-        with pytest.raises(LungdetError) as error:
+    for source, pseudonymous in zip(sources, Key(tmp_path / "key.json").hide(sources), strict=True):
+        with pytest.raises(LungdetError, match="Secret"):
             read_scan(source)
-        assert "Secret" in str(error.value)
-        shown = pseudonyms.result(Result(source, events=(Event("unreadable_scan", str(error.value), "failed"),)))
-        assert "Secret" not in shown.error and len(shown.error.split()) > 8
+        with pytest.raises(LungdetError) as error:
+            read_scan(pseudonymous)
+        assert "Secret" not in str(error.value) and len(str(error.value).split()) > 8

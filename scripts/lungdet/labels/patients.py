@@ -1,0 +1,48 @@
+"""Whose scan each one is, where an anonymiser has spoilt the PatientID or a table says better."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from lungdet.labels.common import Labels
+from lungdet.records import Source, is_placeholder, patient_hash
+from lungdet.scans.dicom import read_header
+
+logger = logging.getLogger(__name__)
+
+
+def with_true_patients(sources: Sequence[Source], labels: Mapping[str, Sequence[Labels]]) -> dict[str, Source]:
+    """The scans by their ids. One whose PatientID tells nobody apart takes its table's patient, or else its study."""
+    stated = {
+        scan_id: patient_hash(names[0])
+        for scan_id, own in labels.items()
+        if (names := [one.patient for one in own if one.patient and not is_placeholder(one.patient)])
+    }
+    # By the PatientID: whom a column beside the scan's name calls its patient.
+    people: dict[str | None, set[str]] = defaultdict(set)
+    for source in sources:
+        rows = [one for one in labels.get(source.scan_id, ()) if one.name not in ("", one.patient)]
+        people[source.patient] |= {one.patient.casefold() for one in rows if one.patient}
+
+    true, spoilt = {}, 0
+    for source in sources:
+        is_spoilt = source.patient is not None and (_has_placeholder(source) or len(people[source.patient]) > 1)
+        if source.patient is None or is_spoilt:
+            by_study = patient_hash(source.study) if source.study else None
+            source = replace(source, patient=stated.get(source.scan_id) or by_study)
+        true[source.scan_id] = source
+        spoilt += is_spoilt
+    if spoilt:
+        logger.warning(
+            "%d scan(s) have a PatientID that several people share, such as Anonymous. Each takes the patient that its "
+            "table names, or else each study counts as one patient.",
+            spoilt,
+        )
+    return true
+
+
+def _has_placeholder(source: Source) -> bool:
+    """A data list may have named the patient in place of the header."""
+    header = read_header(source.files[0]) if source.files else None
+    return header is not None and header.has_placeholder and header.patient == source.patient

@@ -1,0 +1,89 @@
+"""Voxels that are NaN or infinite: filling them in, and telling whether a nodule could have been lost with them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import ndimage
+
+from lungdet.errors import LungdetError
+from lungdet.records import Event
+from lungdet.scans.grid import Grid
+
+DEGENERATE_SHARE = 0.02  # of voxels lost, above which the result is degenerate
+FILL_DEPTH = 4  # voxels from the rim of a hole
+_HIDING_MM = 2.4  # the side of a cube with the volume of a 3 mm nodule
+_NEAR_LUNGS_MM = 15.0  # the lungs' mask lacks a nodule on the wall
+
+
+@dataclass(frozen=True, eq=False)
+class Holes:
+    """The lost voxels of a scan."""
+
+    voxels: np.ndarray  # (N, 3) indices
+    share: float
+    are_filled: bool  # from their neighbours
+
+    def event(self, grid: Grid, lung_points: np.ndarray | None, name: str) -> Event:
+        """`lung_points` are None or empty where any part of the scan may hold what is searched for."""
+        what = _describe(len(self.voxels), self.share, name)
+        details = {"voxels": len(self.voxels), "share": self.share}
+        remedy = "Export the scan again from its original."
+        if not self.are_filled:
+            message = f"{what}, and a nodule there cannot be found. {remedy}"
+            return Event("nonfinite_voxels", message, "degenerate", details)
+        places = grid.to_world(self._wide_parts(grid))
+        if lung_points is not None and len(lung_points):
+            low, high = lung_points.min(axis=0) - _NEAR_LUNGS_MM, lung_points.max(axis=0) + _NEAR_LUNGS_MM
+            places = places[((places >= low) & (places <= high)).all(axis=1)]
+        if not len(places):
+            message = f"{what}; they were filled in from their neighbours."
+            return Event("nonfinite_voxels", message, "recovered", details)
+        centre = places[len(places) // 2].round().tolist()
+        place = ", ".join(f"{value:.0f}" for value in centre)
+        message = f"{what}. The hole at LPS ({place}) mm could hide a nodule. {remedy}"
+        return Event("nonfinite_voxels", message, "degenerate", details | {"centre_mm": centre})
+
+    def _wide_parts(self, grid: Grid) -> np.ndarray:
+        """The indices of the lost voxels around which a small nodule would fit into the hole."""
+        first = self.voxels.min(axis=0)
+        lost = np.zeros(np.ptp(self.voxels, axis=0) + 1, bool)
+        lost[tuple((self.voxels - first).T)] = True
+        sides = np.ceil(_HIDING_MM / grid.spacing).astype(int)
+        return np.argwhere(ndimage.minimum_filter(lost, sides.tolist(), mode="constant")) + first
+
+
+def fill_holes(hu: np.ndarray, name: str) -> Holes | None:
+    """Make every voxel finite, in place."""
+    if hu.dtype.kind != "f":
+        return None
+    lost = ~np.isfinite(hu)
+    count = int(np.count_nonzero(lost))
+    if not count:
+        return None
+    share = count / hu.size
+    if share > 0.5:
+        raise LungdetError(f"{_describe(count, share, name)}. Export the scan again from its original.")
+    voxels = np.argwhere(lost)
+    are_filled = share <= DEGENERATE_SHARE and _fill_inwards(hu, voxels)
+    if not are_filled:
+        # Not air but the lowest value, or the repair would make an image that is not CT look like one.
+        hu[lost] = hu.min(where=~lost, initial=np.inf)
+    return Holes(voxels, share, are_filled)
+
+
+def _describe(count: int, share: float, name: str) -> str:
+    percent = f"{share:.1%}" if share >= 0.001 else "under 0.1%"
+    return f"{count:,} voxels of {name} ({percent}) are NaN or infinite"
+
+
+def _fill_inwards(hu: np.ndarray, voxels: np.ndarray) -> bool:
+    """Give each lost voxel the mean of its finite neighbours, layer by layer. False if a hole is too deep for that."""
+    for _ in range(FILL_DEPTH):
+        total, count = np.zeros(len(voxels)), np.zeros(len(voxels))
+        for step in (*np.eye(3, dtype=int), *-np.eye(3, dtype=int)):
+            values = hu[tuple(np.clip(voxels + step, 0, np.array(hu.shape) - 1).T)]
+            total += np.where(np.isfinite(values), values, 0)
+            count += np.isfinite(values)
+        hu[tuple(voxels[count > 0].T)] = total[count > 0] / count[count > 0]
+        voxels = voxels[count == 0]
+    return not len(voxels)

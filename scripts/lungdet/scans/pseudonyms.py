@@ -1,0 +1,154 @@
+"""The key that gives each scan a pseudonym, in place of an id and a path that can hold a patient's name."""
+
+import itertools
+import json
+import os
+import secrets
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from filelock import FileLock
+
+from lungdet.errors import LungdetError, WriteError
+from lungdet.files import write_json
+from lungdet.records import Source
+from lungdet.scans.dicom import read_header
+from lungdet.scans.discovery import plain_id
+from lungdet.scans.reading import content_digest
+from lungdet.scans.storage import exists
+
+FORMAT_VERSION = 2
+
+
+@dataclass(frozen=True)
+class Row:
+    """One scan in the key."""
+
+    pseudonym: str
+    scan_id: str
+    path: str  # absolute, with its links as the user sees them
+    series: str | None = None  # tells the scans of one DICOM folder apart. Format 1 has only the id for that
+    content: str | None = None  # recognises the scan after a move
+
+
+class Key:
+    """The key file `path`. No row is ever removed, and runs may share it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._editing():
+            pass  # a new key gets its id
+
+    def hide(self, sources: Sequence[Source]) -> list[Source]:
+        """Each scan under its pseudonym. Those that the key lacks are added."""
+        real = {source.scan_id: source for source in sources if source.original is None}
+        with self._editing():
+            known = self._find(list(real.values()))
+            taken = {row.pseudonym for row in self.rows} | real.keys()  # a name in a review must mean one scan
+            unused = (name for number in itertools.count(1) if (name := f"scan-{number:05d}") not in taken)
+            names = {}
+            for scan_id, source in real.items():
+                if not known.get(scan_id):
+                    self.rows.append(_row(source, next(unused)))
+                    names[scan_id] = self.rows[-1].pseudonym
+                    continue
+                index = known[scan_id][0]
+                row = self.rows[index]
+                names[scan_id] = row.pseudonym
+                if row.content is None or not _exists(row.path):
+                    self.rows[index] = _row(source, row.pseudonym)
+        return [source if source.original else _hidden(source, names[source.scan_id]) for source in sources]
+
+    def scans_by_pseudonym(self, sources: Sequence[Source]) -> dict[str, Source]:
+        """For labels that name scans by their pseudonyms. A scan that the key lacks has none."""
+        known = self._find(sources)
+        return {self.rows[index].pseudonym: source for source in sources for index in known.get(source.scan_id, ())}
+
+    def pseudonyms_by_id(self) -> dict[str, str]:
+        """Where the scans are not at hand. An id that several scans have had gets none."""
+        counts = Counter(row.scan_id for row in self.rows)
+        return {row.scan_id: row.pseudonym for row in self.rows if counts[row.scan_id] == 1}
+
+    def _find(self, sources: Sequence[Source]) -> dict[str, list[int]]:
+        """By scan id, the rows of each scan. Format 1 may have several for one."""
+        found: dict[str, list[int]] = {}
+        free = set(range(len(self.rows)))
+        wanted = [_row(source, "", with_content=False) for source in sources]
+
+        def match(key_of: Callable[[Row], Hashable], fits: Callable[[Row, Row], bool]) -> None:
+            by_key = defaultdict(list)
+            for index in sorted(free):
+                by_key[key_of(self.rows[index])].append(index)
+            for one in (one for one in wanted if one.scan_id not in found):
+                rows = [index for index in by_key[key_of(one)] if index in free and fits(self.rows[index], one)]
+                if rows:
+                    # Copies have equal content, and each has its own row.
+                    found[one.scan_id] = rows = [i for i in rows if self.rows[i].path == self.rows[rows[0]].path]
+                    free.difference_update(rows)
+
+        match(lambda row: row.path, _is_same_series)
+        match(lambda row: os.path.realpath(row.path), _is_same_series)
+        if free:
+            wanted = [_row(source, "") for source in sources if source.scan_id not in found]
+            match(lambda row: row.content, _has_moved)
+        return found
+
+    @contextmanager
+    def _editing(self) -> Iterator[None]:
+        try:
+            self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            with FileLock(self.path.with_name(f".{self.path.name}.lock")):
+                before = self._read()
+                yield
+                content = {"format_version": FORMAT_VERSION, "id": self.id, "scans": [*map(asdict, self.rows)]}
+                if content != before:
+                    write_json(self.path, content, private=True)
+        except OSError as error:
+            raise WriteError(f"The key {self.path} cannot be written ({error.strerror}). Choose another.") from error
+
+    def _read(self) -> object:
+        try:
+            content = json.loads(self.path.read_bytes()) if self.path.exists() else {"scans": []}
+            if content.get("format_version", 1) > FORMAT_VERSION:
+                raise LungdetError(f"The key {self.path} is newer than this lungdet. Upgrade it.")
+            self.id: str = content.get("id") or secrets.token_hex(8)
+            self.rows = [Row(**row) for row in content["scans"]]
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise LungdetError(
+                f"{self.path} is not a pseudonym key file. Name a new file, or one that lungdet wrote."
+            ) from error
+        return content
+
+
+def _hidden(source: Source, pseudonym: str) -> Source:
+    return Source(pseudonym, Path(pseudonym), patient=source.patient, original=source)
+
+
+def _row(source: Source, pseudonym: str, *, with_content: bool = True) -> Row:
+    series = read_header(source.files[0]).series if source.files else ""
+    if number := getattr(source, "number", 0):
+        series += f"_acq{number}"
+    row = Row(pseudonym, source.scan_id, os.path.abspath(source.path), series)  # noqa: PTH100 (keeps links)
+    return replace(row, content=content_digest(source)) if with_content else row
+
+
+def _is_same_series(row: Row, wanted: Row) -> bool:
+    if row.series is not None:
+        return row.series == wanted.series
+    return not wanted.series or plain_id(row.scan_id) in (wanted.series, plain_id(wanted.scan_id))
+
+
+def _has_moved(row: Row, wanted: Row) -> bool:
+    """For equal content. A copy counts too if it has kept the names of its file and its folder."""
+    is_named_alike = Path(row.path).parts[-2:] == Path(wanted.path).parts[-2:]
+    return row.content is not None and (is_named_alike or not _exists(row.path))
+
+
+def _exists(path: str) -> bool:
+    try:
+        return exists(Path(path))
+    except LungdetError:  # in a damaged archive
+        return True
