@@ -21,12 +21,12 @@ import torch
 
 import lungdet
 from benchmarks.validation import detect, sensitivities, validation_cases
-from lungdet.inference.detector import Detections
-from lungdet.inference.pipeline import Pipeline
+from lungdet.detector.detector import Detections
+from lungdet.pipeline.search import Search
+from lungdet.pipeline.weights_files import weights_files
 from lungdet.records import patient_groups
 from lungdet.scoring.froc import RATES
 from lungdet.settings import Settings
-from lungdet.tasks.weights_files import weights_files
 
 RESAMPLES = 2000
 
@@ -45,19 +45,19 @@ class Figures:
 
 
 def reusing_passes(folder):
-    run = Pipeline.run_one_pass
+    run = Search.run_one_pass
 
-    def run_once(pipeline, source, volume):
-        key = f"{pipeline.network.origin['weights_sha256']} {pipeline.precision} {volume.image.shape}".encode()
+    def run_once(search, volume):
+        key = f"{search.network.origin['weights_sha256']} {search.precision} {volume.image.shape}".encode()
         path = folder / hashlib.sha256(key + volume.image.numpy().tobytes()).hexdigest()
         if path.exists():
             return Detections(*torch.load(path), ())
-        found = run(pipeline, source, volume)
+        found = run(search, volume)
         if not found.events:
             torch.save((found.boxes, found.scores, found.labels), path)
         return found
 
-    return patch.object(Pipeline, "run_one_pass", run_once)
+    return patch.object(Search, "run_one_pass", run_once)
 
 
 def measure(model, scans, cubes, folder):

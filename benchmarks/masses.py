@@ -18,15 +18,15 @@ from scipy import ndimage
 
 import lungdet
 from benchmarks.plausibility import whole_scans
+from lungdet.anatomy.reading import read_scan
+from lungdet.detector.detector import Detections
+from lungdet.detector.weights import read_weights
 from lungdet.geometry import RAS_TO_LPS, to_indices, to_world, transform_points, voxel_spacing
-from lungdet.inference.detector import Detections
-from lungdet.inference.lung_distance import LungDistance
-from lungdet.inference.masses import find_opacities, merge_masses, unexplained_opacities
 from lungdet.labels.study import load_study
-from lungdet.model.second_stage import SecondStage
-from lungdet.model.weights import read_weights
 from lungdet.preprocess.volume import Volume, to_volume
-from lungdet.scans.reading import read_scan
+from lungdet.second_stage.lung_distance import LungDistance
+from lungdet.second_stage.masses import find_opacities, merge_masses, unexplained_opacities
+from lungdet.second_stage.stage import SecondStage
 from lungdet.training.second_stage.chests import coarse_chest
 
 SHIPPED = Path(__file__).parents[1] / "models/model.pt"

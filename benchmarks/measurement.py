@@ -12,13 +12,13 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
+from lungdet.anatomy.reading import read_scan
 from lungdet.geometry import RAS_TO_LPS, coarser_affine, transform_points
 from lungdet.labels.study import load_study
 from lungdet.measurement.measurer import load_measurer
 from lungdet.measurement.outlines import outline_on_grid
 from lungdet.measurement.weights import SHIPPED
 from lungdet.records import Scan
-from lungdet.scans.reading import read_scan
 
 
 def rough_box(scan, box, rng):

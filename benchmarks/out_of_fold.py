@@ -14,9 +14,9 @@ import numpy as np
 
 from benchmarks.masses import SHIPPED
 from benchmarks.validation import sensitivities, validation_cases
+from lungdet.detector.weights import load_network, read_weights
 from lungdet.labels.study import load_study
-from lungdet.model.second_stage import SecondStage
-from lungdet.model.weights import load_network, read_weights
+from lungdet.second_stage.stage import SecondStage
 from lungdet.training.second_stage.calibration import choose_threshold, mean_sensitivity, score_case
 from lungdet.training.second_stage.mining import CachedDetector, load_volume
 

@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.spoilt_scans import ACCIDENTS
+from lungdet.anatomy.padding import scanned_region
+from lungdet.anatomy.reading import checked_scan, read_scan
+from lungdet.anatomy.sampling import subgrid
+from lungdet.anatomy.segmentation import segment
+from lungdet.anatomy.shape import measure_lungs
 from lungdet.scans.discovery import find_scans
 from lungdet.scans.grid import Grid
-from lungdet.scans.plausibility.padding import scanned_region
-from lungdet.scans.plausibility.sampling import subgrid
-from lungdet.scans.plausibility.segmentation import segment
-from lungdet.scans.plausibility.shape import measure_lungs
-from lungdet.scans.reading import checked_scan, read_scan
 
 _ANY_SHAPE = ("HU halved", "HU offset by 500", "HU clipped to -400..400", "Half the rescale slope")
 DAMAGE = {name: ACCIDENTS[name].change for name in _ANY_SHAPE} | {

@@ -21,13 +21,13 @@ from onnxruntime.quantization import QuantType, quantize_static
 
 from benchmarks.cohort import packed_series
 from benchmarks.speed import SHIPPED, prepared, seconds
+from lungdet.anatomy.reading import read_scan
 from lungdet.api import load_image
+from lungdet.detector.cpu.compact import SlabbedCompact
+from lungdet.detector.cpu.int8 import Int8Compact
+from lungdet.detector.network import inference_copy
 from lungdet.devices import autocast, has_native_bf16
-from lungdet.inference.compact import SlabbedCompact
-from lungdet.inference.int8 import Int8Compact
 from lungdet.labels.study import load_study
-from lungdet.model.network import inference_copy
-from lungdet.scans.reading import read_scan
 
 CPU = torch.device("cpu")
 

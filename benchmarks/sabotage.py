@@ -65,7 +65,7 @@ def started(function, *args):
     """`function` running in a process of its own, which has no need to import MONAI again."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["lungdet.wiring", "lungdet.tasks.train", "torch.utils.tensorboard", "torch._dynamo"]
+        ["lungdet.hosts.wiring", "lungdet.tasks.train", "torch.utils.tensorboard", "torch._dynamo"]
     )
     process = context.Process(target=_in_child, args=(function, *args))
     process.start()

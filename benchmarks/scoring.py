@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import lungdet.output.report.charts  # noqa: F401 (matplotlib belongs to start-up)
+import lungdet.report.charts  # noqa: F401 (matplotlib belongs to start-up)
 from lungdet.tasks.score import score
 
 FILES = {

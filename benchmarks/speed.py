@@ -23,19 +23,19 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks import stock
 from benchmarks.cohort import packed_series
 from lungdet.api import load_image
-from lungdet.augment.acquisition import RandAcquisitiond
-from lungdet.augment.pose import RandPosed
+from lungdet.detector.detector import Detector
+from lungdet.detector.network import RetinaNet, inference_copy
+from lungdet.detector.weights import load_network
 from lungdet.devices import DTYPES, autocast, choose_device, choose_precision
 from lungdet.geometry import RAS_TO_LPS
-from lungdet.inference.detector import Detector
-from lungdet.inference.transforms import PrepareScand
-from lungdet.model.network import RetinaNet, inference_copy
-from lungdet.model.weights import load_network
+from lungdet.pipeline.recipes import make_recipe
+from lungdet.pipeline.transforms import PrepareScand
 from lungdet.preprocess.resampling import covering_grid, resample
 from lungdet.records import Scan
 from lungdet.scans.phantoms import save_nifti
 from lungdet.settings import BUNDLE, Settings
-from lungdet.tasks.networks import starting_network
+from lungdet.training.augment.acquisition import RandAcquisitiond
+from lungdet.training.augment.pose import RandPosed
 from lungdet.training.batches import PatchDataset
 from lungdet.training.intake import scan_cache
 
@@ -174,7 +174,8 @@ def patches(folder, scan):
     grid, path = covering_grid(scan, stock.SPACING_MM), folder / "resampled.nii.gz"
     nibabel.save(nibabel.Nifti1Image(resample(scan, grid), RAS_TO_LPS @ grid.affine), path)
     entry = {"image": str(path), "box": [TUMOUR], "label": [0]}
-    start, transforms = starting_network(Settings(architecture="resnet50")), [RandPosed(), RandAcquisitiond()]
+    recipe = make_recipe(Settings(architecture="resnet50"), None, for_training=True)
+    start, transforms = RetinaNet(recipe), [RandPosed(), RandAcquisitiond()]
     ours = PatchDataset(
         [entry], start, scan_cache(start, folder / "cache"), (192, 192, 80), folder, transforms=transforms
     )

@@ -20,13 +20,13 @@ from benchmarks.cohort import packed_series, write_cohort
 REPEATS = 5
 STAGES = {
     "Finding the series, and its headers": "lungdet.tasks.detect:cases_to_detect",
-    "Reading": "lungdet.inference.cohort:read_scan",
-    "Of that, the plausibility checks": "lungdet.scans.reading:check_plausibility",
-    "Finding the lungs, and resampling": "lungdet.inference.cohort:preprocess",
-    "The detector": "lungdet.inference.pipeline:Pipeline.run_detector",
-    "The second stage": "lungdet.inference.pipeline:Pipeline.rescore",
+    "Reading": "lungdet.cohort.loading:read_scan",
+    "Of that, the plausibility checks": "lungdet.anatomy.reading:check_plausibility",
+    "Finding the lungs, and resampling": "lungdet.cohort.loading:preprocess",
+    "The detector": "lungdet.pipeline.search:Search.run_detector",
+    "The second stage": "lungdet.pipeline.search:Search.rescore",
     "Measuring the findings": "lungdet.measurement.findings:FindingMeasurer.detected",
-    "The report's pictures": "lungdet.output.report.store:PictureStore.take",
+    "The report's pictures": "lungdet.report.store:PictureStore.take",
 }
 
 

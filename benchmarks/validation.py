@@ -15,12 +15,12 @@ import fire
 import numpy as np
 
 import lungdet
+from lungdet.anatomy.reading import read_scan
+from lungdet.detector.weights import load_network, save_tensors, with_recipe
 from lungdet.geometry import to_indices
 from lungdet.labels.study import load_study
-from lungdet.model.weights import load_network, save_tensors, with_recipe
 from lungdet.preprocess.crops import mirror_padded
 from lungdet.preprocess.volume import to_volume
-from lungdet.scans.reading import read_scan
 from lungdet.scoring.froc import RATES
 from lungdet.scoring.matching import Outcome, match
 

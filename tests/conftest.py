@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from lungdet.anatomy.reading import read_scan
 from lungdet.planning import survey
 from lungdet.scans.phantoms import write_phantoms
-from lungdet.scans.reading import read_scan
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
@@ -101,7 +101,7 @@ def phantoms(tmp_path_factory):
 @pytest.fixture
 def blank_charts(monkeypatch):
     """For tests that never look at a chart: it is plotted but not rendered, which is a quarter of a tiny run."""
-    monkeypatch.setattr("lungdet.output.report.charts._save", lambda *_: b"")
+    monkeypatch.setattr("lungdet.report.charts._save", lambda *_: b"")
 
 
 @pytest.fixture

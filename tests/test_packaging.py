@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import inspect
 import re
 import shutil
@@ -10,11 +11,12 @@ import pytest
 import lungdet
 from tests.running import ROOT, python, read_json
 
-# Each may import those before it.
-LAYERS = ["errors", "records", "files", "key_values", "settings", "geometry", "distributed", "devices", "ops"]
-LAYERS += ["scans", "labels", "preprocess", "augment", "model", "planning", "measurement", "scoring", "output"]
-LAYERS += ["inference", "training", "parts", "tasks", "config", "monai_label", "wiring", "engine", "api"]
-LAYERS += ["cli", "__main__", "__init__"]
+# Each may import only those before it.
+FLOORS = ["errors", "phrases", "records", "files", "key_values", "settings", "geometry", "distributed", "devices"]
+FLOORS += ["parts", "task_table", "ops", "scans", "anatomy", "labels", "preprocess", "detector", "second_stage"]
+FLOORS += ["planning", "measurement", "pipeline", "scoring", "output", "report", "cohort", "training", "config"]
+FLOORS += ["tasks", "hosts", "api", "cli", "__main__", "__init__"]
+PACKAGE = ROOT / "scripts/lungdet"
 
 
 def test_the_metadata_is_kept_twice_and_names_this_version_and_its_dependencies():
@@ -37,13 +39,35 @@ def test_every_part_documents_every_argument_and_is_in_the_manual():
         ] == []
 
 
-def test_imports_run_one_way():
-    for path in (ROOT / "scripts/lungdet").rglob("*.py"):
-        own = LAYERS.index(path.relative_to(ROOT / "scripts/lungdet").parts[0].removesuffix(".py"))
-        source = re.sub(r"if TYPE_CHECKING:\n(    .*\n)+", "", path.read_text())
-        modules = [node.module for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ImportFrom)]
-        later = [name for name in modules if name.startswith("lungdet.") and LAYERS.index(name.split(".")[1]) > own]
-        assert later == [], path
+def imports_by_module():
+    """Also those for types, and those inside functions."""
+    modules = {
+        ".".join(("lungdet", *path.relative_to(PACKAGE).with_suffix("").parts)).removesuffix(".__init__"): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    imports = {name: set() for name in modules if name != "lungdet"}
+    for name, found in imports.items():
+        for node in ast.walk(ast.parse(modules[name].read_text())):
+            if isinstance(node, ast.Import):
+                found.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                inner = (f"{node.module}.{alias.name}" for alias in node.names)
+                found.update(one if one in modules else node.module for one in inner)
+        found.intersection_update(imports)
+    return imports
+
+
+def test_each_floor_imports_only_from_those_below():
+    def floor(module):
+        return FLOORS.index(module.split(".")[1])
+
+    imports = imports_by_module()
+    assert [(name, other) for name in imports for other in imports[name] if floor(other) > floor(name)] == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    order = list(graphlib.TopologicalSorter(imports_by_module()).static_order())
+    assert order.index("lungdet.errors") < order.index("lungdet.cli")
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])

@@ -10,16 +10,17 @@ import pytest
 import torch
 from monai.bundle import run as run_bundle
 
-from lungdet.model.weights import read_weights
+from lungdet.detector.weights import read_weights
 from lungdet.output.journal import Journal
 from lungdet.records import Source
-from tests.running import ROOT, edited_list, identical, nodule_table, python, read_csv, read_json, run, write_overlay
+from tests.running import ROOT, edited_list, identical, nodule_table, python, read_csv, read_json, run
 
 pytestmark = pytest.mark.usefixtures("blank_charts")
 RELEASES = {"ca38387": "0.1.0", "8744103": "0.2.0"}
 # Every part that has state. One program, as each start costs MONAI's import.
 TRAINING = {"epochs": 3, "steps_per_epoch": 3, "batch_size": 2, "patch_size": [24] * 3, "val_interval": 1}
 TRAINING |= {"mining_interval": 1, "weights": "shipped", "device": "cpu", "precision": "fp32"}
+SHORT = {"epochs": 1, "val_share": 0, "mining_interval": 0}
 PROGRAM = """
 import contextlib, lungdet
 from benchmarks.sabotage import overlay
@@ -29,10 +30,10 @@ assert lungdet.__version__ == {version!r}
 data, training = {{"data_list_file_path": {data_list!r}}}, {training!r}
 cli.run("train", data | training | {{"bundle_root": "unbroken"}})
 with contextlib.suppress(SystemExit):
-    cli.run("train", data | training | {{"bundle_root": "stopped", "preset": overlay(Path(), "SIGTERM", [5])}})
+    cli.run("train", data | training | {{"bundle_root": "stopped", "preset": overlay(Path(), "SIGTERM", [7])}})
 cli.run("evaluate", data | {{"bundle_root": "unbroken", "precision": "fp32", "device": "cpu"}})
 scans = {{"dataset_dir": {scans!r}, "annotations": "rows.csv"}}
-cli.run("train", scans | training | {{"bundle_root": "unlisted", "epochs": 1, "val_share": 0, "mining_interval": 0}})
+cli.run("train", scans | training | {short!r} | {{"bundle_root": "unlisted"}})
 cli.run("detect", data | {{"output_dir": "blind", "pseudonyms": "key.json"}})
 """
 
@@ -48,7 +49,7 @@ def release(phantoms, tmp_path_factory, request):
         archive.extractall(folder, filter="data")
     nodule_table(phantoms, folder / "rows.csv")
     values = {"data_list": str(phantoms), "scans": str(phantoms.parent), "version": RELEASES[request.param]}
-    done = python("-c", PROGRAM.format(training=TRAINING, **values), cwd=folder)
+    done = python("-c", PROGRAM.format(training=TRAINING, short=SHORT, **values), cwd=folder)
     assert done.returncode == 0, done.stderr
     return folder
 
@@ -69,9 +70,9 @@ def assert_same_boxes(folder, release):
         np.testing.assert_allclose(now["label_scores"], then["label_scores"], atol=1e-6)
 
 
-def assert_same_weights(folder, release):
+def assert_same_weights(folder, release, name="unbroken"):
     """Of the last step: model.pt may hold those that training started from."""
-    ours, theirs = (dict(read_weights(root / "models/checkpoint.pt").state) for root in (folder, release / "unbroken"))
+    ours, theirs = (dict(read_weights(root / "models/checkpoint.pt").state) for root in (folder, release / name))
     assert not identical(theirs, dict(read_weights(release / "models/model.pt").state))
     torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)
 
@@ -84,7 +85,7 @@ def test_its_weights_give_the_same_boxes(release, phantoms, tmp_path):
 
 def test_its_checkpoint_resumes_to_the_weights_of_its_unbroken_run(release, phantoms, tmp_path):
     shutil.copytree(release / "stopped", tmp_path, dirs_exist_ok=True)
-    assert torch.load(tmp_path / "models/checkpoint.pt")["iteration"] == 5
+    assert torch.load(tmp_path / "models/checkpoint.pt")["iteration"] == 7  # after the last mining
     keys = TRAINING | {"data_list_file_path": str(phantoms), "bundle_root": str(tmp_path), "resume": True}
     with pytest.raises(SystemExit, match="a run with other loss"):
         run("train", keys | {"loss#hard_negatives": 9})
@@ -134,10 +135,13 @@ def test_its_results_score_the_same(release, phantoms, tmp_path, name):
         assert ours[field] == theirs[field]
 
 
+@pytest.mark.parametrize("release", ["8744103"], indirect=True)
 def test_its_config_files_run_unchanged(release, released_configs, phantoms, tmp_path):
     keys = {"data_list_file_path": str(phantoms), "bundle_root": str(tmp_path), "precision": "fp32", "device": "cpu"}
-    run_bundle(config_file=released_configs("train.json", "multi_gpu_train.json", "quick.yaml"), **keys | TRAINING)
-    assert_same_weights(tmp_path, release)
+    configs = released_configs("train.json", "multi_gpu_train.json", "quick.yaml")
+    scans = {"data_list_file_path": None, "dataset_dir": str(phantoms.parent), "annotations": str(release / "rows.csv")}
+    run_bundle(config_file=configs, **keys | TRAINING | scans | SHORT)
+    assert_same_weights(tmp_path, release, "unlisted")
     for configs in (["train.json", "evaluate.json"], ["inference.json"]):
         run_bundle(config_file=released_configs(*configs), weights=str(release / "unbroken/models/model.pt"), **keys)
         assert_same_boxes(tmp_path, release)
@@ -149,7 +153,7 @@ def test_its_config_files_run_unchanged(release, released_configs, phantoms, tmp
 
 
 @pytest.mark.parametrize("release", ["ca38387"], indirect=True)
-def test_an_id_that_its_config_ignored_is_now_refused(released_configs, tiny, tmp_path):
-    overlay = write_overlay(tmp_path, {"network_def": {"_target_": "tests.custom_parts.Broken"}})
-    with pytest.raises(SystemExit, match="network_def would have no effect on train"):
-        run_bundle(config_file=[*released_configs("train.json"), overlay], **tiny)
+@pytest.mark.parametrize("config", ["train.json", "inference.json", "score.json"])
+def test_the_config_files_of_the_first_release_point_to_the_changelog(released_configs, config):
+    with pytest.raises(Exception, match=r"version 0\.1\.0.*CHANGELOG\.md"):
+        run_bundle(config_file=released_configs(config))

@@ -9,8 +9,8 @@ import SimpleITK
 from pydicom import DataElement, Dataset, FileMetaDataset, uid
 from pydicom.encaps import encapsulate, generate_frames
 
+from lungdet.anatomy.reading import read_scan
 from lungdet.scans.discovery import find_scans
-from lungdet.scans.reading import read_scan
 
 SHAPE = (20, 16, 12)
 SPACING = (0.8, 0.6, 2.0)

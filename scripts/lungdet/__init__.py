@@ -21,6 +21,13 @@ def __getattr__(name: str) -> Any:
     """Import on first use: torch and MONAI take seconds, which `lungdet score` and `--help` need not wait for."""
     if name in ("ops", "parts"):
         return import_module(f"lungdet.{name}")
+    if name in ("engine", "wiring", "monai_label"):
+        from lungdet.errors import LungdetError
+
+        raise LungdetError(
+            f"lungdet.{name} is from the config files of version 0.1.0, which no longer run. Start from this "
+            "version's configs/: CHANGELOG.md has the steps."
+        )
     if name in _API:
         return getattr(import_module(f"lungdet.{_API[name]}"), name)
     return getattr(import_module("lungdet.parts"), name)

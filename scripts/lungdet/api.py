@@ -10,16 +10,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lungdet.errors import LungdetError, root_cause
-from lungdet.inference.images import load_image
-from lungdet.inference.pipeline import Pipeline
 from lungdet.labels.checks import box_problems
 from lungdet.labels.common import ASSUMED_DIAMETER_MM
 from lungdet.measurement.findings import FindingMeasurer
+from lungdet.pipeline.images import load_image
+from lungdet.pipeline.measuring import make_measurer
+from lungdet.pipeline.networks import default_pipeline
+from lungdet.pipeline.pipeline import Pipeline
 from lungdet.records import Case, Findings, Result
 from lungdet.settings import Settings, check_value
-from lungdet.tasks.detect import with_keys
-from lungdet.tasks.measuring import make_measurer
-from lungdet.tasks.networks import default_pipeline
 from lungdet.tasks.running import check_keys
 
 log = logging.getLogger(__name__)
@@ -28,11 +27,10 @@ log = logging.getLogger(__name__)
 class Model:
     """A detector that is ready to run. `load_model` makes one."""
 
-    def __init__(self, settings: Settings, pipeline: Pipeline | None = None) -> None:
-        self._pipeline = pipeline or with_keys(default_pipeline(settings), settings, None)
-        recipe = self._pipeline.network.recipe
-        self.classes: tuple[str, ...] = recipe.classes
-        self.threshold: float | None = self._pipeline.network.operating_threshold(settings.threshold)
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self.classes: tuple[str, ...] = pipeline.network.recipe.classes
+        self.threshold: float | None = pipeline.threshold
 
     def detect(self, image: Any, affine: ArrayLike | None = None) -> Result:
         """Find and measure the nodules in one scan.
@@ -98,12 +96,12 @@ def load_model(
     settings, pipeline = (Settings.of(keys), None) if preset is None else _from_configs(str(preset), keys)
     for warning in check_keys("detect", settings, keys.keys() & vars(settings).keys()):
         log.warning("%s", warning)
-    return Model(settings, pipeline)
+    return Model(pipeline or default_pipeline(settings))
 
 
 def _from_configs(preset: str, keys: dict[str, Any]) -> tuple[Settings, Pipeline]:
     from lungdet.config.bundle import BundleConfig
-    from lungdet.wiring import make_workflow
+    from lungdet.hosts.wiring import make_workflow
 
     presets = [preset] if os.path.lexists(preset) else preset.split(",")
     try:
@@ -111,7 +109,7 @@ def _from_configs(preset: str, keys: dict[str, Any]) -> tuple[Settings, Pipeline
         settings = config.check()
         if config.overrides("handlers"):
             raise LungdetError("handlers would have no effect: Model.detect runs no engine. Leave them out.")
-        return settings, with_keys(config.build_evaluator().pipeline, settings, config)
+        return settings, config.build_evaluator().pipeline
     except RuntimeError as error:
         if isinstance(cause := root_cause(error), LungdetError):
             raise cause from None

@@ -12,7 +12,7 @@ from typing import Any
 from lungdet import __version__
 from lungdet.errors import LungdetError, exit_on_error, suggest
 from lungdet.settings import BUNDLE, KEYS, PART_IDS, Settings, check_value
-from lungdet.tasks import TASKS
+from lungdet.task_table import TASKS
 
 CONFIGS = BUNDLE / "configs"
 _INPUTS = {
@@ -74,7 +74,7 @@ def run(task: str, keys: dict[str, Any]) -> None:
 
             run_task(task, settings, keys)
             return
-    from lungdet.wiring import make_workflow
+    from lungdet.hosts.wiring import make_workflow
 
     workflow = make_workflow(task, presets, keys, set_logging=True)
     workflow.run()

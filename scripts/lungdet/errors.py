@@ -1,9 +1,12 @@
 """The errors that users are meant to read."""
 
 import difflib
+import logging
 import traceback
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+
+log = logging.getLogger(__name__)
 
 _NEAR_MATCH = 0.75  # difflib's ratio: one typo in four letters
 
@@ -39,6 +42,15 @@ def root_cause(error: BaseException) -> BaseException:
     while not isinstance(error, LungdetError) and error.__cause__ is not None:
         error = error.__cause__
     return error
+
+
+def describe(error: BaseException) -> str:
+    """The cause of an error, for the user. One that we did not foresee also gets its traceback in the log."""
+    cause = root_cause(error)
+    if isinstance(cause, LungdetError):
+        return str(cause)
+    log.error("%s", traceback_without_message(cause))
+    return f"{type(cause).__name__}: {cause}"
 
 
 def traceback_without_message(error: BaseException) -> str:

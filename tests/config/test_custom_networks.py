@@ -4,7 +4,7 @@ import torch
 
 import lungdet
 from benchmarks.sabotage import overlay
-from lungdet.model.weights import read_weights
+from lungdet.detector.weights import read_weights
 from tests.running import SHIPPED, documented_overlay, events, identical, read_json, run, weights_of, write_overlay
 
 pytestmark = pytest.mark.usefixtures("blank_charts")

@@ -6,7 +6,7 @@ from monai.bundle import ConfigParser
 
 from lungdet.config.ids import default_ids
 from lungdet.settings import KEYS, PART_IDS
-from lungdet.tasks import TASKS
+from lungdet.task_table import TASKS
 from tests.running import ROOT, SHIPPED, build_trainer, events, read_json, run, write_overlay
 
 pytestmark = pytest.mark.usefixtures("blank_charts")

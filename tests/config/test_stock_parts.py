@@ -10,8 +10,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import lungdet
 from benchmarks.sabotage import overlay
+from lungdet.detector.weights import load_network
 from lungdet.errors import exit_on_error
-from lungdet.model.weights import load_network
 from tests.running import (
     SHIPPED,
     build_trainer,

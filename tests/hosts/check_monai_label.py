@@ -12,7 +12,7 @@ from monailabel.tasks.infer.bundle import BundleInferTask
 from monailabel.tasks.train.bundle import BundleTrainTask
 
 import lungdet
-from lungdet.model.weights import load_network
+from lungdet.detector.weights import load_network
 from tests.running import SHIPPED, read_json
 
 

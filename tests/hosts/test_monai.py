@@ -9,7 +9,7 @@ from monai.fl.client import MonaiAlgo
 from monai.fl.utils.constants import ExtraItems, ModelType
 from monai.fl.utils.exchange_object import ExchangeObject
 
-from lungdet.model.weights import load_network
+from lungdet.detector.weights import load_network
 from tests.running import SHIPPED, identical, read_json
 
 

@@ -11,7 +11,7 @@ import torch
 
 import lungdet
 from benchmarks import stock
-from lungdet.model.weights import download_zoo_weights, load_network
+from lungdet.detector.weights import download_zoo_weights, load_network
 from tests.running import read_json, run
 
 
@@ -79,7 +79,7 @@ def test_the_download_is_cached_and_explains_itself_when_it_fails(zoo_weights, t
         assert lungdet.load_model("zoo").classes == ("nodule",)
         assert caplog.text.count(f"md5 {hashlib.md5(content).hexdigest()}, but the model zoo publishes b2e732a7") == 1
         status = 403
-        monkeypatch.setattr("lungdet.model.weights.ZOO_MD5", hashlib.md5(content).hexdigest())
+        monkeypatch.setattr("lungdet.detector.weights.ZOO_MD5", hashlib.md5(content).hexdigest())
         assert download_zoo_weights().read_bytes() == content
         assert caplog.text.count("md5") == 1
         server.shutdown()

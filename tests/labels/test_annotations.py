@@ -6,9 +6,9 @@ import pytest
 import SimpleITK
 
 from lungdet.errors import LungdetError
-from lungdet.labels.annotations import read_annotations
-from lungdet.labels.markups import read_markups
-from lungdet.labels.masks import read_mask
+from lungdet.labels.formats.annotations import read_annotations
+from lungdet.labels.formats.markups import read_markups
+from lungdet.labels.formats.masks import read_mask
 from lungdet.labels.study import load_study
 from tests.writing import MARK_MM, PATIENT_ID, SHAPE, ct_slices, itk_image, kinds, write_series, write_volume
 

@@ -11,7 +11,7 @@ from pydicom import FileMetaDataset, uid
 from pydicom.sr.coding import Code
 
 from lungdet.errors import LungdetError
-from lungdet.labels.masks import read_mask
+from lungdet.labels.formats.masks import read_mask
 from lungdet.labels.reference import read_reference
 from lungdet.labels.study import LabelOptions
 from lungdet.output.viewers.structured_report import write_structured_report

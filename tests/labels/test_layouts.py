@@ -4,10 +4,10 @@ import pickle
 
 import pytest
 
+from lungdet.cohort import inputs
 from lungdet.errors import LungdetError
 from lungdet.labels.study import LabelOptions, cases_from_entries, load_study
 from lungdet.settings import Settings
-from lungdet.tasks import inputs
 from tests.labels.writing import FIRST_BOX, SECOND_BOX, boxes, load, mask, messages, roi, write, write_markups
 from tests.writing import write_volume
 

@@ -4,7 +4,7 @@ import openpyxl
 import pytest
 
 from lungdet.errors import LungdetError
-from lungdet.labels.tables import read_table
+from lungdet.labels.tables.reading import read_table
 from tests.labels.writing import boxes, load, messages, only_case, write
 from tests.writing import MARK_MM, write_volume
 

@@ -1,7 +1,7 @@
 import pytest
 
 from lungdet.errors import LungdetError
-from lungdet.labels.tables import read_table
+from lungdet.labels.tables.reading import read_table
 
 CLEAN = "seriesuid,coordX,probability\nZoë,-12.5,0.25\n007,1.234,1e-3\n"
 

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import SimpleITK
 
+from lungdet.anatomy.reading import read_scan
 from lungdet.geometry import ellipsoid, shifted_affine
 from lungdet.measurement.location import sides, slice_numbers
 from lungdet.records import Event, Scan, Source
 from lungdet.scans.discovery import find_scans
-from lungdet.scans.reading import read_scan
 from tests.writing import MARK, MARK_MM, SHAPE, chest, ct_slices, enhanced_ct, itk_image, write_series
 
 ORIGIN = np.array([300.0, -80, 50])  # x is positive everywhere

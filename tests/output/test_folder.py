@@ -8,10 +8,10 @@ import pytest
 from lungdet.errors import LungdetError
 from lungdet.files import write_json
 from lungdet.output.folder import DETECTIONS, RESULTS, SCORES, archive, check_overwrites, logged
-from lungdet.output.report.pages import write_detection_report
 from lungdet.output.results import write_evaluation, write_results
 from lungdet.output.viewers.exports import export_paths, write_exports
 from lungdet.records import Event, Findings, Result
+from lungdet.report.pages import write_evaluation_report
 from lungdet.scans.discovery import find_scans
 from lungdet.scoring.evaluation import evaluate
 from tests.scoring.cohorts import case
@@ -36,8 +36,9 @@ def finished_run(tmp_path_factory):
     folder, (source,) = root / "out", find_scans(root / "ct")
     results = [Result(source, Findings.of([*MARK_MM, 4, 4, 4]), (Event("crop", "It is a crop."),))]
     write_results(folder, results)
-    write_evaluation(folder, evaluate(results, [case("1.2.3")], resamples=0), {})
-    write_detection_report(folder, results, {}, None, None)
+    evaluation = evaluate(results, [case("1.2.3")], resamples=0)
+    write_evaluation(folder, evaluation, {})
+    write_evaluation_report(folder, evaluation, results, {}, None)
     write_exports(folder, results, ["slicer", "sr"], ["nodule"], None)
     write_json(folder / "run.json", {"format_version": 1, "version": "0.1.0"})
     (folder / "health.jsonl").write_text('{"format_version": 1, "kind": "crop", "status": "ok"}\n')

@@ -13,7 +13,7 @@ import SimpleITK
 from scipy.spatial.transform import Rotation
 
 from lungdet.labels.common import LabelOptions
-from lungdet.labels.masks import read_mask
+from lungdet.labels.formats.masks import read_mask
 from lungdet.labels.reference import read_reference
 from lungdet.output.ownership import written_by_lungdet
 from lungdet.output.viewers.exports import write_exports

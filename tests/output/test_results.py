@@ -10,6 +10,7 @@ from lungdet.errors import LungdetError
 from lungdet.output.predictions import read_predictions, read_scan_ids
 from lungdet.output.results import write_evaluation, write_results
 from lungdet.records import Event, Result, Source
+from lungdet.report.pages import write_evaluation_report
 from lungdet.scoring.evaluation import evaluate
 from tests.scoring.cohorts import case, random_cohort, result
 
@@ -66,7 +67,9 @@ def test_equal_results_give_equal_bytes(tmp_path):
     for folder in ("first", "second"):
         results, cases = random_cohort(0)
         write_results(tmp_path / folder, results)
-        write_evaluation(tmp_path / folder, evaluate(results, cases, resamples=20), {})
+        evaluation = evaluate(results, cases, resamples=20)
+        write_evaluation(tmp_path / folder, evaluation, {})
+        write_evaluation_report(tmp_path / folder, evaluation, results, {}, None)
     assert contents(tmp_path / "first") == contents(tmp_path / "second")
     assert (tmp_path / "first" / "froc.pdf").read_bytes().startswith(b"%PDF")
 

@@ -9,7 +9,7 @@ import pytest
 import SimpleITK
 
 from lungdet.errors import LungdetError
-from lungdet.labels.markups import read_markups
+from lungdet.labels.formats.markups import read_markups
 from lungdet.output.ownership import written_by_lungdet
 from lungdet.output.viewers.slicer import write_markups
 from lungdet.records import Event, Findings, Measurement, Result, Source

@@ -8,16 +8,16 @@ import torch
 
 import lungdet
 from benchmarks.other_scans import KINDS, write_data
+from lungdet.anatomy.reading import checked_scan, read_scan
+from lungdet.detector.recipe import DEFAULT_RECIPE
+from lungdet.detector.weights import read_weights
 from lungdet.errors import LungdetError
 from lungdet.labels.common import LabelOptions
 from lungdet.labels.study import cases_from_entries
-from lungdet.model.recipe import DEFAULT_RECIPE
-from lungdet.model.weights import read_weights
 from lungdet.planning.description import describe_plan
 from lungdet.planning.survey import survey
 from lungdet.records import Source
 from lungdet.scans.phantoms import save_nifti
-from lungdet.scans.reading import checked_scan, read_scan
 from tests.planning.test_rules import changed, plan
 from tests.running import build_trainer, edited_list, events, identical, read_csv, read_json, run, weights_of
 

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from monai.data.box_utils import box_iou
 
+from lungdet.detector.architectures import ARCHITECTURES
+from lungdet.detector.recipe import DEFAULT_PATCH, DEFAULT_RECIPE, Recipe
 from lungdet.errors import LungdetError
-from lungdet.model.architectures import ARCHITECTURES
-from lungdet.model.recipe import DEFAULT_PATCH, DEFAULT_RECIPE, Recipe
 from lungdet.planning.anchors import COVERING_IOU, coverage
 from lungdet.planning.planner import planned_recipe
 from lungdet.planning.survey import Lesion, Survey, SurveyedScan

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
+from lungdet.anatomy.reading import checked_scan
 from lungdet.geometry import to_indices, transform_points
 from lungdet.preprocess.crops import depth_mm, is_crop, mirror_images, mirror_padded, mirrored
 from lungdet.records import Scan
 from lungdet.scans.phantoms import phantom
-from lungdet.scans.reading import checked_scan
 
 VALUES = np.random.default_rng(0).uniform(-1000, 0, (9, 12, 7))
 AFFINE = np.array([[-2, 0, 0, 5], [0, 1, 0, -7], [0, 0, 4, 3], [0, 0, 0, 1.0]])

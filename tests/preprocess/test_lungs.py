@@ -1,6 +1,7 @@
 import numpy as np
 
 from benchmarks.spoilt_scans import X, Z, adult_chest, affine, lung_mask
+from lungdet.anatomy.reading import checked_scan, read_scan
 from lungdet.geometry import to_voxels, transform_points
 from lungdet.labels.study import load_study
 from lungdet.preprocess.lungs import crop_to_lungs, lung_points
@@ -9,7 +10,6 @@ from lungdet.preprocess.volume import to_volume
 from lungdet.records import Scan
 from lungdet.scans.discovery import find_scans
 from lungdet.scans.phantoms import phantom
-from lungdet.scans.reading import checked_scan, read_scan
 
 
 def test_no_real_nodule_is_lost_to_the_crop(real_data, real_dicom):

@@ -1,7 +1,7 @@
 import pytest
 
-from lungdet.scans import reading
-from lungdet.scans.plausibility import Assessment
+from lungdet.anatomy import reading
+from lungdet.anatomy.plausibility import Assessment
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from lungdet.anatomy.reading import read_scan
 from lungdet.errors import LungdetError
 from lungdet.scans.discovery import find_scans
-from lungdet.scans.reading import read_scan
 from tests.labels.writing import write
 from tests.writing import SHAPE, ct_slices, kinds, write_series
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from lungdet.anatomy.reading import read_scan
 from lungdet.errors import LungdetError
 from lungdet.preprocess.cache import fingerprint
 from lungdet.scans.discovery import find_scans, series_uid
-from lungdet.scans.reading import read_scan
 from lungdet.scans.series import read_frames
 from tests.writing import chest, ct_slices, enhanced_ct, item, kinds, read_only_scan, write_series
 

@@ -5,9 +5,9 @@ import pytest
 from pydicom import DataElement, uid
 from pydicom.encaps import encapsulate
 
+from lungdet.anatomy.reading import read_scan
 from lungdet.errors import LungdetError
 from lungdet.scans.discovery import find_scans
-from lungdet.scans.reading import read_scan
 from tests.writing import chest, compress, ct_slices, enhanced_ct, item, kinds, read_only_scan, write_series
 
 pytestmark = pytest.mark.usefixtures("without_plausibility")

@@ -4,12 +4,13 @@ from pathlib import Path
 
 import pytest
 
+from lungdet.anatomy.reading import read_scan
 from lungdet.errors import LungdetError
 from lungdet.output.scan_warnings import shareable_warnings
 from lungdet.records import Event, Result, Source, patient_groups, patient_hash
 from lungdet.scans.discovery import find_scans
 from lungdet.scans.pseudonyms import Key
-from lungdet.scans.reading import hiding_names, read_scan
+from lungdet.scans.reading import hiding_names
 from tests.running import read_json
 from tests.writing import chest, ct_slices, write_series, write_volume
 

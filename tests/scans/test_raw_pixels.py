@@ -7,12 +7,13 @@ import pydicom
 import pytest
 from pydicom import uid
 
+from lungdet.anatomy.reading import read_scan
 from lungdet.errors import LungdetError
 from lungdet.scans import dicom
 from lungdet.scans.dicom import read_header
 from lungdet.scans.discovery import find_scans
 from lungdet.scans.pixels import read_pixels
-from lungdet.scans.reading import open_scan, read_scan
+from lungdet.scans.reading import open_scan
 from lungdet.scans.series import read_frames
 from tests.writing import chest, ct_slices, write_series
 

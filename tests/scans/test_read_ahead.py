@@ -12,7 +12,7 @@ from pathlib import Path
 from lungdet.scans import dicom
 from lungdet.scans.discovery import find_scans
 from lungdet.scans.read_ahead import read_headers_ahead
-from lungdet.scans.reading import read_scan
+from lungdet.anatomy.reading import read_scan
 
 read_headers_ahead(Path(sys.argv[2])).join()
 parsed, parse = [], dicom.parse

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import SimpleITK
 
+from lungdet.anatomy.reading import checked_scan, read_scan
 from lungdet.errors import LungdetError
 from lungdet.records import Source
 from lungdet.scans.discovery import find_scans
-from lungdet.scans.reading import checked_scan, read_scan, stored_files
+from lungdet.scans.reading import stored_files
 from tests.writing import (
     MARK_MM,
     brightest_mm,

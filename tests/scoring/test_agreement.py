@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from lungdet.report.agreement import write_agreement
 
-from lungdet.output.report.agreement import write_agreement
 from lungdet.records import Measurement, Outline
 from lungdet.scoring.agreement import dice
 from lungdet.scoring.evaluation import evaluate, summary

@@ -3,10 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from lungdet.anatomy.reading import checked_scan
 from lungdet.output.predictions import read_predictions
 from lungdet.output.results import write_results
 from lungdet.records import Event
-from lungdet.scans.reading import checked_scan
 from lungdet.scoring.evaluation import evaluate
 from tests.scoring.cohorts import case, result
 

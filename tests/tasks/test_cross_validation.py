@@ -11,9 +11,9 @@ import pytest
 
 import lungdet
 from lungdet import cli
+from lungdet.detector.weights import file_sha256, load_network, save_tensors, with_recipe
 from lungdet.geometry import RAS_TO_LPS, to_indices
-from lungdet.model.ensemble_folder import FoldRecord, write_record
-from lungdet.model.weights import file_sha256, load_network, save_tensors, with_recipe
+from lungdet.pipeline.ensemble_folder import FoldRecord, write_record
 from lungdet.tasks import cross_validation
 from tests.running import SHIPPED, read_csv, read_json, run, write_overlay
 

@@ -9,9 +9,9 @@ from ignite.engine import Events
 from scipy.special import expit
 
 import lungdet
-from lungdet.model.second_stage import Calibration, SecondStage
-from lungdet.model.weights import read_weights
+from lungdet.detector.weights import read_weights
 from lungdet.scans.phantoms import phantom, save_nifti
+from lungdet.second_stage.stage import Calibration, SecondStage
 from lungdet.training.second_stage.calibration import recalibrated
 from tests.labels.writing import write
 from tests.running import SHIPPED, build_trainer, identical, nodule_table, read_csv, read_json, run, weights_of

@@ -11,9 +11,9 @@ from scipy import ndimage
 
 import lungdet
 from lungdet.geometry import ellipsoid, to_indices
+from lungdet.pipeline import networks
 from lungdet.records import Findings, Scan
 from lungdet.scans.phantoms import save_nifti
-from lungdet.tasks import networks
 from tests.running import ROOT, SHIPPED, build_trainer, read_csv, read_json, run, write_csv, write_overlay
 
 CUBES = {"measurer": {"_target_": "tests.measuring.CubeMeasurer"}}
@@ -77,7 +77,7 @@ def test_a_config_replaces_the_measurer_or_turns_it_off(study, tmp_path, task, o
 
 def test_training_does_not_measure(tiny):
     validator = next(h.validator for h in build_trainer(tiny).handlers if hasattr(h, "validator"))
-    assert validator.pipeline.measuring is None
+    assert validator.pipeline.measuring.measurer is None
 
 
 def test_weights_without_a_threshold_have_every_detection_as_a_finding_in_every_file(study, tmp_path):

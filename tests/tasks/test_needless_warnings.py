@@ -1,6 +1,6 @@
 import logging
 
-from lungdet.wiring import make_workflow
+from lungdet.hosts.wiring import make_workflow
 from tests.running import read_json, run, write_overlay
 
 

@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
+from lungdet.detector.weights import load_network
 from lungdet.labels.leakage import knows
-from lungdet.model.weights import load_network
 from lungdet.records import text_hash
 from tests.running import SHIPPED, edited_list, read_csv, read_json, run
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import lungdet
-from lungdet.model.second_stage import SecondStage
-from lungdet.model.weights import load_network, read_weights, save_tensors, with_recipe
+from lungdet.detector.weights import load_network, read_weights, save_tensors, with_recipe
+from lungdet.second_stage.stage import SecondStage, stage_of
 from tests.running import SHIPPED, documented_overlay, edited_list, identical, read_json, run, weights_of
 
 pytestmark = pytest.mark.usefixtures("blank_charts")
@@ -74,10 +74,10 @@ def test_the_config_uses_the_stage_and_the_run_records_it(trained, phantoms, tmp
 def test_a_stock_loader_takes_the_file_strictly_and_gets_the_stage(trained, detector):
     network = load_network(detector)
     network.load_state_dict(torch.load(trained))
-    assert len(network.second_stage.classifiers) == 2
+    assert len(stage_of(network).classifiers) == 2
     assert not any(name.startswith("second_stage") for name in network.state_dict())
     network.load_state_dict(torch.load(detector))
-    assert network.second_stage is None
+    assert stage_of(network) is None
 
 
 def test_a_repeated_run_gives_the_same_weights_and_keeps_the_earlier_file(trained, keys, tmp_path):

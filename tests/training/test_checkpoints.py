@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from benchmarks.sabotage import overlay
-from lungdet.model.weights import load_network
+from lungdet.detector.weights import load_network
 from tests.running import SHIPPED, edited_list, events, identical, run, run_apart
 
 pytestmark = pytest.mark.usefixtures("blank_charts")

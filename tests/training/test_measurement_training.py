@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from benchmarks.measurement_ellipsoids import CENTRE, drawn
+from lungdet.anatomy.reading import read_scan
 from lungdet.errors import LungdetError
 from lungdet.geometry import ellipsoid, to_indices, voxel_spacing
 from lungdet.labels.leakage import knows
@@ -19,7 +20,6 @@ from lungdet.measurement.outlines import volume_mm3
 from lungdet.measurement.weights import SHIPPED, read_measurement_weights
 from lungdet.records import Case, Findings, Outline, Scan, Source, patient_hash
 from lungdet.scans.phantoms import save_nifti
-from lungdet.scans.reading import read_scan
 from lungdet.tasks import train_measurement
 from lungdet.training.measurement import calibration, trainer
 from lungdet.training.measurement.examples import background, library_examples, nodule_example

@@ -11,14 +11,14 @@ import torch
 from ignite.engine import Events
 from scipy import ndimage
 
-from lungdet.augment.pose import RandPosed
-from lungdet.augment.seams import draw_seams
 from lungdet.geometry import RAS_TO_LPS, ellipsoid, to_indices
 from lungdet.preprocess.cache import Prepared
 from lungdet.records import Case, Findings, Result, Scan, Source
+from lungdet.training.augment.pose import RandPosed
+from lungdet.training.augment.seams import draw_seams
 from lungdet.training.crops import CropScoring
-from tests.augment.cutting import cut_patch
 from tests.running import SHIPPED, build_trainer, events, read_json
+from tests.training.augment.cutting import cut_patch
 
 SIDE = 24  # voxels of a crop
 

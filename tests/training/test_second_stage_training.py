@@ -6,13 +6,13 @@ import pytest
 import torch
 from scipy.special import expit, logit
 
-from lungdet.augment.masses import Canvas, draw_aorta, draw_decoy, draw_gas, draw_mass
 from lungdet.errors import LungdetError
 from lungdet.geometry import ellipsoid
-from lungdet.model.classifier import CropClassifier
-from lungdet.model.second_stage import Calibration, SecondStage
 from lungdet.records import Case, Findings, Source
+from lungdet.second_stage.classifier import CropClassifier
+from lungdet.second_stage.stage import Calibration, SecondStage
 from lungdet.training import loop
+from lungdet.training.augment.masses import Canvas, draw_aorta, draw_decoy, draw_gas, draw_mass
 from lungdet.training.second_stage import calibration
 from lungdet.training.second_stage.calibration import HeldOut, calibrated, choose_threshold, fit_calibration, is_worse
 from lungdet.training.second_stage.chests import coarse_chest, lumps_in_gas

@@ -10,8 +10,8 @@ from ignite.engine import Events
 from monai.engines import IterationEvents
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lungdet.model.architectures import ARCHITECTURES
-from lungdet.model.weights import load_network
+from lungdet.detector.architectures import ARCHITECTURES
+from lungdet.detector.weights import load_network
 from lungdet.records import Event, text_hash
 from lungdet.settings import Settings
 from lungdet.training.optimizers import WarmupScheduler
@@ -188,15 +188,6 @@ def test_a_time_budget_ends_the_run_with_the_rate_decayed(tiny, tmp_path):
     assert trainer.state.iteration == 10
     assert trainer.optimization.learning_rate == pytest.approx(0.01 * 3e-3)
     assert (tmp_path / "models/model.pt").exists()
-
-
-def test_mining_and_validation_keep_torchs_convolutions_at_any_size(tiny, monkeypatch):
-    monkeypatch.setattr("lungdet.inference.convolutions._MIN_PLANE", 0)
-    monkeypatch.setattr("lungdet.inference.compact._MIN_PLANE", 0)
-    monkeypatch.setattr("lungdet.inference.winograd.Fp32Convolution.__call__", lambda *_, **__: pytest.fail("It ran."))
-    trainer = build_trainer(tiny, weights=str(SHIPPED), mining_interval=1, precision="fp32")
-    trainer.run()
-    assert trainer.dataset.mined
 
 
 def test_mined_negatives_are_never_labelled_nodules(tiny):

@@ -10,17 +10,16 @@ import torch
 from monai.bundle import ConfigParser
 from monai.handlers import CheckpointLoader
 
+from lungdet.cohort.evaluator import DetectionEvaluator
 from lungdet.config.checks import check_given_keys, check_ids, unused_keys
 from lungdet.config.digests import describe_parts
 from lungdet.config.ids import ConfigIds, components, used_by
 from lungdet.config.keys import given_keys, literal
+from lungdet.detector.network import DetectionNetwork
 from lungdet.errors import LungdetError
-from lungdet.inference.evaluator import DetectionEvaluator
-from lungdet.model.network import DetectionNetwork
+from lungdet.pipeline.networks import find_weights, initialize_network
+from lungdet.pipeline.second_stages import carry_second_stage
 from lungdet.settings import KEYS, Settings
-from lungdet.tasks.networks import find_weights, initialize_network
-from lungdet.tasks.recipes import make_recipe
-from lungdet.tasks.second_stages import carry_second_stage
 
 
 class BundleConfig(ConfigIds):
@@ -60,10 +59,8 @@ class BundleConfig(ConfigIds):
         torch.manual_seed(settings.seed)
         network = self.build("network")
         if not (isinstance(network, DetectionNetwork) and network.initialized):
-            training = self.task == "train"
-            weights = find_weights(settings, for_training=training)
-            recipe = self.build("recipe") if "recipe" in self.ids else make_recipe(settings, weights, training)
-            network = initialize_network(network, recipe, weights, settings.device)
+            weights = find_weights(settings, for_training=self.task == "train")
+            network = initialize_network(network, self.build("recipe"), weights, settings.device)
             self.parser.ref_resolver.resolved_content["network"] = network
         if self.task == "train" and network is not self._completed:
             carry_second_stage(network, find_weights(settings, for_training=True), settings)
@@ -112,4 +109,4 @@ class BundleConfig(ConfigIds):
 
 
 def _is_our_run(entry: Any) -> bool:
-    return any(part["_target_"] in ("lungdet.run", "lungdet.wiring.run") for _, part in components(entry))
+    return any(part["_target_"] == "lungdet.run" for _, part in components(entry))

@@ -38,10 +38,6 @@ def check_ids(config: ConfigIds, given_keys: list[str]) -> None:
 
 def unused_keys(config: ConfigIds) -> set[str]:
     """The keys that only a part reads which has been replaced."""
-    used = used_by(config.ids, [config.engine])
-    targets = [str(part["_target_"]) for name in used for _, part in components(config.ids[name])]
-    if any(target.startswith(("lungdet.engine.", "lungdet.tasks.")) for target in targets):
-        return set()  # the first release's parts read their keys from `settings`
     by_default, now = (
         set().union(*(keys_read_by(ids[name]) for name in used_by(ids, [config.engine])))
         for ids in (config.defaults, config.ids)
@@ -95,8 +91,7 @@ def _refuse_if_overridden(config: ConfigIds, name: str) -> None:
     elif config.overrides(name):
         by_default = name in used_by(config.defaults, [config.engine])
         reason = "another override has replaced the part that reads it" if by_default else "it is not used there"
-        remedy = "Leave it out" if "recipe" in config.ids else "Start from this release's configs, or leave it out"
-        raise LungdetError(f"{name} would have no effect on {config.task}: {reason}. {remedy}.")
+        raise LungdetError(f"{name} would have no effect on {config.task}: {reason}. Leave it out.")
 
 
 def _may_be_macro(config: ConfigIds, name: str) -> bool:

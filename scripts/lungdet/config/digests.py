@@ -10,7 +10,7 @@ from monai.bundle import ConfigParser
 
 from lungdet import __version__
 from lungdet.config.checks import locate_target
-from lungdet.config.ids import ConfigIds, components, is_default, keys_read_by, used_by
+from lungdet.config.ids import ConfigIds, components, keys_read_by, used_by
 from lungdet.settings import KEYS
 
 # These shape no result themselves.
@@ -29,9 +29,7 @@ def describe_parts(config: ConfigIds, parser: ConfigParser) -> dict[str, Any]:
         names |= set(plumbing)
     contents = {name: _without_incidentals(config.ids[name]) for name in sorted(names)}
     defaults = {name: _without_incidentals(content) for name, content in config.defaults.items()}
-    overridden = [
-        name for name in contents if config.overrides(name) and not is_default(name, contents[name], defaults)
-    ]
+    overridden = [name for name in contents if config.overrides(name) and contents[name] != defaults.get(name)]
 
     digests = {name: _digest(content) for name, content in contents.items()}
     digests["source files"] = _digest([_digest(path.read_bytes()) for path in _source_files(contents, parser)])
@@ -42,8 +40,7 @@ def describe_parts(config: ConfigIds, parser: ConfigParser) -> dict[str, Any]:
     for name in readers:
         for key in keys_read_by(contents.get(name)):
             digests[f"{key} for {name}"] = _digest(parser.get_parsed_content(key))
-    layout = __version__ if "recipe" in config.ids else f"{__version__} with the first configs"
-    return {"layout": layout, "digests": digests, "overridden": overridden}
+    return {"layout": __version__, "digests": digests, "overridden": overridden}
 
 
 def _source_files(contents: dict[str, Any], parser: ConfigParser) -> list[Path]:

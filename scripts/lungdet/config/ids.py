@@ -7,7 +7,7 @@ from typing import Any
 from monai.bundle import ConfigParser, ReferenceResolver
 
 from lungdet.settings import BUNDLE, KEYS
-from lungdet.tasks import TASKS
+from lungdet.task_table import TASKS
 
 _KEYS_OF_PROPERTY: dict[str, tuple[str, ...]] = {
     "network_precision": ("precision", "amp"),
@@ -23,8 +23,6 @@ KEYS_OF_TARGET = {
     "lungdet.Split": ("val_share", "test_share"),
 }
 _SECTIONS = ("train", "validate")
-# The targets of the first release's configs, which still run.
-_RELEASED = ("lungdet.engine.", "lungdet.wiring.", "lungdet.tasks.", "lungdet.monai_label.")
 
 
 class ConfigIds:
@@ -41,7 +39,7 @@ class ConfigIds:
         content = self.ids.get(name)
         if name.endswith("handlers") and "tracking_uri" in self.ids and isinstance(content, list):
             content = content[:-1]  # --tracking has appended a handler to each list
-        return name in self.ids and not is_default(name, content, self.defaults)
+        return name in self.ids and (name not in self.defaults or content != self.defaults[name])
 
 
 def split_ids(config: dict[str, Any]) -> dict[str, Any]:
@@ -99,11 +97,3 @@ def default_ids(files: tuple[str, ...]) -> dict[str, Any]:
     parser = ConfigParser(ConfigParser.load_config_files([BUNDLE / "configs" / name for name in files]))
     parser.resolve_macro_and_relative_ids()
     return split_ids(parser.get())
-
-
-def is_default(name: str, content: Any, defaults: dict[str, Any]) -> bool:
-    """Whether an id is as this release's configs have it, or is made of the first release's parts alone."""
-    if name in defaults and content == defaults[name]:
-        return True
-    targets = [str(part["_target_"]) for _, part in components(content)]
-    return bool(targets) and all(target.startswith(_RELEASED) for target in targets)

@@ -1,16 +1,16 @@
 """Which scans of a config the recipe is planned from, and whether a key that is not given is planned."""
 
+from lungdet.cohort.cases import with_classes
+from lungdet.cohort.inputs import label_options
+from lungdet.cohort.loading import as_cases
 from lungdet.config.bundle import BundleConfig
 from lungdet.config.ids import components, used_by
-from lungdet.inference.cohort import as_cases
+from lungdet.detector.recipe import Recipe
+from lungdet.detector.weights import Weights
 from lungdet.labels.split import training_and_test
-from lungdet.model.recipe import Recipe
-from lungdet.model.weights import Weights
+from lungdet.pipeline.recipes import starting_recipe, training_recipe
 from lungdet.records import Case
 from lungdet.settings import Settings
-from lungdet.tasks.cases import with_classes
-from lungdet.tasks.inputs import label_options
-from lungdet.tasks.recipes import starting_recipe, training_recipe
 
 
 def recipe_for(config: BundleConfig, settings: Settings, weights: Weights | None) -> Recipe:

@@ -19,7 +19,7 @@ from lungdet.labels.labelling import Labeller
 from lungdet.labels.layouts import is_dataset
 from lungdet.labels.names import ScanNames
 from lungdet.labels.search import find_labels
-from lungdet.labels.tables import plain
+from lungdet.labels.tables.reading import plain
 from lungdet.records import Case, Findings, Source, patient_hash
 from lungdet.scans.discovery import find_scans, plain_id, safe_id, with_unique_ids, without_unreadable_files
 from lungdet.scans.formats import format_suffix, stem

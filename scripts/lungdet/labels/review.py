@@ -6,7 +6,7 @@ from typing import get_args
 
 from lungdet.errors import LungdetError, suggest
 from lungdet.labels.common import Role
-from lungdet.labels.tables import Table, plain
+from lungdet.labels.tables.reading import Table, plain
 from lungdet.records import Status
 
 VERDICTS: dict[str, Role] = {

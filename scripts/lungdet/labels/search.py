@@ -12,11 +12,11 @@ import numpy as np
 
 from lungdet.errors import LungdetError
 from lungdet.labels.common import Content, LabelOptions, Labels, listed
-from lungdet.labels.formats import ACCEPTED, File, open_labels
+from lungdet.labels.formats.masks import instance_file
+from lungdet.labels.formats.registry import ACCEPTED, File, open_labels
 from lungdet.labels.layouts import DATASET_FILE, DATASTORE_FILE, described, is_proposal
-from lungdet.labels.masks import instance_file
 from lungdet.labels.names import ScanNames, label_stem
-from lungdet.labels.tables import from_text
+from lungdet.labels.tables.reading import from_text
 from lungdet.labels.words import MASK_WORDS, meaning, reader_in, words
 from lungdet.records import Source
 from lungdet.scans.discovery import walk

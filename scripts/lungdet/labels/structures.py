@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from lungdet.errors import LungdetError
 from lungdet.labels.common import Annotation, Content, LabelOptions, listed
-from lungdet.labels.tables import plain
+from lungdet.labels.tables.reading import plain
 from lungdet.labels.words import meaning, words
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lungdet.labels.review import NO, YES
-from lungdet.labels.tables import plain
+from lungdet.labels.tables.reading import plain
 from lungdet.measurement.density import GROUND_GLASS, PART_SOLID, SOLID
 from lungdet.records import CELL_CHECK_LENGTH, Case, Cells, Measurement, Result, Review, Source, cell_check, row_key
 

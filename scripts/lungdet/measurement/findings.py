@@ -1,6 +1,5 @@
 """Gives each finding of a result its measurement, or the reason why it has none."""
 
-import logging
 import math
 import re
 from collections.abc import Sequence
@@ -9,13 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from lungdet.errors import LungdetError, root_cause, traceback_without_message
+from lungdet.errors import LungdetError, describe
 from lungdet.labels.words import meaning, words
 from lungdet.measurement.location import sides, slice_numbers
 from lungdet.measurement.sizes import measure_outline
 from lungdet.records import Case, Event, Findings, Measurement, PackedOutline, Result, Scan
-
-log = logging.getLogger(__name__)
 
 MOST_WITHOUT_THRESHOLD = 20  # outlines in a scan, where every detection counts as a finding
 FAILED = "measurement_failed"
@@ -67,12 +64,13 @@ class FindingMeasurer:
             for row, measurement in zip(rows, self._sizes(scan, case, rows), strict=True):
                 measurements[row] = _checked(measurement)
         except Exception as error:  # the findings stay, whatever happens to their measurements
-            events.append(_failure(result, error))
-            measurements = [Measurement(note=reason or f"Not measured: {_cause(error)}") for reason in reasons]
+            cause = describe(error)
+            events.append(_failure(result, cause))
+            measurements = [Measurement(note=reason or f"Not measured: {cause}") for reason in reasons]
         try:
             measurements = _located(measurements, case, scan, self.in_chest)
         except Exception as error:
-            events.append(_failure(result, error))
+            events.append(_failure(result, describe(error)))
         return replace(result, events=(*result.events, *events), measurements=tuple(measurements))
 
     def _why_not(self, index: int, label: int, classes: Sequence[str], most: int) -> str | None:
@@ -139,12 +137,5 @@ def _located(measurements: Sequence[Measurement], case: Case, scan: Scan, in_che
     return located
 
 
-def _cause(error: Exception) -> str:
-    cause = root_cause(error)
-    return str(cause) if isinstance(cause, LungdetError) else f"{type(cause).__name__}: {cause}"
-
-
-def _failure(result: Result, error: Exception) -> Event:
-    if not isinstance(cause := root_cause(error), LungdetError):
-        log.error("%s", traceback_without_message(cause))
-    return Event(FAILED, f"{result.source.scan_id} has findings that could not be measured: {_cause(error)}")
+def _failure(result: Result, cause: str) -> Event:
+    return Event(FAILED, f"{result.source.scan_id} has findings that could not be measured: {cause}")

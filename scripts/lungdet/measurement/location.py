@@ -5,13 +5,13 @@ from collections import Counter
 import numpy as np
 from scipy import ndimage
 
+from lungdet.anatomy.morphology import dilated, eroded
+from lungdet.anatomy.sampling import axial_axis
+from lungdet.anatomy.segmentation import Segmentation, segment
 from lungdet.geometry import grid_corners
 from lungdet.records import Scan, Source
 from lungdet.scans.acquisitions import depths, normal
 from lungdet.scans.grid import Grid
-from lungdet.scans.morphology import dilated, eroded
-from lungdet.scans.plausibility.sampling import axial_axis
-from lungdet.scans.plausibility.segmentation import Segmentation, segment
 from lungdet.scans.reading import hiding_names
 from lungdet.scans.series import read_frames
 

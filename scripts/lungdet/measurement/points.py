@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from lungdet.anatomy.reading import read_scan
 from lungdet.errors import LungdetError
 from lungdet.labels.common import cube, joined
 from lungdet.measurement.crops import centre_and_length
 from lungdet.measurement.measurer import Measurer, load_measurer
 from lungdet.measurement.weights import SHIPPED
 from lungdet.records import Case, Findings
-from lungdet.scans.reading import read_scan
 
 log = logging.getLogger(__name__)
 

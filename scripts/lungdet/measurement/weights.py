@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
+from lungdet.detector.weights import load_tensors, serialized
 from lungdet.errors import LungdetError
 from lungdet.measurement.density import TypeRule
 from lungdet.measurement.network import OutlineNetwork
-from lungdet.model.weights import load_tensors, serialized
 from lungdet.settings import BUNDLE
 
 SHIPPED = BUNDLE / "models" / "measurement.pt"

@@ -5,6 +5,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from lungdet.files import unused_name
 from lungdet.output.folder import FINDINGS
 from lungdet.output.results import csv_table
@@ -27,3 +29,9 @@ def write_findings(folder: Path, results: Sequence[Result]) -> Path:
         for row in rows:
             add(map(row.get, columns))
     return path
+
+
+def finding_count(result: Result, threshold: float | None) -> int:
+    """Results that were read from another tool's file have no measurements to count."""
+    cut = -np.inf if threshold is None else threshold
+    return len(result.measurements) or int((result.findings.scores >= cut).sum())

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from lungdet.labels.masks import EXPORTED_MASK
+from lungdet.labels.formats.masks import EXPORTED_MASK
 
 _HEAD_BYTES = 4096
 _MAX_MARKUPS_BYTES = 50_000_000

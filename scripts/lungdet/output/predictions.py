@@ -10,9 +10,9 @@ import numpy as np
 
 from lungdet.errors import LungdetError
 from lungdet.labels import text
-from lungdet.labels.columns import ALIASES
-from lungdet.labels.tables import TITLE_LINES, from_text, plain, read_table
-from lungdet.labels.workbooks import read_sheets
+from lungdet.labels.tables.columns import ALIASES
+from lungdet.labels.tables.reading import TITLE_LINES, from_text, plain, read_table
+from lungdet.labels.tables.workbooks import read_sheets
 from lungdet.output.results import FORMAT_VERSION, MARK_COLUMNS
 from lungdet.records import Event, Findings, Result, Source, Status
 from lungdet.scans.formats import stem

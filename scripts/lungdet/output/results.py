@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lungdet.files import atomic, write_bytes, write_json
-from lungdet.labels.tables import as_text
+from lungdet.files import atomic, write_json
+from lungdet.labels.tables.reading import as_text
 from lungdet.records import Result
 from lungdet.scoring.evaluation import Evaluation
 from lungdet.scoring.matching import Match, Outcome, diameters
@@ -17,6 +17,7 @@ from lungdet.scoring.matching import Match, Outcome, diameters
 FORMAT_VERSION = 1
 MARK_COLUMNS = ("seriesuid", "coordX", "coordY", "coordZ", "probability")
 SCAN_COLUMNS = ("scan_id", "path", "status", "error", "warnings")
+OUTLINE_COLUMNS = ("scan_id", "nodule", "finding", "dice", "reference_mm3", "volume_mm3", "trained_on")
 OUTCOME_COLUMNS = (
     *("scan_id", "status", "kind", "index", "coordX", "coordY", "coordZ"),
     *("diameter_mm", "label", "score", "outcome", "hit_by"),
@@ -42,18 +43,17 @@ def write_results(output_dir: Path, results: Sequence[Result], filename: str = "
 
 
 def write_evaluation(output_dir: Path, evaluation: Evaluation, provenance: Mapping[str, Any]) -> None:
-    """Write metrics.json, outcomes.csv and froc.pdf and, where the labels have outlines, how well ours agree."""
-    from lungdet.output.report import charts  # matplotlib is slow to import, and detection does not need it
-    from lungdet.output.report.agreement import write_agreement
-
+    """Write metrics.json, outcomes.csv and, where the labels have outlines, outlines.csv."""
     write_json(output_dir / "metrics.json", {**evaluation.metrics, "provenance": dict(provenance)})
     with csv_table(output_dir / "outcomes.csv", OUTCOME_COLUMNS) as add:
         for match in evaluation.matches:
             scan = (match.case.source.scan_id, match.result.status)
             for row in _outcomes(match):
                 add([*scan, *row])
-    write_bytes(output_dir / "froc.pdf", charts.pdf(charts.froc(evaluation)))
-    write_agreement(output_dir, evaluation)
+    if evaluation.metrics["outlines"] is not None:
+        with csv_table(output_dir / "outlines.csv", OUTLINE_COLUMNS) as add:
+            for pair in evaluation.outlines:
+                add([getattr(pair, column) for column in OUTLINE_COLUMNS])
 
 
 @contextmanager

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lungdet.model.anchor_levels import in_levels
-from lungdet.model.recipe import Recipe, Sizes
+from lungdet.detector.anchor_levels import in_levels
+from lungdet.detector.recipe import Recipe, Sizes
 
 COVERING_IOU = 0.35  # the default anchors then cover cubes of 2.8 to 40 mm
 ENOUGH_COVERAGE = 0.9

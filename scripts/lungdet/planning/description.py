@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
-from lungdet.model.recipe import Recipe
+from lungdet.detector.recipe import Recipe
 from lungdet.planning.anchors import ENOUGH_COVERAGE
 from lungdet.records import Event
 

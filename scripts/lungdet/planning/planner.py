@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from lungdet.anatomy.profile import ANY_SCAN, joint_profile
+from lungdet.anatomy.window import NARROW_HU, share_within
+from lungdet.detector.anchor_levels import given_anchors
+from lungdet.detector.recipe import Decision, Origin, Recipe
 from lungdet.errors import LungdetError
 from lungdet.key_values import AUTO
-from lungdet.model.anchor_levels import given_anchors
-from lungdet.model.recipe import Decision, Origin, Recipe
 from lungdet.planning import rules
 from lungdet.planning.description import value_text
 from lungdet.planning.survey import Survey
 from lungdet.records import Case
-from lungdet.scans.plausibility.profile import ANY_SCAN, joint_profile
-from lungdet.scans.plausibility.window import NARROW_HU, share_within
 from lungdet.settings import Settings
 
 # Each key with its field of the recipe and its rule. A rule relies on the keys before it.

@@ -9,13 +9,13 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
-from lungdet.model.recipe import Recipe
+from lungdet.anatomy.plausibility import MICRO_CT_MM
+from lungdet.detector.recipe import Recipe
 from lungdet.planning.anchors import ENOUGH_COVERAGE, coverage, fitted_anchors
 from lungdet.planning.description import sides_text, size_text
 from lungdet.planning.survey import Survey
 from lungdet.records import Domain
 from lungdet.scans.hounsfield import AIR
-from lungdet.scans.plausibility import MICRO_CT_MM
 
 _NODULE_MM = (2.5, 32.0)  # the median size of lung nodules lies between these
 _MIN_AERATED = 0.1  # of a lung nodule's surroundings

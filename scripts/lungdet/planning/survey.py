@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lungdet.anatomy.chest import is_small
+from lungdet.anatomy.profile import scan_profile, usual_profile
+from lungdet.anatomy.reading import read_scan
+from lungdet.anatomy.sampling import axial_axis, evenly
+from lungdet.anatomy.segmentation import TISSUE_HU, segment
+from lungdet.anatomy.window import sparse_values
 from lungdet.errors import LungdetError
 from lungdet.geometry import grid_corners, voxel_extent
 from lungdet.labels.checks import have_size
 from lungdet.planning.description import size_text
 from lungdet.records import Case, Scan, ScanProfile
 from lungdet.scans.grid import Grid
-from lungdet.scans.plausibility.anatomy import is_small
-from lungdet.scans.plausibility.profile import scan_profile, usual_profile
-from lungdet.scans.plausibility.sampling import axial_axis, evenly
-from lungdet.scans.plausibility.segmentation import TISSUE_HU, segment
-from lungdet.scans.plausibility.window import sparse_values
-from lungdet.scans.reading import read_scan
 
 _SCANS, _HEALTHY_SCANS, _LESIONS_PER_SCAN = 12, 3, 20
 _NOT_A_CHEST = {"no_air": "no air", "no_lungs": "no lungs", "odd_spacing": "no lungs of a human size"}

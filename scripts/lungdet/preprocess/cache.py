@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 from torch.utils.data import get_worker_info
 
+from lungdet.anatomy.reading import read_scan
 from lungdet.errors import LungdetError
 from lungdet.files import atomic
 from lungdet.geometry import voxel_extent
@@ -22,7 +23,7 @@ from lungdet.preprocess.resampling import covering_grid, resample
 from lungdet.records import Event, Scan, ScanProfile, Source
 from lungdet.scans.acquisitions import Acquisition
 from lungdet.scans.grid import Grid
-from lungdet.scans.reading import hiding_names, read_scan, stored_files
+from lungdet.scans.reading import hiding_names, stored_files
 from lungdet.scans.storage import access_error, archive_of, checksum, is_file
 
 logger = logging.getLogger(__name__)
@@ -76,7 +77,7 @@ def _digest(*values: object) -> str:
 def code_digest() -> str:
     """A hash of the code that reads, checks and resamples scans. What older code stored is not reused."""
     package = Path(__file__).parents[1]
-    files = sorted(file for folder in ("scans", "preprocess") for file in (package / folder).rglob("*.py"))
+    files = sorted(file for folder in ("scans", "anatomy", "preprocess") for file in (package / folder).rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 

@@ -8,9 +8,9 @@ import itertools
 
 import numpy as np
 
+from lungdet.anatomy.padding import scanned_region
 from lungdet.geometry import to_indices, voxel_spacing
 from lungdet.records import Scan
-from lungdet.scans.plausibility.padding import scanned_region
 
 MARGIN_MM = 24.0  # of mirror image, for a search
 SEAM_MM = 4.0  # nearer to a crop's face, a detection may be half of something and its mirror image

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import ndimage
 
+from lungdet.anatomy.morphology import dilated, eroded
+from lungdet.anatomy.segmentation import segment
 from lungdet.geometry import transform_points, voxel_spacing
 from lungdet.preprocess.resampling import covering_grid, resample
 from lungdet.records import Scan
 from lungdet.scans.grid import Grid
-from lungdet.scans.morphology import dilated, eroded
-from lungdet.scans.plausibility.segmentation import segment
 
 MASK_MM = 3.0
 _TISSUE_HU = -400

@@ -1,1 +1,1 @@
-"""Finding and reading scans, and checking whether they can be trusted."""
+"""Finding scans, and reading their files."""

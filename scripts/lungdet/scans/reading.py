@@ -1,4 +1,4 @@
-"""Reading a scan of any format into checked Hounsfield units."""
+"""Opening a scan of any format, and finding its files."""
 
 import hashlib
 from collections.abc import Iterator
@@ -6,46 +6,17 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import ArrayLike
-
-from lungdet.errors import LungdetError, root_cause
-from lungdet.records import Event, Scan, ScanProfile, Source
+from lungdet.errors import LungdetError, describe
+from lungdet.records import Event, Source
 from lungdet.scans.absent import AbsentScan
 from lungdet.scans.discovery import find_scans, without_unreadable_files
 from lungdet.scans.file_kinds import explain
 from lungdet.scans.formats import Image, data_files, format_suffix, open_volume
-from lungdet.scans.grid import checked_grid, require_body_size
-from lungdet.scans.holes import fill_holes
-from lungdet.scans.hounsfield import clean, rescale
-from lungdet.scans.plausibility import Assessment, check_plausibility
-from lungdet.scans.plausibility.profile import check_against_profile
 from lungdet.scans.redaction import without_paths
 from lungdet.scans.series import open_series
-from lungdet.scans.storage import access_error, archive_of, file_size, is_folder, open_file
+from lungdet.scans.storage import archive_of, file_size, is_folder, open_file
 
 _HEAD_BYTES, _MIDDLE_BYTES = 2**12, 2**18
-
-
-def read_scan(source: Source, profile: ScanProfile | None = None) -> Scan:
-    """Raises LungdetError for whatever is unreadable or cannot be CT. Without a `profile` it must be a human chest."""
-    with hiding_names(source):
-        try:
-            scan = _checked(open_scan(source.real), str(source.real.path), profile)
-        except MemoryError as error:
-            raise LungdetError(f"{source.path} does not fit in memory. Free some, or crop it to the chest.") from error
-        except OSError as error:
-            raise access_error(source.path, error) from error
-    return replace(scan, events=_without_names(scan.events, source))
-
-
-def checked_scan(hu: ArrayLike, affine: ArrayLike, name: str, profile: ScanProfile | None = None) -> Scan:
-    """Check and repair a copy of an array as `read_scan` does a file. `affine` takes (i, j, k) to LPS mm."""
-    values = np.asarray(hu)
-    if values.dtype.kind not in "iufb":
-        raise LungdetError(f"{name} holds values of type {values.dtype}. Give an array of Hounsfield units.")
-    grid = checked_grid(values.shape, np.asarray(affine), name)
-    return _checked(Image(grid, lambda: rescale(values.reshape(grid.shape))), name, profile)
 
 
 def open_scan(source: Source) -> Image:
@@ -53,7 +24,7 @@ def open_scan(source: Source) -> Image:
     if source.original:
         with hiding_names(source):
             image = open_scan(source.original)
-        return replace(image, events=_without_names(image.events, source))
+        return replace(image, events=without_names(image.events, source))
     if isinstance(source, AbsentScan):
         raise source.error
     source = _located(source)
@@ -97,12 +68,11 @@ def hiding_names(source: Source) -> Iterator[None]:
     except Exception as error:
         if source.original is None:
             raise
-        cause = root_cause(error)
-        message = str(cause) if isinstance(cause, LungdetError) else f"{type(cause).__name__}: {cause}"
+        message = describe(error)
         raise LungdetError(without_paths(message, source.original, source.scan_id, stored_files(source))) from None
 
 
-def _without_names(events: tuple[Event, ...], source: Source) -> tuple[Event, ...]:
+def without_names(events: tuple[Event, ...], source: Source) -> tuple[Event, ...]:
     if source.original is None or not events:
         return events
     files = stored_files(source)
@@ -122,18 +92,3 @@ def _located(source: Source) -> Source:
     if found[0].path == source.path and not found[0].files:
         return source
     return _located(replace(found[0], scan_id=source.scan_id))
-
-
-def _checked(image: Image, name: str, profile: ScanProfile | None) -> Scan:
-    require_body_size(image.grid, name)
-    hu = image.read()
-    holes = fill_holes(hu, name)
-    hu, events = clean(hu, name, needs_air=profile is None)
-    if profile is None:
-        found = check_plausibility(hu, image.grid, image.slice_thickness, name)
-    else:
-        found = Assessment(check_against_profile(hu, image.grid, profile, name), None)
-    if holes:
-        is_crop = any(event.kind == "crop" for event in found.events)  # its lungs are not found reliably
-        events.insert(0, holes.event(image.grid, None if is_crop else found.lung_points, name))
-    return Scan(hu, image.grid.affine, (*image.events, *image.read_events, *events, *found.events), found.lung_points)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lungdet.phrases import counted
 from lungdet.scoring.matching import Match, Outcome
-from lungdet.scoring.wording import counted
 
 _CROP_WARNING = " mm, not a whole chest. "  # result files keep a warning's text, but not its kind
 

@@ -6,24 +6,11 @@ Warnings and reasons are values in metrics.json. Like its field names, they use 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lungdet.phrases import counted, named, score_text
 from lungdet.scoring.matching import MAX_DETECTIONS, UNMEASURED_DIAMETER_MM, Match, Outcome
 
 FEW_NODULES = 30  # below this, one nodule moves a sensitivity by more than three points
 FEW_PATIENTS = 10  # with nodules; below this, a bootstrap interval is much too narrow
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def score_text(score: float | None) -> str:
-    """The one form in which people read a score or a threshold."""
-    return "\N{EN DASH}" if score is None else f"{score:.3f}"
-
-
-def named(names: Sequence[str], limit: int = 5) -> str:
-    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join(f"'{name}'" for name in names[:limit]) + rest
 
 
 def summary(m: Mapping[str, Any]) -> str:

@@ -9,24 +9,24 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from lungdet.anatomy.reading import read_scan
+from lungdet.anatomy.window import check_window, share_within, sparse_values
+from lungdet.cohort import inputs
+from lungdet.cohort.privacy import hidden_study
+from lungdet.detector.anchor_levels import anchors_for_levels
+from lungdet.detector.recipe import DEFAULT_PATCH, DEFAULT_RECIPE, Recipe
 from lungdet.errors import LungdetError
 from lungdet.labels.checks import box_problems, coinciding_box_problems, empty_box_problems, overlap_problems
 from lungdet.labels.split import training_and_test
 from lungdet.labels.study import Study, Unlabelled
-from lungdet.model.anchor_levels import anchors_for_levels
-from lungdet.model.recipe import DEFAULT_PATCH, DEFAULT_RECIPE, Recipe
 from lungdet.output.folder import archive
-from lungdet.output.report.pages import write_label_report
 from lungdet.planning.anchors import coverage
 from lungdet.planning.description import describe_plan, log_coverage, log_plan
 from lungdet.planning.planner import planned_recipe, require_sizes
 from lungdet.planning.survey import label_sizes, survey
 from lungdet.records import Case, Event
-from lungdet.scans.plausibility.window import check_window, share_within, sparse_values
-from lungdet.scans.reading import read_scan
+from lungdet.report.pages import write_label_report
 from lungdet.settings import Settings
-from lungdet.tasks import inputs
-from lungdet.tasks.privacy import hidden_study
 
 logger = logging.getLogger(__name__)
 
@@ -55,8 +55,8 @@ def run(settings: Settings) -> None:
 def _starting_recipe(settings: Settings) -> Recipe:
     if not settings.weights and settings.architecture in (None, DEFAULT_RECIPE.architecture):
         return replace(DEFAULT_RECIPE, patch_size=DEFAULT_PATCH)
-    from lungdet.tasks.networks import find_weights  # these import torch, which takes seconds
-    from lungdet.tasks.recipes import starting_recipe
+    from lungdet.pipeline.networks import find_weights  # these import torch, which takes seconds
+    from lungdet.pipeline.recipes import starting_recipe
 
     return starting_recipe(settings, find_weights(settings, for_training=True))
 

@@ -6,25 +6,26 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lungdet import distributed
+from lungdet.cohort.inputs import require_sound_labels
+from lungdet.cohort.loading import ScanDataset, ScanLoader
+from lungdet.cohort.loop import Cohort
+from lungdet.cohort.results import archive_earlier_results, conclude, write_outputs
+from lungdet.detector.weights import file_sha256, load_weights, read_weights
 from lungdet.devices import OutOfMemoryError
-from lungdet.errors import LungdetError, StoppedBySignalError, WriteError, root_cause, traceback_without_message
-from lungdet.inference.cohort import Cohort, ScanDataset, ScanLoader
-from lungdet.inference.pipeline import Pipeline
+from lungdet.errors import LungdetError, StoppedBySignalError, WriteError, describe, root_cause
 from lungdet.labels.leakage import seen_in
 from lungdet.labels.split import fold
-from lungdet.model.ensemble import why_incompatible
-from lungdet.model.ensemble_folder import ENSEMBLE_FILE, FoldRecord, fold_folder, fold_numbers, write_record
-from lungdet.model.network import stage_of
-from lungdet.model.weights import file_sha256, load_weights, read_weights
+from lungdet.phrases import counted, score_text
+from lungdet.pipeline.ensemble import why_incompatible
+from lungdet.pipeline.ensemble_folder import ENSEMBLE_FILE, FoldRecord, fold_folder, fold_numbers, write_record
+from lungdet.pipeline.networks import provenance
+from lungdet.pipeline.pipeline import Pipeline
 from lungdet.preprocess.cache import ScanCache
 from lungdet.records import Case, Event, Result
 from lungdet.scoring.evaluation import evaluate
-from lungdet.scoring.wording import counted, score_text
+from lungdet.second_stage.stage import build_stage
 from lungdet.settings import WEIGHTS_FILE, Settings
 from lungdet.tasks.ensemble_command import detect_command
-from lungdet.tasks.inputs import require_sound_labels
-from lungdet.tasks.networks import provenance
-from lungdet.tasks.results import archive_earlier_results, conclude, write_outputs
 from lungdet.tasks.training_run import archive_training_results, build_trainer, train
 from lungdet.training.crops import LUNGS_ML, CropScoring, MirrorCrops
 from lungdet.training.validation import operating_threshold
@@ -101,11 +102,11 @@ def _run_fold(settings: Settings, config: "BundleConfig", index: int) -> _Fold:
     weights, sha256 = distributed.from_main_process(lambda: (read_weights(path), file_sha256(path)))
     load_weights(network, weights)
     network.recipe = weights.recipe or network.recipe
-    network.second_stage = stage_of(network, weights.second_stage or {}, path)
-    pipeline = pipeline.refreshed(precision=trainer.optimization.first_precision)
+    network.second_stage = build_stage(network, weights.second_stage or {}, path)
+    pipeline = pipeline.without_measuring(precision=trainer.optimization.first_precision)
     cohort = Cohort(pipeline, ScanLoader(ScanDataset(cases, MirrorCrops(pipeline.preprocessing))), labelled=False)
     cohort.run()
-    return _Fold(cases, cohort.results, cohort.pipeline.refreshed(), sha256, trainer.dataset.cache)
+    return _Fold(cases, cohort.results, replace(pipeline), sha256, trainer.dataset.cache)
 
 
 def _mark_unfinished(ckpt_dir: Path, folds: int) -> None:
@@ -122,10 +123,7 @@ def _ends_all_folds(cause: BaseException) -> bool:
 
 def _stopped_fold(index: int, cases: list[Case], cause: BaseException) -> _Fold:
     """Its scans stay in the pooled figures, as failed. A model.pt in its folder may be from an earlier run."""
-    error = str(cause)
-    if not isinstance(cause, LungdetError):
-        log.error("%s", traceback_without_message(cause))
-        error = f"{type(cause).__name__}: {cause}"
+    error = describe(cause)
     log.error("Fold %d stopped. %s", index + 1, error)
     failure = Event("fold_stopped", f"Fold {index + 1} stopped. {error}", "failed")
     return _Fold(cases, [Result(case.source, events=(failure,)) for case in cases], error=error)

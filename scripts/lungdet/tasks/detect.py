@@ -5,16 +5,16 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from lungdet.cohort.inputs import cases_to_detect
+from lungdet.cohort.loading import ScanDataset, ScanLoader
+from lungdet.cohort.loop import Cohort
+from lungdet.cohort.recording import run_recorded
 from lungdet.errors import LungdetError
-from lungdet.inference.cohort import Cohort, ScanDataset, ScanLoader
-from lungdet.inference.pipeline import Pipeline
 from lungdet.measurement.findings import MOST_WITHOUT_THRESHOLD
+from lungdet.pipeline.measuring import measurement_origin
+from lungdet.pipeline.networks import default_pipeline, provenance
 from lungdet.scoring.evaluation import evaluate
 from lungdet.settings import Settings
-from lungdet.tasks.inputs import cases_to_detect
-from lungdet.tasks.measuring import measurement_origin, with_measuring
-from lungdet.tasks.networks import default_pipeline, provenance
-from lungdet.tasks.recording import run_recorded
 
 if TYPE_CHECKING:
     from lungdet.config.bundle import BundleConfig
@@ -32,18 +32,19 @@ def run(settings: Settings, config: "BundleConfig | None") -> None:
         run_cohort(settings, config.build_evaluator(), config)
 
 
-def with_keys(pipeline: Pipeline, settings: Settings, config: "BundleConfig | None") -> Pipeline:
-    """With the keys that the configs of version 0.1.0 do not pass to their evaluator."""
-    return with_measuring(pipeline, settings, config).refreshed(flips=pipeline.flips or settings.flips)
-
-
 def run_cohort(settings: Settings, cohort: Cohort, config: "BundleConfig | None") -> None:
     """`config` is what built `cohort`."""
     if not cohort.cases:
         raise LungdetError("No scans were given. Give a file or a folder with --input, or --data_list_file_path.")
-    cohort.pipeline = pipeline = with_keys(cohort.pipeline, settings, config)
+    pipeline = cohort.pipeline
+    measurement = measurement_origin(pipeline.measuring)
+    if {"masks", "seg"} & set(settings.export) and measurement["measurement"] == "off":
+        raise LungdetError(
+            "masks and seg hold the findings' outlines, but measurement is off, as the detector is not for lung "
+            "nodules or the evaluator has no measurer. Give --measurement shipped or a file."
+        )
     network, parts = pipeline.network, config.describe_parts() if config else {}
-    threshold, classes = network.operating_threshold(settings.threshold), network.recipe.classes
+    threshold, classes = pipeline.threshold, network.recipe.classes
     log.info("Precision %s on %s.", pipeline.precision, next(network.parameters()).device)
     if threshold is None:
         log.warning(
@@ -55,7 +56,7 @@ def run_cohort(settings: Settings, cohort: Cohort, config: "BundleConfig | None"
     crop_to_lungs = settings.crop_to_lungs and network.recipe.domain == "lung_nodules"
     about = provenance(network, pipeline.precision, crop_to_lungs=crop_to_lungs, **pipeline.windowing, **overridden)
     about["settings"] |= {"threshold": threshold, "classes": list(classes), "flips": pipeline.flips}
-    about |= measurement_origin(pipeline.measuring)
+    about |= measurement
     score = partial(
         evaluate,
         seed=settings.seed,

@@ -6,16 +6,17 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from lungdet import __version__
+from lungdet.cohort.inputs import cases_to_measure
+from lungdet.cohort.loading import Item, Request, ScanDataset, ScanLoader, identity_collate
+from lungdet.cohort.loop import ScanLoop
+from lungdet.cohort.recording import run_recorded
 from lungdet.errors import LungdetError
-from lungdet.inference.cohort import Item, ScanDataset, ScanLoader, ScanLoop, identity_collate
 from lungdet.labels.common import Unlabelled
 from lungdet.measurement.findings import FindingMeasurer
+from lungdet.phrases import counted
+from lungdet.pipeline.measuring import make_measurer, measurement_origin
 from lungdet.records import Case, Event, Result, Scan
-from lungdet.scoring.wording import counted
 from lungdet.settings import Settings
-from lungdet.tasks.inputs import cases_to_measure
-from lungdet.tasks.measuring import make_measurer, measurement_origin
-from lungdet.tasks.recording import run_recorded
 
 if TYPE_CHECKING:
     from lungdet.config.bundle import BundleConfig
@@ -51,14 +52,14 @@ def _class_names(cases: Sequence[Case], given: tuple[str, ...]) -> tuple[str, ..
 
 
 class _AnnotatedScans(ScanDataset):
-    def __getitem__(self, index: int) -> Item:
-        case = self.pending[index]
+    def load(self, request: Request) -> Item:
+        case = request.case
         if isinstance(case, Unlabelled):  # an empty result would pass for a scan without nodules
             return case, Result(case.source, events=(replace(case.problem, details={}),))
-        return super().__getitem__(index)
+        return super().load(request)
 
     def prepare(self, case: Case, scan: Scan) -> dict[str, Any]:
-        return {"scan": scan}
+        return {}
 
 
 class _Annotations(ScanLoop):

@@ -13,7 +13,7 @@ from lungdet.key_values import OFF
 from lungdet.output.folder import AGREEMENT, DETECTIONS, FINDINGS, SCORES, claimed, logged, mark_pseudonymous
 from lungdet.preprocess.cache_folder import cache_folder, trim_cache
 from lungdet.settings import KEYS, TRAINING, Settings
-from lungdet.tasks import TASKS
+from lungdet.task_table import TASKS
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def run_task(task: str, settings: Settings, given: Collection[str], config: Any 
     unused = check_keys(task, settings, given)
     with ExitStack() as stack:
         if settings.pseudonyms:
-            from lungdet.tasks.privacy import nameless_reader_logs
+            from lungdet.cohort.privacy import nameless_reader_logs
 
             stack.enter_context(nameless_reader_logs())
         if TASKS[task].engine is not None:

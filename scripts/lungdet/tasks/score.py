@@ -6,21 +6,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from lungdet import __version__
+from lungdet.anatomy.reading import read_scan
+from lungdet.cohort import inputs
+from lungdet.cohort.privacy import hidden_event, hidden_predictions
 from lungdet.errors import LungdetError
 from lungdet.labels.common import LabelOptions
 from lungdet.labels.names import PSEUDONYM
 from lungdet.labels.reference import Reference, names_of, read_reference
 from lungdet.output.folder import SCORES, archive, check_overwrites
 from lungdet.output.predictions import Predictions, read_predictions, read_scan_ids
-from lungdet.output.report.pages import write_evaluation_report
 from lungdet.output.results import write_evaluation
+from lungdet.phrases import counted, named
 from lungdet.records import Case, Source
-from lungdet.scans.reading import read_scan
+from lungdet.report.pages import write_evaluation_report
 from lungdet.scoring.evaluation import evaluate, summary
-from lungdet.scoring.wording import counted, named
 from lungdet.settings import Settings
-from lungdet.tasks import inputs
-from lungdet.tasks.privacy import hidden_event, hidden_predictions
 
 logger = logging.getLogger(__name__)
 

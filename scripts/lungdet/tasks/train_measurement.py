@@ -5,6 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lungdet.cohort import inputs
+from lungdet.cohort.cases import with_extra_data_lists
+from lungdet.cohort.splits import record_in_folder
+from lungdet.detector.weights import read_weights
 from lungdet.errors import LungdetError
 from lungdet.files import keep_copy, write_bytes
 from lungdet.key_values import OFF, ON
@@ -12,11 +16,7 @@ from lungdet.labels.split import Part, known_parts
 from lungdet.labels.study import Study
 from lungdet.measurement.measurer import Measurer
 from lungdet.measurement.weights import SHIPPED, MeasurementWeights, read_measurement_weights
-from lungdet.model.weights import read_weights
 from lungdet.settings import WEIGHTS_FILE, Settings
-from lungdet.tasks import inputs
-from lungdet.tasks.cases import with_extra_data_lists
-from lungdet.tasks.splits import record_in_folder
 from lungdet.training.measurement.intake import with_masks
 
 if TYPE_CHECKING:

@@ -4,13 +4,14 @@ import logging
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from lungdet.cohort.splits import record_in_folder
+from lungdet.detector.weights import save_tensors
 from lungdet.errors import LungdetError
 from lungdet.files import keep_copy
 from lungdet.labels.leakage import traces
-from lungdet.model.ensemble import Ensemble
-from lungdet.model.weights import save_tensors, with_recipe
+from lungdet.pipeline.ensemble import Ensemble
+from lungdet.second_stage.stage import weights_entries
 from lungdet.settings import WEIGHTS_FILE, Settings
-from lungdet.tasks.splits import record_in_folder
 from lungdet.tasks.training_run import archive_training_results
 from lungdet.training.trainer import NO_SCANS
 
@@ -42,5 +43,5 @@ def run(settings: Settings, config: "BundleConfig") -> None:
     if stage.mass_network is not None:
         recipe = replace(recipe, without_masses="")
     keep_copy(path)
-    save_tensors(path, with_recipe(network.state_dict(), recipe, stage))
+    save_tensors(path, weights_entries(network.state_dict(), recipe, stage))
     log.info("%s holds the detector and its second stage. Test it with `lungdet evaluate --weights %s`.", path, path)

@@ -13,10 +13,10 @@ from lungdet.errors import LungdetError, StoppedBySignalError, root_cause
 from lungdet.files import keep_copy
 from lungdet.output.folder import RESULTS, archive
 from lungdet.output.health import HealthLog
-from lungdet.output.report.pages import write_training_report
+from lungdet.pipeline.networks import provenance
 from lungdet.planning.description import log_plan
+from lungdet.report.pages import write_training_report
 from lungdet.settings import WEIGHTS_FILE, Settings
-from lungdet.tasks.networks import provenance
 from lungdet.training.handlers.checkpoints import CheckpointHandler
 from lungdet.training.handlers.mining import HardNegativeHandler
 from lungdet.training.handlers.progress import ProgressHandler

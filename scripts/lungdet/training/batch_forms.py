@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lungdet.augment.acquisition import RandAcquisitiond
-from lungdet.augment.resampling import sample_on_device
-from lungdet.model.loss import Targets
+from lungdet.detector.loss import Targets
 from lungdet.preprocess.volume import scaled
 from lungdet.records import Event
+from lungdet.training.augment.acquisition import RandAcquisitiond
+from lungdet.training.augment.resampling import sample_on_device
 
 
 @dataclass(frozen=True)

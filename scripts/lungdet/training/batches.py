@@ -16,26 +16,26 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from lungdet import distributed
-from lungdet.augment.acquisition import RandAcquisitiond
-from lungdet.augment.pasting import RandPasteNodulesd
-from lungdet.augment.patches import Patch, frame_patch
-from lungdet.augment.pose import RandPosed
-from lungdet.augment.resampling import needed_block, sample_quickly
-from lungdet.augment.seams import draw_seams
-from lungdet.augment.stamps import Stamp
-from lungdet.augment.synthetic import decoy_stock, synthetic_band, synthetic_vessel
+from lungdet.cohort.loading import as_cases
+from lungdet.detector.loss import Targets
+from lungdet.detector.network import DetectionNetwork
 from lungdet.errors import LungdetError, WriteError
 from lungdet.geometry import to_indices, transform_boxes, voxel_spacing
-from lungdet.inference.cohort import as_cases
-from lungdet.inference.transforms import steps_of
 from lungdet.labels.common import LabelOptions
 from lungdet.labels.leakage import traces
-from lungdet.model.loss import Targets
-from lungdet.model.network import DetectionNetwork
 from lungdet.output.health import HealthLog
+from lungdet.pipeline.transforms import steps_of
 from lungdet.preprocess.cache import Prepared, ScanCache
 from lungdet.preprocess.resampling import sample
 from lungdet.records import Case, Event
+from lungdet.training.augment.acquisition import RandAcquisitiond
+from lungdet.training.augment.pasting import RandPasteNodulesd
+from lungdet.training.augment.patches import Patch, frame_patch
+from lungdet.training.augment.pose import RandPosed
+from lungdet.training.augment.resampling import needed_block, sample_quickly
+from lungdet.training.augment.seams import draw_seams
+from lungdet.training.augment.stamps import Stamp
+from lungdet.training.augment.synthetic import decoy_stock, synthetic_band, synthetic_vessel
 from lungdet.training.batch_forms import Batch, RawBatch, RawPatch
 from lungdet.training.crops import Sizes
 from lungdet.training.intake import TrainingCases, usable_cases

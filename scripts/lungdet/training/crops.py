@@ -13,7 +13,7 @@ from monai.data import MetaTensor
 from lungdet import distributed
 from lungdet.errors import LungdetError
 from lungdet.geometry import RAS_TO_LPS, to_indices, voxel_spacing
-from lungdet.inference.transforms import Transform, image_affine
+from lungdet.pipeline.transforms import Transform, image_affine
 from lungdet.preprocess.cache import ScanCache
 from lungdet.preprocess.crops import SEAM_MM, depth_mm, is_crop, mirror_padded, scanned_bounds
 from lungdet.records import Case, Result, Scan

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from lungdet.model.network import nonfinite_entries
+from lungdet.detector.network import nonfinite_entries
 
 
 def first_nonfinite_layer(

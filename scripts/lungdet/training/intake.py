@@ -10,21 +10,21 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from lungdet import distributed
+from lungdet.detector.checkpoint_file import KNOWS_CROPS, read_checkpoint
+from lungdet.detector.network import DetectionNetwork
 from lungdet.errors import LungdetError, WriteError
 from lungdet.files import keep_copy, write_bytes
 from lungdet.labels.checks import box_problems, empty_box_problems, overlap_problems, require_labels_fit
 from lungdet.labels.split import Part, hold_out, known_parts, record_of, training_and_test
 from lungdet.labels.study import Study, save_data_list
 from lungdet.measurement.points import with_measured_points, without_points
-from lungdet.model.network import DetectionNetwork
 from lungdet.output.health import HealthLog
+from lungdet.phrases import counted
 from lungdet.preprocess.cache import HIGHEST_HU, ScanCache
 from lungdet.preprocess.cache_folder import cache_folder
 from lungdet.preprocess.crops import is_crop
 from lungdet.records import Case, Event, patient_groups
-from lungdet.scoring.wording import counted
 from lungdet.settings import CHECKPOINT_FILE, SPLIT_FILE, Settings
-from lungdet.training.checkpoint_file import KNOWS_CROPS, read_checkpoint
 from lungdet.training.crops import Sizes
 
 log = logging.getLogger(__name__)

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lungdet.detector.weights import load_tensors, save_tensors
 from lungdet.devices import OutOfMemoryError, is_out_of_memory, without_tf32
 from lungdet.errors import LungdetError, StoppedBySignalError
 from lungdet.files import keep_copy
-from lungdet.model.weights import load_tensors, save_tensors
 from lungdet.training.signals import catching_signals
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from lungdet import distributed
+from lungdet.detector.network import DetectionNetwork, frozen_copy
 from lungdet.errors import LungdetError
-from lungdet.model.network import DetectionNetwork, frozen_copy
 from lungdet.training.optimizers import WarmupScheduler
 
 _EMA_RAMP_STEPS = 10  # a young average forgets quickly, or a short run would be dominated by its random start

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import nn
 
+from lungdet.detector.network import backbone
 from lungdet.errors import require_choice
-from lungdet.model.network import backbone
 
 _STEP_AT, _STEP_FACTOR = 160 / 300, 0.1  # the model zoo's
 

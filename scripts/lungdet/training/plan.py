@@ -2,8 +2,8 @@
 
 from dataclasses import fields, replace
 
-from lungdet.model.architectures import Plan, get_architecture
-from lungdet.model.recipe import Recipe
+from lungdet.detector.architectures import Plan, get_architecture
+from lungdet.detector.recipe import Recipe
 from lungdet.settings import Settings
 
 _UNTIL_OUT_OF_TIME = 10**6  # epochs

@@ -11,8 +11,8 @@ from ignite.base import Serializable
 from ignite.engine import Engine
 from torch.optim.lr_scheduler import LRScheduler
 
-from lungdet.inference.evaluator import DetectionEvaluator
-from lungdet.model.weights import serialized
+from lungdet.cohort.evaluator import DetectionEvaluator
+from lungdet.detector.weights import serialized
 
 log = logging.getLogger(__name__)
 

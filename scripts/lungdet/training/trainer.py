@@ -17,16 +17,17 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lungdet import distributed
+from lungdet.cohort.evaluator import DetectionEvaluator, engine_log, flat_handlers
+from lungdet.detector.heads import Predictions
+from lungdet.detector.network import DetectionNetwork, backbone
 from lungdet.devices import OutOfMemoryError, autocast, choose_device, choose_precision, is_out_of_memory, without_tf32
 from lungdet.errors import LungdetError
-from lungdet.inference.evaluator import DetectionEvaluator, engine_log, flat_handlers
 from lungdet.labels.leakage import traces
-from lungdet.model.heads import Predictions
-from lungdet.model.network import DetectionNetwork, backbone
 from lungdet.output.health import HealthLog
 from lungdet.planning.anchors import coverage
 from lungdet.planning.description import log_coverage
 from lungdet.planning.survey import label_sizes
+from lungdet.second_stage.stage import stage_of
 from lungdet.training.batch_forms import Batch
 from lungdet.training.batches import PatchDataset
 from lungdet.training.events import TrainingEvents
@@ -299,7 +300,7 @@ class DetectionTrainer(SupervisedTrainer):
         patients = traces(hashes=[*recipe.patients, *self.dataset.patients])
         recipe = replace(recipe, threshold=None, nothing_learnt=False, patients=patients)
         self.network.recipe = self.optimization.ema.recipe = recipe
-        if stage := self.network.second_stage:  # older weights hold plain hashes, which must not be passed on
+        if stage := stage_of(self.network):  # older weights hold plain hashes, which must not be passed on
             self.network.second_stage = replace(stage, patients=traces(hashes=stage.patients))
 
     def _check_time(self) -> None:

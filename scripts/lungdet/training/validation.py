@@ -4,15 +4,15 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-from lungdet.inference.cohort import Cohort
-from lungdet.inference.detector import SCORE_THRESHOLD
-from lungdet.inference.evaluator import DetectionEvaluator
-from lungdet.model.network import frozen_copy, stage_of
-from lungdet.model.recipe import RECIPE_KEY
-from lungdet.model.second_stage import pop_entries
+from lungdet.cohort.evaluator import DetectionEvaluator
+from lungdet.cohort.loop import Cohort
+from lungdet.detector.detector import SCORE_THRESHOLD
+from lungdet.detector.network import frozen_copy, pop_entries
+from lungdet.detector.recipe import RECIPE_KEY
 from lungdet.records import Result
 from lungdet.scoring.evaluation import Evaluation
 from lungdet.scoring.froc import RATES
+from lungdet.second_stage.stage import build_stage
 from lungdet.training.crops import LUNGS_ML, CropScoring, MirrorCrops
 from lungdet.training.events import log_event
 from lungdet.training.trainer import DetectionTrainer
@@ -56,7 +56,7 @@ class Validation:
     def of_average(self) -> Judgement:
         """Of the present weight average. The validator's handlers run."""
         trainer, validator = self.trainer, self.validator
-        validator.pipeline = validator.pipeline.refreshed(precision=trainer.optimization.precision, exact_fp32=True)
+        validator.pipeline = validator.pipeline.without_measuring(precision=trainer.optimization.precision)
         with trainer.optimization.using_ema():  # so that a stock saver of @network saves what was validated
             validator.run(trainer.state.epoch)
         return self._judged(validator.results, validator.evaluation)
@@ -65,10 +65,10 @@ class Validation:
         """Of the content of a weights file. No handler runs: they would take it for an epoch."""
         network, state = frozen_copy(self.trainer.network), dict(weights)
         del state[RECIPE_KEY]
-        network.second_stage = stage_of(network, pop_entries(state), "the weights to validate")
+        network.second_stage = build_stage(network, pop_entries(state), "the weights to validate")
         network.load_state_dict(state)
         precision = self.trainer.optimization.precision
-        pipeline = self.validator.pipeline.refreshed(network=network, precision=precision, exact_fp32=True)
+        pipeline = self.validator.pipeline.without_measuring(network=network, precision=precision)
         cohort = Cohort(pipeline, self.validator.loader)
         cohort.score = self.validator.score
         cohort.run()

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from lungdet.errors import LungdetError, WriteError
 from lungdet.files import unused_name
+from lungdet.output.findings import finding_count
 from lungdet.output.ownership import written_by_lungdet
-from lungdet.output.report.locations import finding_count
 from lungdet.output.viewers.dicom_seg import write_segmentation
 from lungdet.output.viewers.masks import write_mask
 from lungdet.output.viewers.slicer import write_markups

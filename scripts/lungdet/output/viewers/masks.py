@@ -14,7 +14,7 @@ from lungdet.errors import LungdetError
 from lungdet.files import atomic
 from lungdet.geometry import RAS_TO_LPS
 from lungdet.labels.common import INCOMPLETE
-from lungdet.labels.masks import EXPORT_DESCRIPTION
+from lungdet.labels.formats.masks import EXPORT_DESCRIPTION
 from lungdet.measurement.outlines import outline_on_grid
 from lungdet.records import Result
 from lungdet.scans.grid import Grid

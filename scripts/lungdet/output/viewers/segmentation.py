@@ -13,7 +13,7 @@ from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian, generate_uid
 from pydicom.valuerep import DSfloat
 
 from lungdet import __version__
-from lungdet.labels.dicom_files import items
+from lungdet.labels.formats.dicom_files import items
 from lungdet.output.scan_warnings import shareable_warnings
 from lungdet.output.viewers.dicom_content import (
     LUNG,

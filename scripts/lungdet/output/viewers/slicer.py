@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lungdet.files import write_json
-from lungdet.labels.markups import NO_FINDINGS
+from lungdet.labels.formats.markups import NO_FINDINGS
 from lungdet.output.scan_warnings import shareable_warnings
 from lungdet.output.viewers.summaries import finding_name, measurement_of, measurement_text
 from lungdet.records import Measurement, Result

@@ -13,14 +13,15 @@ import numpy as np
 from ignite.engine import Events
 
 from lungdet import distributed
+from lungdet.detector import checkpoint_file
+from lungdet.detector.network import nonfinite_entries
+from lungdet.detector.weights import save_tensors, stored_recipe
 from lungdet.errors import LungdetError, StoppedBySignalError
 from lungdet.files import keep_copy
 from lungdet.labels.leakage import traces
-from lungdet.model.network import nonfinite_entries
-from lungdet.model.weights import save_tensors, stored_recipe, with_recipe
 from lungdet.records import Case
+from lungdet.second_stage.stage import stage_of, weights_entries
 from lungdet.settings import CHECKPOINT_FILE
-from lungdet.training import checkpoint_file
 from lungdet.training.events import log_event
 from lungdet.training.saved_state import get_state, set_state, stateful_parts
 from lungdet.training.trainer import DetectionTrainer
@@ -94,7 +95,8 @@ class CheckpointHandler:
             keep_copy(self.path)
         content = {
             "format_version": checkpoint_file.FORMAT_VERSION,
-            "model": with_recipe(optimization.ema.state_dict(), network.recipe, network.second_stage),  # for --weights
+            # So that the file serves as --weights.
+            "model": weights_entries(optimization.ema.state_dict(), network.recipe, stage_of(network)),
             "identity": _identity(trainer),
             checkpoint_file.KNOWS_CROPS: trainer.dataset.knows_crops,
             "run": self._describe_run(trainer),

@@ -8,9 +8,9 @@ from ignite.engine import Events
 from torch import Tensor
 
 from lungdet import distributed
+from lungdet.detector.degeneracy import ScoreSummary, input_response_faults, score_faults
+from lungdet.detector.network import level_outputs, nonfinite_entries
 from lungdet.devices import without_tf32
-from lungdet.model.degeneracy import ScoreSummary, input_response_faults, score_faults
-from lungdet.model.network import level_outputs, nonfinite_entries
 from lungdet.training.events import Failure, TrainingEvents, report_failure
 from lungdet.training.trainer import DetectionTrainer
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,10 @@ import torch
 from ignite.engine import Events
 
 from lungdet import distributed
+from lungdet.cohort.evaluator import DetectionEvaluator
 from lungdet.errors import LungdetError
 from lungdet.geometry import to_indices
-from lungdet.inference.evaluator import DetectionEvaluator
-from lungdet.inference.pipeline import Pipeline
+from lungdet.pipeline.pipeline import Pipeline
 from lungdet.preprocess.crops import MARGIN_MM
 from lungdet.training.crops import MirrorCrops, without_mirror_images
 from lungdet.training.trainer import DetectionTrainer
@@ -64,15 +65,15 @@ class HardNegativeHandler:
         sizes, mined, scans = self.dataset.sizes, self.dataset.mined, self.scans * distributed.world_size()
         search = trainer.state.epoch // self.interval - 1
         optimization = trainer.optimization
-        pipeline = self.evaluator.pipeline.refreshed(
-            network=optimization.ema, precision=optimization.precision, exact_fp32=True, second_stage=False
+        pipeline = self.evaluator.pipeline.without_measuring(
+            network=optimization.ema, precision=optimization.precision, second_stage=False
         )
         found = self._search(pipeline, _in_turn(sizes.whole, scans, search), self.new_per_scan)
         searched = f"{len(found)} scans"
         if crops := list(sizes.crops):
             mirrored_ml = np.mean((np.cbrt(1000 * sizes.volumes_ml[crops]) + 2 * MARGIN_MM) ** 3) / 1000
             crops = _in_turn(crops, math.ceil(scans * _SEARCHED_ML / mirrored_ml), search)
-            pipeline = pipeline.refreshed(preprocessing=MirrorCrops(pipeline.preprocessing))
+            pipeline = replace(pipeline, preprocessing=MirrorCrops(pipeline.preprocessing))
             in_crops = self._search(pipeline, crops, _NEW_PER_CROP)
             best = np.sort(np.concatenate([[], *(rows[:, 3] for _, rows in in_crops)]))[::-1]
             lowest = best[: scans * self.new_per_scan].min(initial=np.inf)

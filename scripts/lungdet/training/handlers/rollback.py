@@ -5,8 +5,8 @@ from typing import Any
 from ignite.engine import Events
 
 from lungdet import distributed
+from lungdet.detector.network import nonfinite_entries
 from lungdet.devices import wider_precision
-from lungdet.model.network import nonfinite_entries
 from lungdet.training.events import TrainingEvents, log_event, stop_training
 from lungdet.training.handlers.skip_step import LOSS_SCALE
 from lungdet.training.trainer import DetectionTrainer

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from lungdet import distributed
+from lungdet.detector.heads import Predictions
 from lungdet.errors import LungdetError
-from lungdet.model.heads import Predictions
 from lungdet.training.diagnosis import first_nonfinite_layer
 from lungdet.training.events import Failure, log_event, report_failure
 

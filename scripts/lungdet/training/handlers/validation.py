@@ -10,15 +10,15 @@ import torch
 from ignite.engine import Events
 
 from lungdet import distributed
+from lungdet.cohort.evaluator import DetectionEvaluator
+from lungdet.detector.network import nonfinite_entries, pop_entries
+from lungdet.detector.recipe import Recipe
+from lungdet.detector.weights import file_sha256, load_tensors, serialized, stored_recipe
 from lungdet.errors import LungdetError
 from lungdet.files import keep_copy, write_bytes
-from lungdet.inference.evaluator import DetectionEvaluator
 from lungdet.labels.checks import overlap_problems
 from lungdet.labels.leakage import seen_in, traces
-from lungdet.model.network import nonfinite_entries, stage_of
-from lungdet.model.recipe import Recipe
-from lungdet.model.second_stage import SecondStage, pop_entries
-from lungdet.model.weights import file_sha256, load_tensors, serialized, stored_recipe, with_recipe
+from lungdet.second_stage.stage import build_stage, stage_of, threshold_of, weights_entries
 from lungdet.settings import CHECKPOINT_FILE, WEIGHTS_FILE
 from lungdet.training.events import log_event
 from lungdet.training.second_stage.calibration import recalibrated
@@ -88,7 +88,7 @@ class BestWeightsHandler:
         if self.best:
             self._write(self.best["weights"])
         elif not nonfinite_entries(state := trainer.optimization.ema.state_dict()):
-            self._write(with_recipe(state, self._recipe(trainer, None), network.second_stage))
+            self._write(weights_entries(state, self._recipe(trainer, None), stage_of(network)))
         self._say_verdict(trainer)
 
     def conclude(self, trainer: DetectionTrainer) -> None:
@@ -151,7 +151,7 @@ class BestWeightsHandler:
                 self.added_stage, is_stale = stage, True
             if self.best:
                 self.best = self.best | {"weights": stored}
-        if added := stage_of(network, self.added_stage, self.path):
+        if added := build_stage(network, self.added_stage, self.path):
             network.second_stage = replace(added, patients=traces(hashes=added.patients))
             network.recipe = replace(network.recipe, patients=traces(hashes=network.recipe.patients + added.patients))
         if is_stale and self.best:
@@ -159,14 +159,14 @@ class BestWeightsHandler:
 
     def _judge_best_again(self, trainer: DetectionTrainer) -> None:
         """It has another stage than it was validated with, or it is from a version that trained without one."""
-        weights, stage = dict(self.best["weights"]), trainer.network.second_stage
+        weights, stage = dict(self.best["weights"]), stage_of(trainer.network)
         pop_entries(weights)
         recipe = replace(self._recipe(trainer, None), threshold=_recipe_of(weights).threshold)
-        weights = with_recipe({name: weights[name] for name in trainer.network.state_dict()}, recipe, stage)
+        weights = weights_entries({name: weights[name] for name in trainer.network.state_dict()}, recipe, stage)
         self.best = self.best | {"weights": weights, "found": 0}
         if self._validation and self._nodules:
             judged = self._validation.of_weights(weights)
-            self.best |= {"cpm": judged.cpm or 0.0, "found": judged.found(_threshold(recipe, stage))}
+            self.best |= {"cpm": judged.cpm or 0.0, "found": judged.found(threshold_of(recipe, stage))}
 
     def _validate_start(self, trainer: DetectionTrainer, validation: Validation, weights: Entries) -> None:
         judged = validation.of_weights(weights)
@@ -178,14 +178,21 @@ class BestWeightsHandler:
         self.history.insert(0, {"epoch": 0, "step": 0, "cpm": judged.cpm, "best": is_best, "failed": judged.failed})
         log.info("Validation CPM of the starting weights: %s", _text(judged.cpm))
         if is_best:
-            recipe, stage = _recipe_of(weights), stage_of(trainer.network, pop_entries(dict(weights)), self.path)
+            recipe, stage = _recipe_of(weights), build_stage(trainer.network, pop_entries(dict(weights)), self.path)
             threshold = (
-                recipe.threshold if _threshold(recipe, stage) else operating_threshold(judged.evaluation.metrics)
+                recipe.threshold if threshold_of(recipe, stage) else operating_threshold(judged.evaluation.metrics)
             )
             recipe = replace(self._recipe(trainer, validation), threshold=threshold)
             state = {name: weights[name] for name in trainer.network.state_dict()}
-            found = judged.found(_threshold(recipe, stage))
-            self._keep({"cpm": judged.cpm, "found": found, "epoch": 0, "weights": with_recipe(state, recipe, stage)})
+            found = judged.found(threshold_of(recipe, stage))
+            self._keep(
+                {
+                    "cpm": judged.cpm,
+                    "found": found,
+                    "epoch": 0,
+                    "weights": weights_entries(state, recipe, stage),
+                }
+            )
 
     def _after_epoch(self, trainer: DetectionTrainer) -> None:
         if trainer.in_last_epoch:
@@ -214,22 +221,22 @@ class BestWeightsHandler:
     def _candidate(self, trainer: DetectionTrainer, validation: Validation, judged: Judgement) -> dict[str, Any] | None:
         """The weight average with a threshold for it. None if it must keep an old one, and misses nodules at that."""
         recipe = replace(self._recipe(trainer, validation), nothing_learnt=not judged.cpm)
-        stage = trainer.network.second_stage
+        stage = stage_of(trainer.network)
         if stage is None or not stage.classifiers:
             recipe = replace(recipe, threshold=operating_threshold(judged.evaluation.metrics))
-        found = judged.found(_threshold(recipe, stage))
+        found = judged.found(threshold_of(recipe, stage))
         if stage is not None and stage.classifiers:
             if refitted := recalibrated(stage, judged.evaluation.matches, validation.whole_scans):
                 stage = replace(refitted, threshold=cautious(refitted.threshold or 0, len(validation.whole_scans)))
             elif found < self.best.get("found", 0):
                 log.info("These weights rank the nodules well, but find fewer at the threshold than the best do.")
                 return None
-        weights = with_recipe(trainer.optimization.ema.state_dict(), recipe, stage)
+        weights = weights_entries(trainer.optimization.ema.state_dict(), recipe, stage)
         return {"cpm": judged.cpm, "found": found, "epoch": trainer.state.epoch, "weights": weights}
 
     def _recipe(self, trainer: DetectionTrainer, validation: Validation | None) -> Recipe:
         """Behind classifiers the detector's own scores are not validated, so it keeps the threshold that it had."""
-        recipe, stage = trainer.network.recipe, trainer.network.second_stage
+        recipe, stage = trainer.network.recipe, stage_of(trainer.network)
         validated = (case.source for case in validation.validator.cases) if validation else ()
         threshold = trainer.starting_threshold if stage and stage.classifiers else None
         return replace(recipe, patients=traces(validated, recipe.patients), threshold=threshold)
@@ -280,17 +287,13 @@ def _starting_weights(trainer: DetectionTrainer) -> Entries | None:
     if not network.is_pretrained:
         return None
     threshold = trainer.starting_threshold if network.recipe.threshold is None else network.recipe.threshold
-    return with_recipe(network.state_dict(), replace(network.recipe, threshold=threshold), network.second_stage)
+    return weights_entries(network.state_dict(), replace(network.recipe, threshold=threshold), stage_of(network))
 
 
 def _recipe_of(weights: Entries) -> Recipe:
     recipe = stored_recipe(Path(WEIGHTS_FILE), weights)
     assert recipe is not None
     return recipe
-
-
-def _threshold(recipe: Recipe, stage: SecondStage | None) -> float | None:
-    return stage.threshold if stage is not None and stage.classifiers else recipe.threshold
 
 
 def _holds(entries: Entries, part: Entries) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from lungdet.errors import LungdetError
 from lungdet.geometry import to_indices, transform_points, voxel_spacing
-from lungdet.labels.tables import read_table
+from lungdet.labels.tables.reading import read_table
 from lungdet.measurement.crops import CROP_SHAPE, CROP_SIDE, centre_and_length, centred_affine, crop_side_mm, cut_block
 from lungdet.records import Outline, Scan, Source, patient_hash
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lungdet.anatomy.reading import read_scan
 from lungdet.errors import LungdetError
 from lungdet.labels.assignment import assign, leftovers, require_some_match
 from lungdet.labels.common import LabelOptions, joined
@@ -18,7 +19,6 @@ from lungdet.labels.study import Study
 from lungdet.measurement.outlines import outline_on_grid, volume_mm3
 from lungdet.measurement.outlining import MAX_LENGTH_MM
 from lungdet.records import Case, Outline, Scan
-from lungdet.scans.reading import read_scan
 from lungdet.training.measurement.examples import Background, Example, background, is_chest, nodule_example
 
 log = logging.getLogger(__name__)

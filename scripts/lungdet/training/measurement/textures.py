@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from lungdet.errors import LungdetError
-from lungdet.labels.columns import WORLD
 from lungdet.labels.names import ScanNames
-from lungdet.labels.tables import Table, plain, read_table
+from lungdet.labels.tables.columns import WORLD
+from lungdet.labels.tables.reading import Table, plain, read_table
 from lungdet.records import Case
 
 log = logging.getLogger(__name__)

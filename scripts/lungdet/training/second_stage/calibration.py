@@ -9,15 +9,15 @@ import torch
 from scipy.optimize import minimize
 from scipy.special import expit, logit
 
+from lungdet.detector.detector import SCORE_THRESHOLD
 from lungdet.errors import LungdetError
 from lungdet.geometry import to_voxels
-from lungdet.inference.detector import SCORE_THRESHOLD
-from lungdet.inference.lung_distance import LungDistance
-from lungdet.inference.second_stage import combined_logits
-from lungdet.model.second_stage import Calibration, SecondStage
 from lungdet.records import Case, Findings, Result
 from lungdet.scoring.froc import RATES
 from lungdet.scoring.matching import Match, match
+from lungdet.second_stage.lung_distance import LungDistance
+from lungdet.second_stage.rescoring import combined_logits
+from lungdet.second_stage.stage import Calibration, SecondStage
 from lungdet.training.second_stage.examples import Detect, TrainingVolume, detect_mirrored
 
 log = logging.getLogger(__name__)

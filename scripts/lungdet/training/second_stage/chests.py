@@ -7,10 +7,10 @@ import numpy as np
 from scipy import ndimage
 
 from lungdet.geometry import to_indices, transform_points, voxel_spacing
-from lungdet.model.mass_network import coarsen
 from lungdet.preprocess.lungs import lung_points
 from lungdet.preprocess.volume import Volume, to_hu
 from lungdet.records import Findings, Scan
+from lungdet.second_stage.mass_network import coarsen
 
 _LUNG_HU = -350.0
 _LEAST_SHARE = 0.1  # of the largest pocket of air; smaller ones are bowel

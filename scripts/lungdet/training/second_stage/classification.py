@@ -8,7 +8,7 @@ from scipy.spatial.transform import Rotation
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from lungdet.model.classifier import crop_reach_mm, sample_crop
+from lungdet.second_stage.classifier import crop_reach_mm, sample_crop
 from lungdet.training.second_stage.examples import Example
 
 _NODULES, _PASTED, _CROP_NEGATIVES, _SCAN_NEGATIVES = 11, 3, 11, 7  # in each batch

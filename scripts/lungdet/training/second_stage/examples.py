@@ -9,15 +9,15 @@ from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
-from lungdet.augment.insertion import Host, paste
-from lungdet.augment.stamps import Stamp
-from lungdet.augment.synthetic import synthetic_nodule
 from lungdet.geometry import to_indices, to_world, voxel_spacing
-from lungdet.model.classifier import crop_reach_mm
 from lungdet.preprocess.crops import SEAM_MM
 from lungdet.preprocess.volume import Volume, scaled, to_hu
 from lungdet.records import Case, Findings
 from lungdet.scoring.matching import diameters
+from lungdet.second_stage.classifier import crop_reach_mm
+from lungdet.training.augment.insertion import Host, paste
+from lungdet.training.augment.stamps import Stamp
+from lungdet.training.augment.synthetic import synthetic_nodule
 
 Detect = Callable[[Tensor], tuple[Tensor, Tensor]]  # from an image to corner boxes in voxels, and scores
 

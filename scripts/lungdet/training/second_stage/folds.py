@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from lungdet.errors import LungdetError
-from lungdet.model.classifier import CROP_SIDE
 from lungdet.records import Case
+from lungdet.second_stage.classifier import CROP_SIDE
 from lungdet.training.loop import fit
 from lungdet.training.second_stage.classification import ClassifierObjective
 from lungdet.training.second_stage.examples import Example

@@ -10,12 +10,12 @@ from scipy.spatial.transform import Rotation
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, grid_sample, interpolate
 
-from lungdet.augment.masses import MIN_MM, Canvas, draw_aorta, draw_decoy, draw_gas, draw_mass, draw_opacity
 from lungdet.geometry import ellipsoid, from_corners, to_voxels
-from lungdet.model.mass_network import COARSE_MM
 from lungdet.preprocess.volume import scaled
 from lungdet.records import Case
 from lungdet.scoring.matching import diameters
+from lungdet.second_stage.mass_network import COARSE_MM
+from lungdet.training.augment.masses import MIN_MM, Canvas, draw_aorta, draw_decoy, draw_gas, draw_mass, draw_opacity
 from lungdet.training.loop import fit
 from lungdet.training.second_stage.chests import Chest
 from lungdet.training.second_stage.classification import thicker_slices, vary_intensity

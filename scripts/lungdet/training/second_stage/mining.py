@@ -10,16 +10,16 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
+from lungdet.anatomy.reading import read_scan
+from lungdet.detector.detector import Detector
+from lungdet.detector.network import DetectionNetwork, nonfinite_entries
+from lungdet.detector.recipe import Recipe
+from lungdet.detector.weights import load_tensors, save_tensors
 from lungdet.errors import LungdetError
-from lungdet.inference.detector import Detector
-from lungdet.model.network import DetectionNetwork, nonfinite_entries
-from lungdet.model.recipe import Recipe
-from lungdet.model.second_stage import rescaled
-from lungdet.model.weights import load_tensors, save_tensors
 from lungdet.preprocess.crops import is_crop
 from lungdet.preprocess.volume import to_volume
 from lungdet.records import Case, Findings, Result
-from lungdet.scans.reading import read_scan
+from lungdet.second_stage.stage import rescaled
 from lungdet.training.second_stage.chests import coarse_chest, lumps_in_gas
 from lungdet.training.second_stage.examples import (
     Detect,

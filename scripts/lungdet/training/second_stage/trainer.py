@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from lungdet.augment.pasting import allowed_stamps
-from lungdet.augment.stamps import Stamp
+from lungdet.detector.network import DetectionNetwork
 from lungdet.devices import choose_precision
 from lungdet.errors import LungdetError
 from lungdet.files import unused_name
 from lungdet.labels.leakage import traces
-from lungdet.model.classifier import CropClassifier
-from lungdet.model.mass_network import MassNetwork
-from lungdet.model.network import DetectionNetwork
-from lungdet.model.second_stage import SecondStage
 from lungdet.records import Case
 from lungdet.scans.discovery import find_scans
+from lungdet.second_stage.classifier import CropClassifier
+from lungdet.second_stage.mass_network import MassNetwork
+from lungdet.second_stage.stage import SecondStage, stage_of
 from lungdet.settings import restore_hashes
+from lungdet.training.augment.pasting import allowed_stamps
+from lungdet.training.augment.stamps import Stamp
 from lungdet.training.loop import seeded
 from lungdet.training.second_stage.calibration import HeldOut, calibrated, is_worse, score_case
 from lungdet.training.second_stage.chests import coarse_chest
@@ -84,7 +84,7 @@ class SecondStageTrainer:
                 f"A second stage learns from pasted nodules and drawn lung masses, but these weights have the domain "
                 f"{network.recipe.domain}. Use the detector alone."
             )
-        start = network.second_stage
+        start = stage_of(network)
         has_classifiers = bool(start and start.classifiers)
         steps = _STEPS if steps is None else steps
         if mass_steps is None:

@@ -1,0 +1,102 @@
+"""Writing a cohort's result files, and deciding how its run ends."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lungdet import distributed
+from lungdet.anatomy.reading import read_scan
+from lungdet.errors import LungdetError
+from lungdet.files import write_json
+from lungdet.measurement.findings import count_findings, unmeasured
+from lungdet.output.findings import write_findings
+from lungdet.output.folder import AGREEMENT, DETECTIONS, FINDINGS, RESULTS, SCORES, archive
+from lungdet.output.health import HealthLog, health_record
+from lungdet.output.ownership import findings_digest
+from lungdet.output.results import write_evaluation, write_results
+from lungdet.output.viewers.exports import export_paths, write_exports
+from lungdet.phrases import counted
+from lungdet.records import Result, Status
+from lungdet.report.pages import write_detection_report, write_evaluation_report
+from lungdet.report.store import PictureStore
+from lungdet.scoring.evaluation import Evaluation, summary
+from lungdet.settings import Settings
+
+log = logging.getLogger(__name__)
+
+RUN_FORMAT_VERSION = 1
+_UNUSABLE: dict[Status, str] = {"failed": "failed", "degenerate": "are degenerate"}
+
+
+def archive_earlier_results(
+    settings: Settings, scan_ids: Collection[str], *, labelled: bool, measured: bool = False, keep: Collection[str] = ()
+) -> None:
+    """Before any work: move earlier results aside, and refuse to overwrite what is not ours."""
+    writes = [*DETECTIONS, settings.output_filename, *(SCORES if labelled else ())]
+    writes += [FINDINGS, *(AGREEMENT if labelled else ())] if measured else []
+    writes += export_paths(scan_ids, settings.export)
+    names = [name for name in (*RESULTS, settings.output_filename) if name not in keep]
+    distributed.from_main_process(lambda: archive(settings.outputs, names, writes=writes, inputs=settings.paths))
+
+
+def write_outputs(
+    settings: Settings,
+    results: Sequence[Result],
+    evaluation: Evaluation | None,
+    about: dict[str, Any],
+    *,
+    pictures: PictureStore | None = None,
+    annotated: bool = False,
+) -> None:
+    """Results that come without `pictures` are a cross-validation's: they are not measured, and get no findings.csv."""
+    folder = settings.outputs
+    write_results(folder, results, settings.output_filename)
+    run = {"format_version": RUN_FORMAT_VERSION, **about}
+    HealthLog(folder).replace(
+        health_record(event, scan_id=result.source.scan_id) for result in results for event in result.events
+    )
+    if pictures is None:
+        counts = [count_findings(result.findings, settings.threshold) for result in results]
+        results = [replace(r, measurements=unmeasured(count)) for r, count in zip(results, counts, strict=True)]
+    else:
+        table = write_findings(folder, results)
+        _log_findings(results, table)
+        run["findings_sha256"] = findings_digest(table)
+    write_json(folder / "run.json", run)
+    if evaluation is None:
+        write_detection_report(
+            folder, results, about, read_scan, settings.threshold, store=pictures, annotated=annotated
+        )
+    else:
+        write_evaluation(folder, evaluation, about)
+        write_evaluation_report(folder, evaluation, results, about, read_scan, store=pictures)
+        log.info("%s", summary(evaluation))
+    classes = settings.classes or ()
+    write_exports(folder, results, settings.export, classes, settings.threshold, annotated=annotated)
+
+
+def _log_findings(results: Sequence[Result], path: Path) -> None:
+    measurements = [measurement for result in results for measurement in result.measurements]
+    found, scans = counted(len(measurements), "finding"), counted(sum(bool(r.measurements) for r in results), "scan")
+    log.info("%s in %s. The table is %s.", found, scans, path)
+    if empty := [measurement for measurement in measurements if measurement.volume_mm3 is None]:
+        log.info("%d of them have no size, and their notes say why. The first: %s", len(empty), empty[0].note)
+
+
+def conclude(results: Sequence[Result], settings: Settings) -> None:
+    counts = Counter(result.status for result in results)
+    tally = ", ".join(f"{counts[status]} {status}" for status in ("ok", "recovered", "degenerate", "failed"))
+    warned = sum(result.usable and bool(result.warnings) for result in results)
+    with_warnings = f"; {warned} of the usable ones with warnings" if warned else ""
+    log.info("Scans: %s%s. The report is %s.", tally, with_warnings, settings.outputs / "report.html")
+    if unusable := [result for result in results if not result.usable]:
+        how = " or ".join(words for status, words in _UNUSABLE.items() if counts[status])
+        raise LungdetError(
+            f"{len(unusable)} of {len(results)} scans {how}, and must not be read as free of nodules; see scans.csv. "
+            f"The first: {unusable[0].error}"
+        )
+    if settings.strict and counts["ok"] < len(results):
+        raise LungdetError(f"Not every scan is ok ({tally}), and strict is set. See scans.csv and health.jsonl.")

@@ -1,0 +1,1 @@
+"""The ways in for MONAI's bundle runner and MONAI Label."""

@@ -1,0 +1,1 @@
+"""Tables as spreadsheets save them: their cells, their columns, and the ids that they retype."""

@@ -1,1 +1,0 @@
-"""Networks, anchors, matching, the loss, the detector and its weights files."""

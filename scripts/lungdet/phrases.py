@@ -1,0 +1,17 @@
+"""Counts, scores and lists as messages and reports give them."""
+
+from collections.abc import Sequence
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def score_text(score: float | None) -> str:
+    """The one form in which people read a score or a threshold."""
+    return "\N{EN DASH}" if score is None else f"{score:.3f}"
+
+
+def named(names: Sequence[str], limit: int = 5) -> str:
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(f"'{name}'" for name in names[:limit]) + rest

@@ -1,0 +1,1 @@
+"""What follows the detector: crop classifiers, and the network that finds masses."""

@@ -1,0 +1,166 @@
+"""Masses as single detections, and a warning for a large opacity that no finding explains."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from scipy import ndimage
+from torch import nn
+
+from lungdet.detector.detector import Detections
+from lungdet.detector.recipe import Recipe
+from lungdet.devices import without_tf32
+from lungdet.geometry import (
+    corners,
+    ellipsoid,
+    from_corners,
+    to_indices,
+    transform_boxes,
+    transform_points,
+    voxel_spacing,
+)
+from lungdet.preprocess.volume import Volume
+from lungdet.records import Event
+from lungdet.second_stage.lung_distance import LungDistance
+from lungdet.second_stage.mass_network import MASS, OPACITY, coarsen, probabilities
+
+MIN_MASS_MM, MAX_MASS_MM = 28.0, 125.0  # diameters of a ball of equal volume
+MIN_OPACITY_ML = 30.0  # a ball of 39 mm
+_MIN_SCAN_MM = 170.0  # a volume whose sides are all shorter is a crop: too small to tell a mass from the heart
+_INSIDE = 0.5
+_NEAR_LUNG_MM = 20.0
+_CORE_PERCENTILE = 75  # a mass's score is this percentile of its voxels' probabilities
+_CLEAR_SCORE, _MIN_SCORE, _MIN_MASS_SHARE = 0.9, 0.6, 0.25
+_EXPLAINED_REACH = 1.4  # a finding explains what lies within this many of its radii
+_DEFAULT_THRESHOLD = 0.5
+
+Mass = tuple[np.ndarray, float]  # its voxels and its score
+
+
+@dataclass(frozen=True, eq=False)
+class Opacities:
+    """The mass network's probabilities, on its coarse grid."""
+
+    mass: np.ndarray
+    opacity: np.ndarray
+    to_volume: np.ndarray  # from its voxels to the volume's
+    affine: np.ndarray  # from its voxels to LPS mm
+
+    @property
+    def dense(self) -> np.ndarray:
+        return np.maximum(self.opacity, self.mass)
+
+    @cached_property
+    def masses(self) -> tuple[list[Mass], list[Mass]]:
+        return _masses(self)
+
+    @property
+    def voxel_ml(self) -> float:
+        return float(voxel_spacing(self.affine).prod() / 1000)
+
+
+@torch.inference_mode()
+def find_opacities(network: nn.Module, volume: Volume, lungs: LungDistance | None) -> Opacities:
+    """What lies nowhere near the lungs, such as an arm, is left out."""
+    spacing = voxel_spacing(volume.affine)
+    coarse, to_volume = coarsen(volume.image, spacing)
+    if _is_too_small(volume):
+        maps = np.zeros((2, *coarse.shape), np.float32)
+    else:
+        device = next(network.parameters()).device
+        with without_tf32(device):
+            maps = probabilities(network, coarse.to(device)).float().cpu().numpy()
+        # Each of a cell's eight voxels has its own bias, so like is compared with like.
+        if np.ptp(maps[:, ::2, ::2, ::2], axis=(1, 2, 3)).max() < 1e-9 < coarse.std():
+            raise FloatingPointError("the same probability of a mass everywhere")
+    if not np.isfinite(maps).all():
+        raise FloatingPointError("NaN or infinity")
+    affine = volume.affine @ to_volume
+    if lungs is not None:
+        parts, count = ndimage.label(maps.max(0) > _INSIDE)
+        is_near = lungs(transform_points(np.argwhere(parts), affine)) < _NEAR_LUNG_MM
+        maps[:, (parts > 0) & (np.bincount(parts[parts > 0], is_near, count + 1) == 0)[parts]] = 0
+    return Opacities(maps[MASS], maps[OPACITY], to_volume, affine)
+
+
+def masses_not_searched(recipe: Recipe, volume: Volume) -> list[Event]:
+    """For weights without a mass network. The detector alone misses a large cancer, and the scan would look healthy."""
+    if not recipe.without_masses and (recipe.domain != "lung_nodules" or _is_too_small(volume)):
+        return []
+    reason = recipe.without_masses or "no mass network is in use. --second_stage shipped adds one"
+    return [Event("masses_not_searched", f"Lung masses and large opacities were not searched for: {reason}.")]
+
+
+def _is_too_small(volume: Volume) -> bool:
+    return bool((voxel_spacing(volume.affine) * volume.image.shape).max() < _MIN_SCAN_MM)
+
+
+def merge_masses(found: Detections, opacities: Opacities) -> Detections:
+    """Each mass replaces the detections on it, and takes the class of the best of them. The result is not sorted."""
+    clear, blended = opacities.masses
+    for inside, score in (*clear, *blended):
+        voxels = np.argwhere(inside)
+        # The box of the ellipsoid with the same spread, which a thin spur does not stretch.
+        box = transform_boxes(np.r_[voxels.mean(0), 2 * np.sqrt(5 * voxels.var(0))][None], opacities.to_volume)
+        centres = to_indices(from_corners(found.boxes.double().numpy())[:, :3], opacities.to_volume)
+        nearest = centres.round().astype(int).clip(0, np.array(inside.shape) - 1)
+        on_it = torch.from_numpy(ndimage.binary_dilation(inside)[tuple(nearest.T)])
+        label = found.labels[on_it][found.scores[on_it].argmax()] if on_it.any() else 0
+        best = max([score, *found.scores[on_it].tolist()])
+        found = replace(
+            found,
+            boxes=torch.cat([found.boxes[~on_it], found.boxes.new_tensor(corners(box))]),
+            scores=torch.cat([found.scores[~on_it], found.scores.new_tensor([best])]),
+            labels=torch.cat([found.labels[~on_it], found.labels.new_tensor([int(label)])]),
+        )
+    return found
+
+
+def _masses(opacities: Opacities) -> tuple[list[Mass], list[Mass]]:
+    """Those with a clear edge, and those that blend into collapsed lung, which is then taken with them."""
+    mass, dense = opacities.mass, opacities.dense
+    masses = [(inside, _score(mass[inside])) for inside in _mass_sized_parts(mass, opacities.voxel_ml)]
+    clear = [(inside, score) for inside, score in masses if score >= _CLEAR_SCORE]
+    blended = []
+    for inside in _mass_sized_parts(dense, opacities.voxel_ml):
+        score, share = _score((mass + dense)[inside] / 2), mass[inside].sum() / dense[inside].sum()
+        if score >= _MIN_SCORE and share >= _MIN_MASS_SHARE and not any(inside[part].any() for part, _ in clear):
+            blended.append((inside, score))
+    return clear, blended
+
+
+def _mass_sized_parts(probability: np.ndarray, voxel_ml: float) -> list[np.ndarray]:
+    parts, count = ndimage.label(probability > _INSIDE)
+    sizes_mm = np.cbrt(6000 / np.pi * np.bincount(parts.ravel(), minlength=count + 1)[1:] * voxel_ml)
+    return [parts == 1 + index for index in np.flatnonzero((sizes_mm >= MIN_MASS_MM) & (sizes_mm <= MAX_MASS_MM))]
+
+
+def _score(probabilities: np.ndarray) -> float:
+    return float(np.percentile(probabilities, _CORE_PERCENTILE))
+
+
+def unexplained_opacities(found: Detections, opacities: Opacities, threshold: float | None) -> list[Event]:
+    dense = opacities.dense > _INSIDE
+    findings = found.boxes[found.scores >= (_DEFAULT_THRESHOLD if threshold is None else threshold)]
+    for box in transform_boxes(from_corners(findings.double().numpy()), np.linalg.inv(opacities.to_volume)):
+        dense &= ~ellipsoid(dense.shape, box[:3], _EXPLAINED_REACH * box[3:] / 2)
+    without_edge = np.zeros_like(dense)
+    for inside, _ in opacities.masses[1]:  # such a finding may be the visible end of a collapsed lobe
+        without_edge |= inside
+    parts, count = ndimage.label(dense | without_edge)
+    volumes_ml = np.bincount(parts.ravel(), minlength=count + 1)[1:] * opacities.voxel_ml
+    events = []
+    for index in np.flatnonzero(volumes_ml >= MIN_OPACITY_ML):
+        centre = transform_points(np.argwhere(parts == index + 1).mean(0), opacities.affine).round().tolist()
+        volume_ml = round(float(volumes_ml[index]))
+        doubt = "is not explained by any finding"
+        if without_edge[parts == index + 1].any():
+            doubt = "has no clear edge, so its finding may not explain all of it"
+        place = ", ".join(f"{value:.0f}" for value in centre)
+        message = (
+            f"A large opacity of about {volume_ml} ml, around LPS ({place}) mm, {doubt}. "
+            "It may be a mass, consolidation, collapsed lung or fluid, and it can hide nodules. Look at the scan there."
+        )
+        events.append(Event("unexplained_opacity", message, details={"volume_ml": volume_ml, "centre_mm": centre}))
+    return events

@@ -1,0 +1,30 @@
+"""The tasks. Each is one entry here, and a module of the same name in `tasks/` with a function `run`."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Task:
+    summary: str
+    configs: tuple[str, ...] = ()  # the files that define its parts
+    engine: str | None = None  # the id of the part that it runs; None if it needs no model
+
+
+TASKS = {
+    "demo": Task("Make phantoms, train, evaluate and detect"),
+    "check": Task("List every problem in scans and labels, and draw the labels"),
+    "train": Task("Train, fine-tune or cross-validate", ("train.json",), "train#trainer"),
+    "train_second_stage": Task(
+        "Train the classifiers and the mass network that follow a detector", ("train_second_stage.json",), "trainer"
+    ),
+    "train_measurement": Task(
+        "Train or fine-tune the network that outlines findings", ("train_measurement.json",), "trainer"
+    ),
+    "evaluate": Task(
+        "Detect in labelled scans, and score the result", ("train.json", "evaluate.json"), "validate#evaluator"
+    ),
+    "detect": Task("Find nodules in scans", ("inference.json",), "evaluator"),
+    "measure": Task("Outline and measure your own annotations, without detecting", ("measure.json",), "measurer"),
+    "score": Task("Score any tool's predictions, without a model", ("score.json",)),
+    "clear_cache": Task("Remove the copies of scans that training has cached"),
+}
