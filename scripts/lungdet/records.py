@@ -268,13 +268,33 @@ def lidc_patients() -> dict[str, set[str]]:
 
 
 @dataclass(frozen=True, eq=False)
+class Lungs:
+    """Where a scan's lungs are, as masks on a grid of about 4 mm."""
+
+    mask: np.ndarray
+    air: np.ndarray  # the lungs, and the air beside them that may be a lung too: a pneumothorax, or a last open lobe
+    tissue: np.ndarray  # the solid parts of the body
+    affine: np.ndarray  # (4, 4): the index of a cell's centre to LPS mm
+
+    def points(self, mask: np.ndarray | None = None) -> np.ndarray:
+        """(N, 3): the centres of the lungs' cells in LPS mm, or of those in another of the masks."""
+        cells = np.argwhere(self.mask if mask is None else mask)
+        return cells @ self.affine[:3, :3].T + self.affine[:3, 3]
+
+    @property
+    def volume_ml(self) -> float:
+        """That of the lungs."""
+        return float(self.mask.sum() * abs(np.linalg.det(self.affine[:3, :3])) / 1000)
+
+
+@dataclass(frozen=True, eq=False)
 class Scan:
     """A CT volume as it was acquired."""
 
     hu: np.ndarray  # (i, j, k), int16 or float32, all finite
     affine: np.ndarray  # (4, 4): the index of a voxel's centre to LPS mm
     events: tuple[Event, ...] = ()
-    lung_points: np.ndarray | None = None  # (N, 3) LPS mm, which fill the lungs that the plausibility checks found
+    lungs: Lungs | None = None  # as the checks of a chest found them. Read them with `lungs_of`
 
 
 @dataclass(frozen=True)

@@ -129,7 +129,7 @@ def test_lungs_that_break_off_are_reported():
 
 def test_a_scan_keeps_the_lungs_that_were_checked():
     hu = np.pad(adult_chest(), 20, constant_values=-1024)
-    voxels = GRID.to_indices(checked_scan(hu, affine(), "a").lung_points).round().astype(int) - 20
+    voxels = GRID.to_indices(checked_scan(hu, affine(), "a").lungs.points()).round().astype(int) - 20
     assert lung_mask()[tuple(voxels.T)].mean() > 0.95
 
 
@@ -203,7 +203,7 @@ def test_a_mirrored_chest_is_noticed_and_its_findings_get_no_side(real_dicom):
     scan = read_scan(find_scans(real_dicom / "LIDC-IDRI-0001")[0])
     mirrored = checked_scan(scan.hu[::-1], scan.affine, "a")
     assert "mirrored" in [event.kind for event in mirrored.events]
-    leftmost = scan.lung_points[scan.lung_points[:, 0].argmax()]
+    leftmost = max(scan.lungs.points(), key=lambda point: point[0])
     assert [sides(one, leftmost[None]) for one in (scan, mirrored)] == [["left"], [None]]
 
 

@@ -135,7 +135,7 @@ def test_a_few_nonfinite_anchors_leave_the_other_boxes_listed(network):
     def spoil(_module, _inputs, logits):
         logits[0, 0, 0, 0, 0] = torch.nan
 
-    detect.detector.network.classification_head.register_forward_hook(spoil)
+    detect._searches[0].detector.network.classification_head.register_forward_hook(spoil)
     result = detect(SOURCE, scan)
     assert (result.status, result.events[0].details["levels"]) == ("degenerate", [1, 1])
     assert np.array_equal(result.findings.boxes, healthy.findings.boxes)
@@ -159,5 +159,5 @@ def test_running_out_of_memory_is_retried_with_smaller_windows(network, longest,
             raise error
 
     detect = pipeline(network)
-    detect.detector.network.feature_extractor.register_forward_pre_hook(limit)
+    detect._searches[0].detector.network.feature_extractor.register_forward_pre_hook(limit)
     assert detect(SOURCE, scan_of((260, 50, 30))).status == status

@@ -1,12 +1,15 @@
 import numpy as np
+import pytest
 
+import lungdet
 from benchmarks.spoilt_scans import X, Z, adult_chest, affine, lung_mask
+from lungdet.anatomy import segmentation
+from lungdet.anatomy.lungs import lungs_of
 from lungdet.anatomy.reading import checked_scan, read_scan
 from lungdet.geometry import to_voxels, transform_points
 from lungdet.labels.study import load_study
-from lungdet.preprocess.lungs import crop_to_lungs, lung_points
 from lungdet.preprocess.resampling import covering_grid
-from lungdet.preprocess.volume import to_volume
+from lungdet.preprocess.volume import crop_to_lungs, to_volume
 from lungdet.records import Scan
 from lungdet.scans.discovery import find_scans
 from lungdet.scans.phantoms import phantom
@@ -39,9 +42,23 @@ def test_a_tumour_in_the_wall_is_kept_and_one_airless_lung_stops_the_crop():
 def test_gas_below_the_lungs_is_not_searched_and_gas_beside_them_is_not_pasted_into():
     hu = np.full((60, 60, 80), 40, np.int16)
     hu[5:35, 10:50, 30:70], hu[20:32, 20:32, 5:17], hu[42:54, 20:32, 32:44] = -850, -1000, -1000
-    scan = Scan(hu, np.diag([3.0, 3, 3, 1]))
-    assert lung_points(scan)[:, 2].min() > 60
-    assert lung_points(scan)[:, 0].max() > 120 > lung_points(scan, least_share=0.2)[:, 0].max()
+    lungs = lungs_of(Scan(hu, np.diag([3.0, 3, 3, 1])))
+    searched = lungs.points(lungs.air)
+    assert searched[:, 2].min() > 60
+    assert searched[:, 0].max() > 120 > lungs.points()[:, 0].max()
+
+
+def test_a_lung_that_fills_a_crop_is_found_without_walls():
+    hu = np.random.default_rng(0).normal(-850, 30, (50, 50, 50))
+    assert checked_scan(hu, np.eye(4), "a").lungs.volume_ml == pytest.approx(125, rel=0.05)
+
+
+def test_a_scan_is_segmented_once_from_its_file_to_its_findings(monkeypatch):
+    calls, walls = [], segmentation._walls
+    monkeypatch.setattr(segmentation, "_walls", lambda tissue: calls.append(1) or walls(tissue))
+    scan = phantom(0, extent_mm=(300, 190, 130))[0]
+    result = lungdet.load_model("shipped").detect(scan.hu, scan.affine)
+    assert result.measurements[0].side and len(calls) == 1
 
 
 def test_the_crop_holds_emphysema_that_is_open_to_the_edge_of_the_scan():

@@ -12,13 +12,13 @@ import torch
 from benchmarks.measurement_ellipsoids import CENTRE, drawn
 from lungdet.anatomy.reading import read_scan
 from lungdet.errors import LungdetError
-from lungdet.geometry import ellipsoid, to_indices, voxel_spacing
+from lungdet.geometry import ellipsoid, shifted_affine, to_indices, voxel_spacing
 from lungdet.labels.leakage import knows
 from lungdet.labels.study import Study, load_study
 from lungdet.measurement.density import Region, TypeRule
 from lungdet.measurement.outlines import volume_mm3
 from lungdet.measurement.weights import SHIPPED, read_measurement_weights
-from lungdet.records import Case, Findings, Outline, Scan, Source, patient_hash
+from lungdet.records import Case, Findings, Lungs, Outline, Scan, Source, patient_hash
 from lungdet.scans.phantoms import save_nifti
 from lungdet.tasks import train_measurement
 from lungdet.training.measurement import calibration, trainer
@@ -121,7 +121,10 @@ def test_stray_voxels_are_not_nodules():
 
 @pytest.mark.parametrize("kind", ["real", "enlarged", "library", "ellipsoid", "mass"])
 def test_each_kind_of_crop_shows_its_nodule_where_its_target_is(kind):
-    lung = replace(drawn(MM * 3, (0, MM, -850), margin_mm=100), lung_points=CENTRE[None])
+    lung = replace(
+        drawn(MM * 3, (0, MM, -850), margin_mm=100),
+        lungs=Lungs(*np.ones((3, 1, 1, 1), bool), shifted_affine(np.eye(4), CENTRE)),
+    )
     chest = background(lung, np.zeros((0, 6)))
     objective = OutlineObjective(torch.nn.Identity(), [ball(10, 30, margin_mm=30)], [ball(4, 30)], [chest])
     for seed in range(4):

@@ -8,12 +8,13 @@ from lungdet.anatomy.chest import CUT_CM2, check_anatomy, is_crop, is_small
 from lungdet.anatomy.continuity import check_continuity
 from lungdet.anatomy.intensities import check_intensities
 from lungdet.anatomy.laterality import check_laterality
+from lungdet.anatomy.lungs import find_lungs
 from lungdet.anatomy.padding import scanned_region
 from lungdet.anatomy.sampling import Region, axial_axis, subgrid
 from lungdet.anatomy.segmentation import Segmentation, segment
 from lungdet.anatomy.shape import LungShape, measure_lungs
 from lungdet.anatomy.texture import check_blank_region, check_noise, check_smearing
-from lungdet.records import Event
+from lungdet.records import Event, Lungs
 from lungdet.scans.grid import THICK_SLICE_MM, Grid, format_sizes
 
 MICRO_CT_MM = 0.25  # no clinical scan has voxels this small along every axis, but for the finest photon-counting ones
@@ -24,7 +25,7 @@ _MIN_LOST_MM = 3.0
 
 class Assessment(NamedTuple):
     events: list[Event]  # why a search of the scan is limited (status `ok`) or unusable (`degenerate`)
-    lung_points: np.ndarray | None  # as in `Scan`
+    lungs: Lungs | None
 
 
 def check_plausibility(hu: np.ndarray, grid: Grid, slice_thickness: float, name: str) -> Assessment:
@@ -46,7 +47,7 @@ def check_plausibility(hu: np.ndarray, grid: Grid, slice_thickness: float, name:
             f"search much coarser ones, so nothing under about 3 mm is found. {_NOT_HUMAN}"
         )
         events.append(Event("fine_voxels", message))
-    return Assessment(events, cells.lung_points)
+    return Assessment(events, find_lungs(cells))
 
 
 def _check_content(

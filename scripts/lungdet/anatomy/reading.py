@@ -49,5 +49,5 @@ def _checked(image: Image, name: str, profile: ScanProfile | None) -> Scan:
         found = Assessment(check_against_profile(hu, image.grid, profile, name), None)
     if holes:
         is_crop = any(event.kind == "crop" for event in found.events)  # its lungs are not found reliably
-        events.insert(0, holes.event(image.grid, None if is_crop else found.lung_points, name))
-    return Scan(hu, image.grid.affine, (*image.events, *image.read_events, *events, *found.events), found.lung_points)
+        events.insert(0, holes.event(image.grid, None if is_crop else found.lungs, name))
+    return Scan(hu, image.grid.affine, (*image.events, *image.read_events, *events, *found.events), found.lungs)

@@ -1,4 +1,4 @@
-"""A coarse lung mask that assumes nothing about the scan's orientation or scale."""
+"""Air, tissue and the enclosed lungs on a coarse grid. It assumes nothing about the scan's orientation or scale."""
 
 from dataclasses import dataclass
 from functools import cached_property

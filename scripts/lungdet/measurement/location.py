@@ -5,11 +5,11 @@ from collections import Counter
 import numpy as np
 from scipy import ndimage
 
+from lungdet.anatomy.lungs import lungs_of
 from lungdet.anatomy.morphology import dilated, eroded
 from lungdet.anatomy.sampling import axial_axis
-from lungdet.anatomy.segmentation import Segmentation, segment
 from lungdet.geometry import grid_corners
-from lungdet.records import Scan, Source
+from lungdet.records import Lungs, Scan, Source
 from lungdet.scans.acquisitions import depths, normal
 from lungdet.scans.grid import Grid
 from lungdet.scans.reading import hiding_names
@@ -47,11 +47,11 @@ def sides(scan: Scan, points_mm: np.ndarray) -> list[str | None]:
     The sign of x says nothing: patients lie off centre, and converters move the origin.
     """
     grid = Grid(scan.hu.shape, scan.affine)
-    cells = segment(scan.hu, grid)
-    if any(event.kind in _DOUBTS for event in scan.events) or not cells.lungs.any():
+    lungs = lungs_of(scan)
+    if any(event.kind in _DOUBTS for event in scan.events) or not lungs.mask.any():
         return [None] * len(points_mm)
-    if (pair := _two_lungs(cells)) is None:
-        found = _beside_one_lung(cells, points_mm)
+    if (pair := _two_lungs(lungs)) is None:
+        found = _beside_one_lung(lungs, grid, points_mm)
     else:
         right, left = pair
         found = ["left" if _distance(left, point) < _distance(right, point) else "right" for point in points_mm]
@@ -68,15 +68,16 @@ def _distance(cloud: np.ndarray, point: np.ndarray) -> float:
     return float(np.sqrt(((cloud - point) ** 2).sum(axis=1).min()))
 
 
-def _two_lungs(cells: Segmentation) -> tuple[np.ndarray, np.ndarray] | None:
+def _two_lungs(found: Lungs) -> tuple[np.ndarray, np.ndarray] | None:
     """The points of the right and of the left lung, if the scan shows both."""
-    (box,) = ndimage.find_objects(cells.lungs.view(np.uint8))
-    lungs = cores = cells.lungs[box]
+    grid = Grid(found.mask.shape, found.affine)
+    (box,) = ndimage.find_objects(found.mask.view(np.uint8))
+    lungs = cores = found.mask[box]
 
     def points(mask: np.ndarray) -> np.ndarray:
-        return cells.grid.to_world(np.argwhere(mask) + np.array([side.start for side in box]))
+        return grid.to_world(np.argwhere(mask) + np.array([side.start for side in box]))
 
-    is_cut = any(cells.lungs.take([0, -1], axis).any() for axis in {0, 1, 2} - {axial_axis(cells.grid)})
+    is_cut = any(found.mask.take([0, -1], axis).any() for axis in {0, 1, 2} - {axial_axis(grid)})
     width_mm = float(np.ptp(points(lungs)[:, 0]))
     if is_cut and width_mm < _MIN_PAIR_MM:
         return None
@@ -102,12 +103,11 @@ def _side_by_side(right: np.ndarray, left: np.ndarray, width_mm: float) -> bool:
     return bool(across and np.quantile(right[:, 0], 0.85) < np.quantile(left[:, 0], 0.15))
 
 
-def _beside_one_lung(cells: Segmentation, points_mm: np.ndarray) -> list[str | None]:
+def _beside_one_lung(lungs: Lungs, grid: Grid, points_mm: np.ndarray) -> list[str | None]:
     """The other lung is removed, airless or outside the scan, so the outline of the body must tell."""
-    lung, grid = cells.lung_points, cells.grid
-    tissue = grid.to_world(np.argwhere(cells.tissue))
+    lung, tissue = lungs.points(), lungs.points(lungs.tissue)
     x = tissue[(tissue[:, 2] >= lung[:, 2].min()) & (tissue[:, 2] <= lung[:, 2].max()), 0]
-    if not len(x) or len(lung) * grid.spacing.prod() / 1000 < _MIN_SINGLE_LUNG_ML:
+    if not len(x) or lungs.volume_ml < _MIN_SINGLE_LUNG_ML:
         return [None] * len(points_mm)
     low, high = np.quantile(x, [0.002, 0.998])
     edges = grid_corners(grid.shape, grid.affine)[:, 0]

@@ -133,7 +133,7 @@ class Pipeline:
         if scan is not None and prepares_from_recipe(self.preprocessing):
             return _volume(preprocess(_with_recipe(self.preprocessing, recipe), source, scan), recipe)
         # A host, or a user's own preprocessing, gives only the one image.
-        prepared = Scan(to_hu(volume.image.cpu().numpy(), recipe.window_hu), volume.affine, volume.events)
+        prepared = Scan(to_hu(volume.image.cpu().numpy(), recipe.window_hu), volume.affine, volume.events, volume.lungs)
         return to_volume(prepared, spacing_mm, recipe.window_hu, recipe.multiple, crop=False)
 
 
@@ -167,6 +167,8 @@ def _members(network: DetectionNetwork) -> Sequence[DetectionNetwork]:
 def _checked(inferer: Any) -> Any:
     if inferer is None:
         return WindowInferer()
+    if isinstance(inferer, WindowInferer):
+        return inferer
     try:
         inspect.signature(inferer).bind("inputs", "network")
     except TypeError:
@@ -194,7 +196,7 @@ def _volume(data: Mapping[str, Any], recipe: Recipe) -> Volume:
             f"{recipe.window_hu[0]:g} to {recipe.window_hu[1]:g} HU scaled to 0 to 1. Add that scaling."
         )
         events.append(Event("preprocessing_mismatch", message, "degenerate"))
-    return Volume(image, affine, tuple(events), searched_part(data))
+    return Volume(image, affine, tuple(events), searched_part(data), lungs=data["lungs"])
 
 
 def _extended_to(boxes: torch.Tensor, volume: Volume) -> Volume:
@@ -232,7 +234,7 @@ def preprocess(transform: Transform, source: Source, scan: Scan) -> dict[str, An
             "Start its transforms with lungdet.PrepareScand, or with LoadImaged and EnsureChannelFirstd."
         )
     events = data["volume"].events if "volume" in data else scan.events
-    return {name: value for name, value in data.items() if name != "scan"} | {"events": events}
+    return {name: value for name, value in data.items() if name != "scan"} | {"events": events, "lungs": scan.lungs}
 
 
 def searched_part(data: Mapping[str, Any]) -> str:

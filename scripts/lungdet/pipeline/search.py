@@ -24,7 +24,8 @@ class Search:
     flips: bool  # whether the detector also searches each mirror image
 
     @cached_property
-    def _detector(self) -> Detector:
+    def detector(self) -> Detector:
+        """It holds a frozen copy of the network."""
         return Detector(self.network, self.inferer)
 
     @property
@@ -40,7 +41,7 @@ class Search:
 
     def run_one_pass(self, volume: Volume) -> Detections:
         """The detections in one orientation."""
-        return self._detector(volume.image, self.precision)
+        return self.detector(volume.image, self.precision)
 
     def rescore(
         self, volume: Volume, found: Detections, window_hu: Sequence[float], threshold: float | None

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from lungdet.anatomy.chest import is_small
+from lungdet.anatomy.lungs import lungs_of
 from lungdet.anatomy.profile import scan_profile, usual_profile
 from lungdet.anatomy.reading import read_scan
 from lungdet.anatomy.sampling import axial_axis, evenly
-from lungdet.anatomy.segmentation import TISSUE_HU, segment
+from lungdet.anatomy.segmentation import TISSUE_HU
 from lungdet.anatomy.window import sparse_values
 from lungdet.errors import LungdetError
 from lungdet.geometry import grid_corners, voxel_extent
@@ -125,9 +126,8 @@ def _lacks(scan: Scan, grid: Grid) -> str:
     if any(event.kind == "slice_order" and event.details["axis"] != axial_axis(grid) for event in scan.events):
         return "no lungs of a human shape"
     # A spoilt scan with lungs is a chest, and must stay unusable. Without, the checks were misled by gas or by nothing.
-    cells = segment(scan.hu, grid)
-    lung_ml = cells.lungs.sum() * cells.grid.spacing.prod() / 1000
-    return _NOT_A_CHEST["no_lungs"] if lung_ml <= (0 if is_small(grid) else _MIN_LUNGS_ML) else ""
+    least_ml = 0 if is_small(grid) else _MIN_LUNGS_ML
+    return _NOT_A_CHEST["no_lungs"] if lungs_of(scan).volume_ml <= least_ml else ""
 
 
 def _lesion(scan: Scan, grid: Grid, box: np.ndarray) -> Lesion | None:

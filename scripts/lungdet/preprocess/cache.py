@@ -14,13 +14,13 @@ from pathlib import Path
 import numpy as np
 from torch.utils.data import get_worker_info
 
+from lungdet.anatomy.lungs import lungs_of
 from lungdet.anatomy.reading import read_scan
 from lungdet.errors import LungdetError
 from lungdet.files import atomic
 from lungdet.geometry import voxel_extent
-from lungdet.preprocess.lungs import lung_points
 from lungdet.preprocess.resampling import covering_grid, resample
-from lungdet.records import Event, Scan, ScanProfile, Source
+from lungdet.records import Event, Lungs, Scan, ScanProfile, Source
 from lungdet.scans.acquisitions import Acquisition
 from lungdet.scans.grid import Grid
 from lungdet.scans.reading import hiding_names, stored_files
@@ -28,7 +28,7 @@ from lungdet.scans.storage import access_error, archive_of, checksum, is_file
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 3  # part of every entry's name: raise it when code outside scans/ and preprocess/ changes the entries
+_VERSION = 3  # part of every entry's name: raise it when code outside `code_digest` changes the entries
 HIGHEST_HU = 3071  # of 12-bit CT
 _MAX_POINTS = 20_000
 _CLOCK_TICK_NS = 2 * 10**9  # of the coarsest file systems
@@ -122,10 +122,10 @@ def _store(stem: Path, state: str, scan: Scan, grid: Grid, cache: ScanCache) -> 
     voxels = stem.with_suffix(".npy")
     with atomic(voxels, private=True) as stream:
         np.save(stream, hu.round(out=hu).clip(-1024, cache.highest_hu, out=hu).astype(np.int16))
-    lungs = lung_points(scan, least_share=0.2) if cache.finds_lungs else np.empty((0, 3))
+    lungs = lungs_of(scan).points() if cache.finds_lungs else np.empty((0, 3))
     points = np.random.default_rng(0).permutation(lungs)[:_MAX_POINTS]
     with atomic(stem.with_suffix(".npz"), private=True) as stream:  # a zip archive, with checksums of its own
-        np.savez(
+        np.savez_compressed(
             stream,
             state=state,
             affine=grid.affine,
@@ -133,6 +133,7 @@ def _store(stem: Path, state: str, scan: Scan, grid: Grid, cache: ScanCache) -> 
             original_shape=scan.hu.shape,
             original_affine=scan.affine,
             events=json.dumps([asdict(event) for event in scan.events]),
+            **({f"lungs_{name}": value for name, value in vars(scan.lungs).items()} if scan.lungs else {}),
             voxels_crc=checksum(voxels),
             voxels_mtime_ns=voxels.stat().st_mtime_ns,
         )
@@ -148,7 +149,8 @@ def _open(stem: Path, state: str, *, verify: bool) -> Prepared:
                 os.utime(stem.with_suffix(".npz"))  # the entries that were used last stay when the cache is full
             _verify(voxels, int(notes["voxels_crc"]), int(notes["voxels_mtime_ns"]))
         events = tuple(Event(**fields) for fields in json.loads(str(notes["events"])))
-        scan = Scan(np.load(voxels, mmap_mode="r"), notes["affine"], events)
+        masks = {name.removeprefix("lungs_"): notes[name] for name in notes if name.startswith("lungs_")}
+        scan = Scan(np.load(voxels, mmap_mode="r"), notes["affine"], events, Lungs(**masks) if masks else None)
         return Prepared(scan, notes["lung_voxels"], tuple(notes["original_shape"].tolist()), notes["original_affine"])
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import ndimage
 
 from lungdet.errors import LungdetError
-from lungdet.records import Event
+from lungdet.records import Event, Lungs
 from lungdet.scans.grid import Grid
 
 DEGENERATE_SHARE = 0.02  # of voxels lost, above which the result is degenerate
@@ -23,8 +23,8 @@ class Holes:
     share: float
     are_filled: bool  # from their neighbours
 
-    def event(self, grid: Grid, lung_points: np.ndarray | None, name: str) -> Event:
-        """`lung_points` are None or empty where any part of the scan may hold what is searched for."""
+    def event(self, grid: Grid, lungs: Lungs | None, name: str) -> Event:
+        """Without `lungs`, any part of the scan may hold what is searched for."""
         what = _describe(len(self.voxels), self.share, name)
         details = {"voxels": len(self.voxels), "share": self.share}
         remedy = "Export the scan again from its original."
@@ -32,8 +32,9 @@ class Holes:
             message = f"{what}, and a nodule there cannot be found. {remedy}"
             return Event("nonfinite_voxels", message, "degenerate", details)
         places = grid.to_world(self._wide_parts(grid))
-        if lung_points is not None and len(lung_points):
-            low, high = lung_points.min(axis=0) - _NEAR_LUNGS_MM, lung_points.max(axis=0) + _NEAR_LUNGS_MM
+        if lungs and lungs.mask.any():
+            points = lungs.points(lungs.air)
+            low, high = points.min(axis=0) - _NEAR_LUNGS_MM, points.max(axis=0) + _NEAR_LUNGS_MM
             places = places[((places >= low) & (places <= high)).all(axis=1)]
         if not len(places):
             message = f"{what}; they were filled in from their neighbours."

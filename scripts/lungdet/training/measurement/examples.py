@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lungdet.anatomy.lungs import lungs_of
 from lungdet.errors import LungdetError
 from lungdet.geometry import to_indices, transform_points, voxel_spacing
 from lungdet.labels.tables.reading import read_table
@@ -57,9 +58,7 @@ def background(scan: Scan, boxes: np.ndarray) -> Background | None:
     """`boxes` are the scan's nodules and excluded findings. None if it has no lung beside them."""
     rng, whole = np.random.default_rng(0), is_chest(scan)
     anywhere = transform_points(rng.integers(scan.hu.shape, size=(_PLACES if whole else 100, 3)), scan.affine)
-    in_body = scan.lung_points if whole else anywhere  # a whole scan also holds air outside the body
-    if in_body is None:
-        return None
+    in_body = lungs_of(scan).points() if whole else anywhere  # a whole scan also holds air outside the body
     in_body = rng.permutation(in_body)[:_PLACES]
     hu = scan.hu[tuple(to_indices(in_body, scan.affine).round().clip(0, np.array(scan.hu.shape) - 1).astype(int).T)]
     lung = _away_from(in_body[(hu > LUNG_HU[0]) & (hu < LUNG_HU[1])], boxes)

@@ -7,13 +7,11 @@ import numpy as np
 from scipy import ndimage
 
 from lungdet.geometry import to_indices, transform_points, voxel_spacing
-from lungdet.preprocess.lungs import lung_points
 from lungdet.preprocess.volume import Volume, to_hu
-from lungdet.records import Findings, Scan
+from lungdet.records import Findings
 from lungdet.second_stage.mass_network import coarsen
 
 _LUNG_HU = -350.0
-_LEAST_SHARE = 0.1  # of the largest pocket of air; smaller ones are bowel
 _GAS_HU, _LEAST_GAS, _LUNG_CLEARANCE_VOXELS = -500.0, 0.25, 4
 _LUMP_SIZES_MM, _LUMP_SCORE = (6.0, 9.0, 14.0), 0.15  # as if the detector had given them these
 
@@ -33,18 +31,14 @@ class Chest:
 def coarse_chest(volume: Volume, window_hu: Sequence[float]) -> Chest:
     image, to_volume = coarsen(volume.image, voxel_spacing(volume.affine))
     hu, affine = to_hu(image.numpy(), window_hu), volume.affine @ to_volume
-    points = to_indices(lung_points(Scan(hu, affine), least_share=_LEAST_SHARE), affine)
+    points = to_indices(volume.find_lungs(window_hu).points(), affine)
     lungs = np.zeros(hu.shape, bool)
     lungs[tuple(points.round().astype(int).clip(0, np.array(hu.shape) - 1).T)] = True
     lungs = ndimage.binary_propagation(lungs, mask=ndimage.binary_dilation(lungs, iterations=2) & (hu < _LUNG_HU))
-    # The air in the table and its cushion is enclosed too, but not by the body.
     thick = ndimage.binary_erosion(hu >= _LUNG_HU, border_value=1)
     parts, _ = ndimage.label(thick)
     body = parts == 1 + np.bincount(parts.ravel(), minlength=2)[1:].argmax()
-    pockets, _ = ndimage.label(lungs)
     in_body = _between(body, 0) & _between(body, 1)
-    enclosed = np.bincount(pockets.ravel(), in_body.ravel())
-    lungs &= (enclosed > 0.5 * np.bincount(pockets.ravel()))[pockets]
     vessels = ndimage.binary_closing(lungs, iterations=2) & ~ndimage.binary_dilation(thick)
     return Chest(hu, lungs | vessels, in_body, affine)
 

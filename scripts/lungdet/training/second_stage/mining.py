@@ -44,7 +44,7 @@ def load_volume(case: Case, recipe: Recipe) -> TrainingVolume:
     if error := Result(case.source, events=scan.events).error:
         raise LungdetError(f"{case.source.path} is unusable. {error}")
     volume = to_volume(scan, recipe.spacing_mm, recipe.window_hu, recipe.multiple, crop=False)
-    return TrainingVolume(volume.image, volume.affine, volume.events, volume.note, is_crop(scan))
+    return TrainingVolume(volume.image, volume.affine, volume.events, volume.note, is_crop(scan), lungs=scan.lungs)
 
 
 class CachedDetector:
