@@ -107,6 +107,14 @@ def test_its_split_still_chooses_the_test_set(release, phantoms, tmp_path):
     assert {row["scan_id"] for row in read_csv(tmp_path / "eval/scans.csv")} == held_out != set()
 
 
+def test_fine_tuning_its_weights_keeps_their_test_set(release, tiny, phantoms, tmp_path):
+    keys = {"data_list_file_path": None, "dataset_dir": phantoms.parent, "annotations": release / "rows.csv"}
+    for more in ({"epochs": 1}, {"resume": True}):
+        run("train", tiny | keys | more, weights=release / "unlisted/models/model.pt", seed=3, val_share=0)
+    ours, theirs = (read_json(root / "models/split.json")["validation"] for root in (tmp_path, release / "unlisted"))
+    assert [entry["scan_id"] for entry in ours] == [entry["scan_id"] for entry in theirs]
+
+
 def test_its_key_keeps_its_pseudonyms_and_its_journal_opens(release, phantoms, tmp_path):
     folder, key = shutil.copytree(release / "blind", tmp_path / "blind"), shutil.copy(release / "key.json", tmp_path)
     entries = [Journal(folder / "journal").load(path.stem, Source("a", path)) for path in folder.glob("journal/*.json")]

@@ -87,3 +87,34 @@ def test_a_patient_id_that_everybody_has_gives_way_to_the_tables_patients(tmp_pa
     first, second, third = patient_groups([case.source for case in load(tmp_path / "scans", table).training])
     assert first == second != third
     assert "3 scan(s) have a PatientID that several people share" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("labelled", "other", "is_healthy"),
+    [
+        ("p1_lung", "p1_B30f", False),
+        ("Ann/first", "Ann/second", False),
+        ("Ann/sharp/a", "Ann/soft/a", False),
+        ("subset0/first", "subset0/second", True),
+        ("lung_001", "lung_002", True),
+    ],
+)
+def test_a_converted_scan_that_is_named_or_filed_as_another_reconstruction(tmp_path, labelled, other, is_healthy):
+    study = study_of(tmp_path, [labelled, other, "Bo/third"], [f"{labelled}.nii"])
+    assert sorted(map(len, boxes(study.training).values())) == [0] * (1 + is_healthy) + [1]
+
+
+def test_a_row_that_describes_a_nodule_without_its_position_is_no_healthy_scan(scan, tmp_path):
+    study = load(scan, write(tmp_path / "rows.csv", "scan,x,y,z,d,side\na,,,,,left"))
+    assert study.training == [] and "describes a nodule" in messages(study.problems)
+    assert boxes(load(scan, write(tmp_path / "rows.csv", "scan,x,y,z,d,side\na,,,,,none")).training) == {"a": []}
+
+
+def test_rows_that_go_on_in_a_second_sheet_are_refused(scan, tmp_path):
+    workbook = openpyxl.Workbook()
+    workbook.active.append(["scan", "x", "y", "z", "diameter"])
+    workbook.active.append(["a", 1, 2, 3, 4])
+    workbook.create_sheet("More").append(["a", 5, 6, 7, 8])
+    workbook.save(tmp_path / "rows.xlsx")
+    with pytest.raises(LungdetError, match="several sheets: Sheet, More"):
+        load(scan, tmp_path / "rows.xlsx")

@@ -233,3 +233,9 @@ def test_an_roi_of_our_export_that_is_hidden_in_slicer_is_no_nodule(scan, tmp_pa
     del content["markups"][2]
     case = only_case(load(scan, write(path, content)))
     assert (case.nodules.boxes.tolist(), case.excluded.centres.tolist()) == ([SECOND], [FIRST[:3]])
+
+
+def test_a_typo_in_the_only_accepted_row_of_a_scan_stops_the_run(tmp_path):
+    scans, path = review(tmp_path, {"a": ["accept", "reject", "reject"]})
+    with pytest.raises(LungdetError, match=r"line 2 \('ax'\) was added or renamed"):
+        load(scans, write(path, path.read_text().replace("\na,", "\nax,", 1)))

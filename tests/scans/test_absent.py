@@ -9,7 +9,7 @@ from lungdet.errors import LungdetError
 from lungdet.scans.discovery import find_scans
 from lungdet.scans.reading import read_scan
 from tests.labels.writing import write
-from tests.writing import SHAPE, ct_slices, kinds, write_series
+from tests.writing import SHAPE, ct_slices, kinds, write_series, write_volume
 
 pytestmark = pytest.mark.usefixtures("without_plausibility")
 
@@ -44,6 +44,25 @@ def test_what_belongs_with_a_scan_gets_no_row(tmp_path):
     for name in ("docs/protocol.txt", "Ann/letters/1.txt", "RA64/viewer.exe"):
         write(tmp_path / name, "Text.")
     assert [source.scan_id for source in find_scans(tmp_path)] == ["1.2.3", "1.2.4"]
+
+
+@pytest.mark.parametrize(
+    ("scans", "others", "absent"),
+    [
+        (["north/Ann/ct", "south/Bo/ct"], ["north/Cy"], ["Cy"]),
+        (["north/p1", "north/p2"], ["south/p3", "south/p4"], ["p3", "p4"]),
+        (["Ann", "Bo"], ["Roi_Martin"], ["Roi_Martin"]),
+        (["Ann/first", "Ann/second", "Bo/first", "Bo/second"], ["Ann/forms", "Bo/forms"], []),
+        (["Ann/ct", "Bo/ct"], ["Ann/forms", "phenotype"], []),
+        (["DICOM"], ["Befund"], []),
+    ],
+)
+def test_a_folder_with_only_a_document_gets_a_row_where_patients_folders_lie(tmp_path, scans, others, absent):
+    for name in scans:
+        write_volume(tmp_path / name / "ct.nii")
+    for name in others:
+        write(tmp_path / name / "letter.pdf", "%PDF")
+    assert [source.scan_id for source in find_scans(tmp_path) if source.path.is_dir()] == absent
 
 
 def test_slices_with_different_patient_ids_are_one_scan_with_a_warning(tmp_path):

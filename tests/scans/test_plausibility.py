@@ -215,6 +215,12 @@ def test_a_hole_over_the_lungs_is_degenerate_and_one_far_from_them_is_filled():
         assert event.details.get("centre_mm") == (pytest.approx([91.5, 106.5, 140], abs=3) if start[0] > 2 else None)
 
 
+def test_a_small_hole_of_padding_in_a_lung_is_degenerate_and_padding_around_the_body_is_not():
+    padded = np.where(np.hypot(X, Y) > 170, -2000, adult_chest())
+    assert kinds(padded) == []
+    assert kinds(replaced(padded, np.s_[60:64, 70:74, 55:58], -2000)) == [("blank_region", "degenerate")]
+
+
 def test_real_cubes_are_crops(real_data):
     """`benchmarks.plausibility` runs all of them."""
     paths = sorted([*real_data.glob("cubes/*.gz"), *real_data.glob("luna_cubes/images/*.gz")])[::10]

@@ -63,6 +63,16 @@ def test_a_scan_keeps_its_pseudonym_when_it_is_run_alone_or_through_a_link_or_is
     assert pseudonyms(tmp_path, write_volume(tmp_path / "Di/ct.nii.gz", chest(5))) == ["scan-00005"]
 
 
+def test_another_scan_under_the_same_name_never_gets_a_scans_pseudonym_but_a_repaired_one_does(tmp_path):
+    write_volume(tmp_path / "scans/a.nii")
+    (tmp_path / "scans/b.nii").write_text("A broken copy.")
+    assert pseudonyms(tmp_path, tmp_path / "scans") == ["scan-00001", "scan-00002"]
+    (tmp_path / "scans/a.nii").rename(tmp_path / "scans/c.nii")
+    for seed, name in enumerate("ab", 1):
+        write_volume(tmp_path / f"scans/{name}.nii", chest(seed))
+    assert pseudonyms(tmp_path, tmp_path / "scans") == ["scan-00003", "scan-00002", "scan-00001"]
+
+
 def test_the_key_names_a_linked_scan_as_the_user_sees_it_and_only_its_owner_may_read_it(tmp_path):
     target = write_volume(tmp_path / "annex/MD5E-s1--0a1b.nii.gz")
     (link := tmp_path / "scans/Ann/ct.nii.gz").parent.mkdir(parents=True)

@@ -75,6 +75,7 @@ def test_checking_training_evaluating_and_scoring_leave_no_name(cohort, tmp_path
     assert leaks(tmp_path / "run", *capfd.readouterr()) == []
     run("detect", input=cohort["dataset_dir"], output_dir=tmp_path / "plain")
     run("score", keys, predictions=tmp_path / "plain/detections.json", output_dir=tmp_path / "run/scored")
+    assert "has no pictures" not in (tmp_path / "run/scored/lungdet.log").read_text()
     mistyped = write(tmp_path / "rows.csv", cohort["annotations"].read_text() + "\nPanza,1,2,3,4")
     for task in ("check", "measure"):
         with pytest.raises(SystemExit, match=r"found 1 problem|labels"):

@@ -16,7 +16,7 @@ from lungdet.augment.seams import draw_seams
 from lungdet.geometry import RAS_TO_LPS, ellipsoid, to_indices
 from lungdet.preprocess.cache import Prepared
 from lungdet.records import Case, Findings, Result, Scan, Source
-from lungdet.training.crops import CropScoring
+from lungdet.training.crops import CropScoring, Sizes
 from tests.augment.cutting import cut_patch
 from tests.running import SHIPPED, build_trainer, events, read_json
 
@@ -136,3 +136,8 @@ def test_a_checkpoint_that_took_crops_for_scans_resumes_that_way(keys, tmp_path,
     for epochs in (2, 3):
         (resumed := build_trainer(keys, resume=True, epochs=epochs)).run()
         assert resumed.state.iteration == epochs * len(first.dataset.cases)
+
+
+def test_a_scan_that_cannot_be_read_is_no_whole_scan_beside_crops():
+    sizes = Sizes(np.array([125.0, 0, 125]), dict.fromkeys([0, 2], np.zeros((2, 3))), [])
+    assert sizes.scan_shares().tolist() == [0.025, 0, 0.025]

@@ -47,6 +47,7 @@ from lungdet.scans.series import read_frames
 
 logger = logging.getLogger(__name__)
 
+_OF_A_NODULE = re.compile(r"[1-9]\d*|left|right|[lr]|\w*solid|groundglass|gg[on]")
 _SIZE_HEADING = re.compile(r"diam|dia$|radius|volume|(?<!pixel)(?<!voxel)(?<!file)size")
 
 
@@ -109,7 +110,7 @@ def open_table(path: Path, options: LabelOptions) -> list[Labels]:
             is_review=review,
             unreviewed=why_unreviewed(table, rows, [row for row in rows if row in annotations]) if review else "",
             keys=keys,
-            is_added=review and are_added(table, rows),
+            is_added=review and are_added(table, rows, keys),
         )
         for (name, keys), rows in groups.items()
     ]
@@ -239,6 +240,8 @@ def _content(
         require_whole_review(table, rows, placed)
         typed = {row: table.whole_row(row) for row in rows}
         annotations = [replace(by_row[row], rows=(typed[row],)) for row in placed]
+    else:
+        _require_no_description(table, [row for row in rows if row not in by_row])
     boxes = np.array([annotation.box for annotation in annotations]).reshape(-1, 6)
     is_ours = review and "finding" in table and "status" in table
     convention = columns.POSITIONS[position] or (None if is_ours else coordinates) or "lps"
@@ -260,6 +263,14 @@ def _content(
         used_coordinates=convention == coordinates,
         rows=tuple(typed.values()),
     )
+
+
+def _require_no_description(table: Table, rows: Sequence[int]) -> None:
+    """For the rows without a position, which say that their scan has no nodule."""
+    for column in {"slice", "side", "type"} & table.cells.keys():
+        for row in rows:
+            if _OF_A_NODULE.fullmatch(plain(table.cells[column][row])):
+                raise table.error(row, "the row describes a nodule, but has no position. Give it, or delete the row.")
 
 
 def _place_by_instance_number(pixels: np.ndarray, source: Source) -> np.ndarray:

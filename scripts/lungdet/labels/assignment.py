@@ -11,6 +11,7 @@ from lungdet.labels.common import Labels, Unlabelled, listed
 from lungdet.labels.labelling import Labeller
 from lungdet.labels.layouts import further_channels, is_in_dataset, is_test_scan
 from lungdet.labels.names import PSEUDONYM, label_stem
+from lungdet.labels.patients import other_reconstructions
 from lungdet.labels.search import Match
 from lungdet.records import Case, Event
 
@@ -44,7 +45,7 @@ def require_some_match(matches: Sequence[Match], path: Path, root: Path | str) -
         for match in matches:
             if match.labels.is_added and not match.candidates:
                 raise LungdetError(
-                    f"{_place(match.labels)} adds a nodule to a scan that is not in {root}. Its own scan would be "
+                    f"{_place(match.labels)} was added or renamed, and names no scan in {root}. Its own scan would be "
                     "without it: correct the name, or delete the row."
                 )
         return
@@ -130,7 +131,9 @@ def _retyped_ids(matches: Sequence[Match], path: Path) -> list[Event]:
     return [Event("retyped_ids", message)] if pairs else []
 
 
-def assign(cases: Sequence[Case], matches: Sequence[Match], labeller: Labeller, unlisted: str) -> dict[str, Case]:
+def assign(
+    cases: Sequence[Case], matches: Sequence[Match], labeller: Labeller, unlisted: str, root: Path
+) -> dict[str, Case]:
     """The cases with their labels, by scan id. Those that are left out are absent."""
     found = by_scan(matches)
     mentioned = [(case, found[case.source.scan_id]) for case in cases if case.source.scan_id in found]
@@ -151,7 +154,7 @@ def assign(cases: Sequence[Case], matches: Sequence[Match], labeller: Labeller, 
         return labelled
 
     doubt, healthy = _doubt(matches, labelled.values()), 0
-    for case in _without_other_series(without, labelled.values()):
+    for case in _without_other_series(without, list(labelled.values()), root):
         if doubt:
             labelled[case.source.scan_id] = Unlabelled(case.source, reason=doubt)
         elif has_masks and is_in_dataset(case.source):
@@ -197,12 +200,11 @@ def _doubt(matches: Sequence[Match], labelled: Iterable[Case]) -> str:
     return ""
 
 
-def _without_other_series(without: Sequence[Case], labelled: Iterable[Case]) -> list[Case]:
+def _without_other_series(without: Sequence[Case], labelled: Sequence[Case], root: Path) -> list[Case]:
     """People label one series of a study or a patient, and its nodules are in the others too."""
     ill = [case.source for case in labelled if len(case.nodules) or len(case.excluded) or isinstance(case, Unlabelled)]
-    patients = {source.group for source in ill if source.patient}
-    studies = {source.study for source in ill if source.study}
-    left_out = {c.source.scan_id for c in without if c.source.group in patients or c.source.study in studies}
+    others = other_reconstructions([case.source for case in (*without, *labelled)], ill, root)
+    left_out = {case.source.scan_id for case in without if case.source in others}
     if left_out:
         logger.warning(
             "%d scan(s) without labels are left out, because another series of the patient has nodules: %s. "

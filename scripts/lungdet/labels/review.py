@@ -94,8 +94,10 @@ def scan_keys(table: Table, names: Sequence[str]) -> list[tuple[str, ...]]:
     return [(key,) if key in keys_of[name] else tuple(keys_of[name]) for name, key in zip(names, keys, strict=True)]
 
 
-def are_added(table: Table, rows: Sequence[int]) -> bool:
-    """Whether the reviewer typed all of these rows into a findings.csv."""
+def are_added(table: Table, rows: Sequence[int], keys: Sequence[str]) -> bool:
+    """Whether the reviewer typed these rows, or their scan's name, into a findings.csv. See `scan_keys`."""
+    if "row_key" in table and any(table.cells["row_key"]):
+        return not keys
     return "status" in table and not any(_cell(table, "status", row) or _is_detection(table, row) for row in rows)
 
 

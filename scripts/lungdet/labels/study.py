@@ -100,7 +100,7 @@ def load_study(
     for name, own in sections.items():
         sections[name] = [replace(case, source=true[case.source.scan_id]) for case in own]
     if annotations is not None:
-        labelled = assign(list(chain(*sections.values())), matches, labeller, unlisted)
+        labelled = assign(list(chain(*sections.values())), matches, labeller, unlisted, root)
         problems += leftovers(matches, all_labelled=labelled.keys() <= by_scan(matches).keys())
         for name, own in sections.items():
             sections[name] = [labelled[case.source.scan_id] for case in own if case.source.scan_id in labelled]

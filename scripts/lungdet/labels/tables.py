@@ -47,6 +47,7 @@ _ACCOUNTING_NEGATIVE = re.compile(r"\(([\d.,]+)\)|([\d.,]+)-")
 _UNITS = {"", "mm", "mm3"}  # as `plain` spells the cells of a row of units
 # Text that a spreadsheet would run as a formula, and trailing whitespace that a CSV reader would trim. Both patterns
 # skip apostrophes, so that the escaping can always be reversed.
+_NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?")
 _FORMULA = re.compile(r"'*[\s=+@-]")
 _BLANK_END = re.compile(r"\s'*\Z")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
@@ -282,17 +283,20 @@ def _workbook_rows(path: Path, known: set[str]) -> tuple[list[str], Rows]:
     ranks = {title: _rank(header, known) for title, (header, _) in found.items()}
     best = max(ranks, key=lambda title: (ranks[title], bool(found[title][1])))
     # Another sheet with a scan's name and a position may hold more nodules, or rejected ones.
-    if (
-        len(
-            tables := [title for title in found if ranks[title][0] >= min(4, ranks[best][0]) > 0 < len(found[title][1])]
-        )
-        > 1
-    ):
+    needed = max(1, min(4, ranks[best][0]))  # known columns
+    tables = [title for title, (_, rows) in found.items() if rows and ranks[title][0] >= needed]
+    tables += [title for title, (top, _) in found.items() if title != best and _continues(top, found[best][0])]
+    if len(tables) > 1:
         raise LungdetError(
             f"{path} has such a table on several sheets: {', '.join(tables)}. "
             "Put all rows on one sheet, or hide the sheets that are not meant."
         )
     return found[best]
+
+
+def _continues(row: Sequence[str], header: Sequence[str]) -> bool:
+    """Whether the first row of a sheet looks like one more under the header of another."""
+    return len(row) <= len(header) and sum(bool(_NUMBER.fullmatch(_bare(cell))) for cell in row) >= 3
 
 
 def _csv_rows(path: Path, known: set[str]) -> tuple[list[str], Rows]:
@@ -339,7 +343,7 @@ def _place_columns(path: Path, header: list[str], headings: Mapping[str, list[st
         return places
     if len(header) < 2:
         raise LungdetError(f"{path} is text, but no table. Give a table, saved as CSV or .xlsx, with {needs}.")
-    if any(re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", _bare(cell)) for cell in header):
+    if any(_NUMBER.fullmatch(_bare(cell)) for cell in header):
         raise LungdetError(f"{path} has no header row. Add one that names {needs}.")
     shown = ", ".join(repr(cell[:40]) for cell in header[:8])
     raise LungdetError(f"{path} is a table whose headings are not known: {shown}. It needs {needs}.")

@@ -16,9 +16,10 @@ from lungdet.records import CELL_CHECK_LENGTH, Case, Cells, Measurement, Result,
 log = logging.getLogger(__name__)
 
 _OURS = {plain(name): name for name in Result(Source("", Path())).rows()[0]}
+_OTHER_TYPE_NAMES = dict.fromkeys(("ggo", "ggn", "nonsolid"), GROUND_GLASS) | {"semisolid": PART_SOLID}
 _CHOICES: dict[str, dict[str, Any]] = {
     "side": {"left": "left", "right": "right"},
-    "type": {plain(kind): kind for kind in (SOLID, PART_SOLID, GROUND_GLASS)},
+    "type": {plain(kind): kind for kind in (SOLID, PART_SOLID, GROUND_GLASS)} | _OTHER_TYPE_NAMES,
     "calcified": dict.fromkeys(YES, True) | dict.fromkeys(NO, False),
 }
 _HIGHEST_NUMBER = 30_000  # so that a mask can hold it, and those of added nodules
@@ -29,12 +30,15 @@ def with_review(result: Result, case: Case) -> Result:
     if (review := case.review) is None:
         return result
     is_safe = case.source.original is None or review.is_blind
-    if not is_safe and _own_cells(review.rows):
-        log.warning("%s: the review's own columns are not copied, as it has real names.", case.source.scan_id)
+    if not is_safe and any(_own_cells([row]) or _cell(row, "note") for row in review.rows):
+        log.warning("%s: the review's notes and own columns are not copied, as it has real names.", case.source.scan_id)
     # With its verdicts the table serves as labels, but it has no row for an unsure finding.
     verdict = {"verdict": "accept"} if result.usable and not len(case.excluded) else {}
     if not result.measurements:
-        return replace(result, reviewed_cells=(verdict | (_own_cells(review.rows) if is_safe else {}),))
+        typed = _own_cells(review.rows)
+        if notes := _joined(_cell(row, "note") for row in review.rows if not _cell(row, "finding")):
+            typed["reviewed_note"] = notes
+        return replace(result, reviewed_cells=(verdict | (typed if is_safe else {}),))
 
     measurements, cells = [], []
     for measurement, rows in zip(result.measurements, review.of_nodules, strict=True):

@@ -2,13 +2,13 @@
 
 import logging
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from lungdet.errors import LungdetError
-from lungdet.records import Source
+from lungdet.records import Source, patient_hash
 from lungdet.scans.dicom import Header, read_header
 from lungdet.scans.formats import MASK_WORD, stem
 from lungdet.scans.grouping import name_pattern
@@ -19,10 +19,11 @@ logger = logging.getLogger(__name__)
 _NO_PATIENT = re.compile(
     r"(doc|documentation|note|report|table|result|output|out|export|figure|picture|plot|log|model|checkpoint|cache|"
     r"script|code|src|notebook|config|metadata|split|markup|contour|xml|json|csv|mlrun|viewer|bin|lib|jre|"
-    r"plugin|resource|help|tmp|temp|(reader|rad|rater)[ _-]?\d+)s?|imagests|ihe_pdi|__pycache__|lost\+found|@eadir|"
-    r"\$recycle\.bin",
+    r"plugin|resource|help|tmp|temp|html|letter|clinical|original|derivative|phenotype|sourcedata|"
+    r"(reader|rad|rater)[ _-]?\d+)s?|imagests|ihe_pdi|__pycache__|lost\+found|@eadir|\$recycle\.bin",
     re.IGNORECASE,
 )
+_ON_A_DISC = re.compile(r"dicom|dcm|images?", re.IGNORECASE)
 _OUTPUT = re.compile(r"lungdet\.log|model\.pt|checkpoint\.pt|[0-9a-f]{32}\.np[yz]")
 
 
@@ -49,26 +50,31 @@ def absent_scans(
             below[place].append(scan)
     used = {file for scan in scans for file in (scan.path, *scan.files)}
 
-    # The topmost folders without a scan, with their files; and the files that lie beside scans.
-    bare: dict[Path, list[Path]] = {}
-    beside: list[Path] = []
-    for folder in folders:
-        if top := next((place for place in _way(root, folder) if place not in below), None):
-            bare.setdefault(top, [])
+    patterns = {(len(place.parts), name_pattern(place)) for place in below}
+    like_patients = Counter(f.parent for f in folders if (len(f.parts), name_pattern(f)) in patterns)
+
+    def top_of(folder: Path) -> Path | None:
+        """The first folder on the way there that has no scan, and is not one of several such patients' site."""
+        bare_places = [place for place in _way(root, folder) if place not in below]
+        return next((place for place in bare_places if like_patients[place] < 2), None)
+
+    bare: dict[Path, list[Path]] = {top: [] for top in map(top_of, folders) if top}
+    beside: list[Path] = []  # the files that lie beside scans
     for file in (file for file in files if file not in used):
-        top = next((place for place in _way(root, file.parent) if place not in below), None)
+        top = top_of(file.parent)
         (bare[top] if top else beside).append(file)
 
-    with_scans = {(place.parent, name_pattern(place)) for place in below}
+    neighbours: dict[Path, dict[Path, list[Source]]] = defaultdict(dict)
+    for place, own_scans in below.items():
+        neighbours[place.parent][place] = own_scans
+    repeats = Counter(folder.name for folder in bare)
     absent = []
     for folder, own in bare.items():
-        neighbours = below[folder.parent]
-        is_in_cohort = (
-            len(neighbours) == len(scans)
-            or (folder.parent, name_pattern(folder)) in with_scans  # p4 beside p3
-            or len({scan.group for scan in neighbours}) > 1
-        )
-        if holds := _why_absent(folder, own, scans, is_in_cohort=is_in_cohort, has_labels=any(f in skip for f in own)):
+        if folder.parent not in below or name_pattern(folder) in map(name_pattern, neighbours[folder.parent]):
+            is_patients = True  # p4 beside p3
+        else:
+            is_patients = repeats[folder.name] == 1 and _may_be_patients(folder, own, neighbours[folder.parent], scans)
+        if holds := _why_absent(own, scans, is_patients=is_patients and not _is_labels_or_output(own, skip)):
             absent.append(AbsentScan(stem(folder.name), folder, holds=holds))
         elif not own:
             logger.warning("The folder %s is empty. If it should hold a scan, copy it again.", folder)
@@ -82,18 +88,38 @@ def _way(root: Path, path: Path) -> Iterator[Path]:
         yield (place := place / part)
 
 
-def _why_absent(
-    folder: Path, files: Sequence[Path], scans: Sequence[Source], *, is_in_cohort: bool, has_labels: bool
-) -> str:
+def _may_be_patients(
+    folder: Path, files: Sequence[Path], neighbours: Mapping[Path, Sequence[Source]], scans: Sequence[Source]
+) -> bool:
+    """By its name, and by the folders and files with scans beside it."""
+    name = stem(folder.name)
+    is_for_masks = MASK_WORD.search(name.lower()) and not any(file.suffix.lower() == ".pdf" for file in files)
+    if _NO_PATIENT.fullmatch(name) or is_for_masks or _is_viewer(folder, files):
+        return False
+    beside = [scan for own in neighbours.values() for scan in own]
+    if len({scan.group for scan in beside}) > 1:
+        return True
+    if any(_ON_A_DISC.fullmatch(place.name) for place in neighbours):
+        return False
+    if len(beside) == len(scans):
+        return True
+    # One patient's folder, or a site with one patient? The subfolders of patients have the same names everywhere.
+    elsewhere = {part for scan in scans if scan not in beside for part in scan.path.parts}
+    inner = {part for place, own in neighbours.items() for part in own[0].path.relative_to(place).parts}
+    is_named_by_id = any(patient_hash(place.name) == own[0].patient for place, own in neighbours.items())
+    return is_named_by_id or (bool(inner & elsewhere) and elsewhere.isdisjoint(place.name for place in neighbours))
+
+
+def _is_labels_or_output(files: Sequence[Path], labels: Collection[Path]) -> bool:
+    return any(file in labels or _OUTPUT.fullmatch(file.name) for file in files)
+
+
+def _why_absent(files: Sequence[Path], scans: Sequence[Source], *, is_patients: bool) -> str:
     """What a folder holds in place of its scan, or nothing if no scan is missing from it."""
     dicom = [header for header in map(read_header, files) if header.study or header.patient or header.kind == "scout"]
     if any(header.kind == "scout" and not _has_scan(header, scans) for header in dicom):
         return "scouts"
-    name = stem(folder.name)
-    is_ours = any(_OUTPUT.fullmatch(file.name) for file in files)
-    if not is_in_cohort or has_labels or is_ours or _NO_PATIENT.fullmatch(name) or MASK_WORD.search(name.lower()):
-        return ""
-    if _is_viewer(folder, files):
+    if not is_patients:
         return ""
     if dicom:
         return "" if any(_has_scan(header, scans) for header in dicom) else "DICOM files"
@@ -110,7 +136,7 @@ def _has_scan(header: Header, scans: Sequence[Source]) -> bool:
     """Whether a DICOM file belongs with a scan that was found. A scout was taken for a CT of its own study."""
     if header.study and any(scan.study == header.study for scan in scans):
         return True
-    if header.kind == "scout" and header.study:
+    if header.study and (header.kind == "scout" or header.has_placeholder):
         return False
     return bool(header.patient) and any(scan.patient == header.patient for scan in scans)
 

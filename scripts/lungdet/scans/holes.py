@@ -1,4 +1,4 @@
-"""Voxels that are NaN or infinite: filling them in, and telling whether a nodule could have been lost with them."""
+"""Voxels that are NaN, infinite or padding: filling them in, and telling whether they could hide a nodule."""
 
 from dataclasses import dataclass
 
@@ -12,6 +12,7 @@ from lungdet.scans.grid import Grid
 DEGENERATE_SHARE = 0.02  # of voxels lost, above which the result is degenerate
 FILL_DEPTH = 4  # voxels from the rim of a hole
 _HIDING_MM = 2.4  # the side of a cube with the volume of a 3 mm nodule
+_PADDING_HU = -1500
 _NEAR_LUNGS_MM = 15.0  # the lungs' mask lacks a nodule on the wall
 
 
@@ -31,10 +32,7 @@ class Holes:
         if not self.are_filled:
             message = f"{what}, and a nodule there cannot be found. {remedy}"
             return Event("nonfinite_voxels", message, "degenerate", details)
-        places = grid.to_world(self._wide_parts(grid))
-        if lung_points is not None and len(lung_points):
-            low, high = lung_points.min(axis=0) - _NEAR_LUNGS_MM, lung_points.max(axis=0) + _NEAR_LUNGS_MM
-            places = places[((places >= low) & (places <= high)).all(axis=1)]
+        places = _near_lungs(grid.to_world(self._wide_parts(grid)), lung_points)
         if not len(places):
             message = f"{what}; they were filled in from their neighbours."
             return Event("nonfinite_voxels", message, "recovered", details)
@@ -87,3 +85,39 @@ def _fill_inwards(hu: np.ndarray, voxels: np.ndarray) -> bool:
         hu[tuple(voxels[count > 0].T)] = total[count > 0] / count[count > 0]
         voxels = voxels[count == 0]
     return not len(voxels)
+
+
+def padding_holes(hu: np.ndarray, grid: Grid) -> np.ndarray:
+    """(N, 3) points in LPS mm, where padding fills a space inside the field of view that could hold a nodule."""
+    steps = np.maximum(1, _HIDING_MM // grid.spacing).astype(int)
+    is_padding = hu[:: steps[0], :: steps[1], :: steps[2]] < _PADDING_HU
+    if not is_padding.any():
+        return np.empty((0, 3))
+    enclosed = is_padding.copy()
+    for axis in range(3):
+        enclosed &= np.logical_or.accumulate(~is_padding, axis)
+        enclosed &= np.flip(np.logical_or.accumulate(np.flip(~is_padding, axis), axis), axis)
+    if not enclosed.any():
+        return np.empty((0, 3))
+    voxels = np.argwhere(ndimage.minimum_filter(enclosed, 2)) * steps
+    values = hu[tuple(voxels.T)]
+    return grid.to_world(voxels[values == hu[tuple((voxels - steps).T)]])  # the shadow of metal is not constant
+
+
+def blank_hole_events(points: np.ndarray, lung_points: np.ndarray | None, name: str) -> list[Event]:
+    """For `padding_holes`."""
+    if not len(points := _near_lungs(points, lung_points)):
+        return []
+    centre = points[len(points) // 2].round().tolist()
+    message = (
+        f"{name} has a hole of padding at LPS ({', '.join(f'{value:.0f}' for value in centre)}) mm, which could hide a "
+        "nodule. It may have been masked or overwritten: copy or convert the scan again from its original."
+    )
+    return [Event("blank_region", message, "degenerate", {"centre_mm": centre})]
+
+
+def _near_lungs(places: np.ndarray, lung_points: np.ndarray | None) -> np.ndarray:
+    if lung_points is None or not len(lung_points):
+        return places
+    low, high = lung_points.min(axis=0) - _NEAR_LUNGS_MM, lung_points.max(axis=0) + _NEAR_LUNGS_MM
+    return places[((places >= low) & (places <= high)).all(axis=1)]

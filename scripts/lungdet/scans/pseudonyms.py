@@ -7,7 +7,7 @@ import secrets
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from filelock import FileLock
@@ -17,7 +17,7 @@ from lungdet.files import write_json
 from lungdet.records import Source
 from lungdet.scans.dicom import read_header
 from lungdet.scans.discovery import plain_id
-from lungdet.scans.reading import content_digest
+from lungdet.scans.reading import content_digest, open_scan
 from lungdet.scans.storage import exists
 
 FORMAT_VERSION = 2
@@ -31,7 +31,7 @@ class Row:
     scan_id: str
     path: str  # absolute, with its links as the user sees them
     series: str | None = None  # tells the scans of one DICOM folder apart. Format 1 has only the id for that
-    content: str | None = None  # recognises the scan after a move
+    content: str | None = None  # recognises the scan after a move, and another in its place. None for a broken one
 
 
 class Key:
@@ -58,7 +58,7 @@ class Key:
                 index = known[scan_id][0]
                 row = self.rows[index]
                 names[scan_id] = row.pseudonym
-                if row.content is None or not _exists(row.path):
+                if row.content is None or _has_left(row):
                     self.rows[index] = _row(source, row.pseudonym)
         return [source if source.original else _hidden(source, names[source.scan_id]) for source in sources]
 
@@ -76,7 +76,7 @@ class Key:
         """By scan id, the rows of each scan. Format 1 may have several for one."""
         found: dict[str, list[int]] = {}
         free = set(range(len(self.rows)))
-        wanted = [_row(source, "", with_content=False) for source in sources]
+        wanted = [_row(source, "") for source in sources]
 
         def match(key_of: Callable[[Row], Hashable], fits: Callable[[Row, Row], bool]) -> None:
             by_key = defaultdict(list)
@@ -89,11 +89,9 @@ class Key:
                     found[one.scan_id] = rows = [i for i in rows if self.rows[i].path == self.rows[rows[0]].path]
                     free.difference_update(rows)
 
-        match(lambda row: row.path, _is_same_series)
-        match(lambda row: os.path.realpath(row.path), _is_same_series)
-        if free:
-            wanted = [_row(source, "") for source in sources if source.scan_id not in found]
-            match(lambda row: row.content, _has_moved)
+        match(lambda row: row.path, _is_same_scan)
+        match(lambda row: os.path.realpath(row.path), _is_same_scan)
+        match(lambda row: row.content, _has_moved)
         return found
 
     @contextmanager
@@ -127,28 +125,42 @@ def _hidden(source: Source, pseudonym: str) -> Source:
     return Source(pseudonym, Path(pseudonym), patient=source.patient, original=source)
 
 
-def _row(source: Source, pseudonym: str, *, with_content: bool = True) -> Row:
+def _row(source: Source, pseudonym: str) -> Row:
     series = read_header(source.files[0]).series if source.files else ""
     if number := getattr(source, "number", 0):
         series += f"_acq{number}"
-    row = Row(pseudonym, source.scan_id, os.path.abspath(source.path), series)  # noqa: PTH100 (keeps links)
-    return replace(row, content=content_digest(source)) if with_content else row
+    content = content_digest(source) if series or _opens(source) else None
+    return Row(pseudonym, source.scan_id, os.path.abspath(source.path), series, content)  # noqa: PTH100 (keeps links)
 
 
-def _is_same_series(row: Row, wanted: Row) -> bool:
-    if row.series is not None:
+def _opens(source: Source) -> bool:
+    try:
+        open_scan(source)
+    except (LungdetError, OSError):
+        return False
+    return True
+
+
+def _is_same_scan(row: Row, wanted: Row) -> bool:
+    """For equal paths. Another patient's file may have been given the name, and must not get the pseudonym."""
+    if row.series:
         return row.series == wanted.series
+    if row.series is not None:
+        return not wanted.series and (None in (row.content, wanted.content) or row.content == wanted.content)
     return not wanted.series or plain_id(row.scan_id) in (wanted.series, plain_id(wanted.scan_id))
 
 
 def _has_moved(row: Row, wanted: Row) -> bool:
     """For equal content. A copy counts too if it has kept the names of its file and its folder."""
     is_named_alike = Path(row.path).parts[-2:] == Path(wanted.path).parts[-2:]
-    return row.content is not None and (is_named_alike or not _exists(row.path))
+    return row.content is not None and (is_named_alike or _has_left(row))
 
 
-def _exists(path: str) -> bool:
+def _has_left(row: Row) -> bool:
+    """Whether its path is empty now, or holds another scan."""
     try:
-        return exists(Path(path))
+        if not exists(path := Path(row.path)):
+            return True
     except LungdetError:  # in a damaged archive
-        return True
+        return False
+    return not row.series and content_digest(Source(row.scan_id, path)) != row.content

@@ -16,7 +16,7 @@ from lungdet.scans.discovery import find_scans, without_unreadable_files
 from lungdet.scans.file_kinds import explain
 from lungdet.scans.formats import Image, data_files, format_suffix, open_volume
 from lungdet.scans.grid import checked_grid, require_body_size
-from lungdet.scans.holes import fill_holes
+from lungdet.scans.holes import blank_hole_events, fill_holes, padding_holes
 from lungdet.scans.hounsfield import clean, rescale
 from lungdet.scans.plausibility import Assessment, check_plausibility
 from lungdet.scans.plausibility.profile import check_against_profile
@@ -128,12 +128,16 @@ def _checked(image: Image, name: str, profile: ScanProfile | None) -> Scan:
     require_body_size(image.grid, name)
     hu = image.read()
     holes = fill_holes(hu, name)
+    padded = padding_holes(hu, image.grid)
     hu, events = clean(hu, name, needs_air=profile is None)
     if profile is None:
         found = check_plausibility(hu, image.grid, image.slice_thickness, name)
     else:
         found = Assessment(check_against_profile(hu, image.grid, profile, name), None)
+    is_crop = any(event.kind == "crop" for event in found.events)  # its lungs are not found reliably
+    lung_points = None if is_crop else found.lung_points
     if holes:
-        is_crop = any(event.kind == "crop" for event in found.events)  # its lungs are not found reliably
-        events.insert(0, holes.event(image.grid, None if is_crop else found.lung_points, name))
+        events.insert(0, holes.event(image.grid, lung_points, name))
+    if not any(event.is_error for event in (*events, *found.events)):
+        events += blank_hole_events(padded, lung_points, name)
     return Scan(hu, image.grid.affine, (*image.events, *image.read_events, *events, *found.events), found.lung_points)

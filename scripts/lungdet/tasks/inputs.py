@@ -16,7 +16,7 @@ from lungdet.scans.discovery import find_scans
 from lungdet.scans.reading import open_scan
 from lungdet.settings import SPLIT_FILE, Settings
 from lungdet.tasks.privacy import hidden_cases, hidden_study, scans_by_pseudonym, with_absolute_paths
-from lungdet.tasks.splits import record_in_folder, unseen_cases
+from lungdet.training.splits import record_in_folder, unseen_cases
 
 log = logging.getLogger(__name__)
 

@@ -84,8 +84,10 @@ def hidden_predictions(predictions: Predictions, cases: Sequence[Case], key_file
     """Those that were made under real names keep their statuses, and lose their messages."""
     key = Key(key_file)
     pseudonyms = key.pseudonyms_by_id() | {case.source.real.scan_id: case.source.scan_id for case in cases}
+    sources = {case.source.scan_id: case.source for case in cases}  # for the report's pictures
     if all(PSEUDONYM.fullmatch(result.source.scan_id) for result in predictions.results):
-        return predictions
+        known = [replace(one, source=sources.get(one.source.scan_id, one.source)) for one in predictions.results]
+        return replace(predictions, results=known)
     results = []
     for result in predictions.results:
         if (name := pseudonyms.get(result.source.scan_id)) is None:
@@ -94,7 +96,7 @@ def hidden_predictions(predictions: Predictions, cases: Sequence[Case], key_file
                 "--dataset_dir, or remove its predictions."
             )
         events = tuple(Event(event.kind, "See the predictions' own file.", event.status) for event in result.events)
-        results.append(Result(Source(name, Path(name)), result.findings, events))
+        results.append(Result(sources.get(name, Source(name, Path(name))), result.findings, events))
     return Predictions(results, predictions.complete, frozenset(pseudonyms[name] for name in predictions.assumed))
 
 

@@ -16,8 +16,8 @@ from lungdet.model.weights import read_weights
 from lungdet.settings import WEIGHTS_FILE, Settings
 from lungdet.tasks import inputs
 from lungdet.tasks.cases import with_extra_data_lists
-from lungdet.tasks.splits import record_in_folder
 from lungdet.training.measurement.intake import with_masks
+from lungdet.training.splits import record_in_folder
 
 if TYPE_CHECKING:
     from lungdet.config.bundle import BundleConfig

@@ -10,8 +10,8 @@ from lungdet.labels.leakage import traces
 from lungdet.model.ensemble import Ensemble
 from lungdet.model.weights import save_tensors, with_recipe
 from lungdet.settings import WEIGHTS_FILE, Settings
-from lungdet.tasks.splits import record_in_folder
 from lungdet.tasks.training_run import archive_training_results
+from lungdet.training.splits import record_in_folder
 from lungdet.training.trainer import NO_SCANS
 
 if TYPE_CHECKING:

@@ -47,7 +47,7 @@ class Sizes:
 
     @property
     def whole(self) -> list[int]:
-        return [index for index in range(len(self.volumes_ml)) if index not in self.crops]
+        return [index for index in np.flatnonzero(self.volumes_ml).tolist() if index not in self.crops]
 
     def scan_shares(self, among: Sequence[int] | None = None) -> np.ndarray:
         """How much of a scan each case counts as for false positives. Beside a whole scan, a crop counts as none."""

@@ -13,10 +13,11 @@ from lungdet import distributed
 from lungdet.errors import LungdetError, WriteError
 from lungdet.files import keep_copy, write_bytes
 from lungdet.labels.checks import box_problems, empty_box_problems, overlap_problems, require_labels_fit
-from lungdet.labels.split import Part, hold_out, known_parts, record_of, training_and_test
+from lungdet.labels.split import Part, Record, hold_out, known_parts, record_of, training_and_test
 from lungdet.labels.study import Study, save_data_list
 from lungdet.measurement.points import with_measured_points, without_points
 from lungdet.model.network import DetectionNetwork
+from lungdet.model.weights import stored_recipe
 from lungdet.output.health import HealthLog
 from lungdet.preprocess.cache import HIGHEST_HU, ScanCache
 from lungdet.preprocess.cache_folder import cache_folder
@@ -26,6 +27,7 @@ from lungdet.scoring.wording import counted
 from lungdet.settings import CHECKPOINT_FILE, SPLIT_FILE, Settings
 from lungdet.training.checkpoint_file import KNOWS_CROPS, read_checkpoint
 from lungdet.training.crops import Sizes
+from lungdet.training.splits import record_in_folder
 
 log = logging.getLogger(__name__)
 
@@ -140,7 +142,7 @@ class Split:
             health.add(event)
         _require_labels(study)
         study = replace(study, training=with_measured_points(study.training))
-        known = _inherited(study, network, settings, same_detector)
+        known = _inherited(study, _earlier_split(study, network, resumed), settings, same_detector)
         new = replace(study, training=[case for case in study.training if case not in known])
         new_pool, self.test = training_and_test(new, settings, fold_index)
         self.test = self.test + [case for case, part in known.items() if part == Part.TEST]
@@ -183,9 +185,19 @@ def _require_labels(study: Study) -> None:
         raise LungdetError(f"Most training scans ({len(lost)}) have no usable labels. The first: {lost[0].message}")
 
 
-def _inherited(study: Study, network: DetectionNetwork, settings: Settings, same_detector: bool) -> dict[Case, Part]:
+def _earlier_split(study: Study, network: DetectionNetwork, resumed: dict[str, Any]) -> Record:
+    """That of the starting weights. Before format 3, only the files beside them hold it."""
+    if network.recipe.split or not (network.folder and (network.folder / SPLIT_FILE).exists()):
+        return network.recipe.split
+    if not resumed:
+        return record_in_folder(network.folder, study.training)
+    recipe = stored_recipe(Path(CHECKPOINT_FILE), resumed["model"])
+    return recipe.split if recipe else ()
+
+
+def _inherited(study: Study, earlier: Record, settings: Settings, same_detector: bool) -> dict[Case, Part]:
     """Another split would validate the weights on what they have learnt, and train on what they were tested on."""
-    known = {} if settings.folds else known_parts(study.training, network.recipe.split)
+    known = {} if settings.folds else known_parts(study.training, earlier)
     is_released = {
         Part.TRAINING: False,
         Part.VALIDATION: not (same_detector or settings.val_share),

@@ -36,7 +36,8 @@ def with_masks(study: Study, masks: Path, root: Path, options: LabelOptions) -> 
     cases = list({c.source.scan_id: c for c in (*study.training, *study.validation, *study.testing)}.values())
     matches = find_labels(masks, ScanNames([case.source for case in cases], root), options)
     require_some_match(matches, masks, root)
-    drawn = assign([Case(case.source) for case in cases], matches, labeller := Labeller(options), "unlabelled")
+    labeller = Labeller(options)
+    drawn = assign([Case(case.source) for case in cases], matches, labeller, "unlabelled", root)
     problems = [*leftovers(matches), *(one.problem for one in drawn.values() if hasattr(one, "problem"))]
     if not any(map(has_outlines, drawn.values())):
         raise LungdetError(problems[0].message if problems else f"{masks} holds no outlines. Give masks of nodules.")

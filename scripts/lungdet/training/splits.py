@@ -46,7 +46,7 @@ def record_in_folder(folder: Path, cases: Sequence[Case], *, with_checkpoint: bo
         identity = read_checkpoint(path)["identity"]
         trained = {name: boxes for name, (boxes, _) in zip(identity["training scans"], identity["labels"], strict=True)}
         if _are_labels_of(cases, trained):
-            for case in (case for case in cases if parts.get(case) != Part.TEST):
+            for case in [case for case in parts or cases if parts.get(case) != Part.TEST]:
                 parts[case] = Part.TRAINING if case.source.scan_id in trained else Part.VALIDATION
     return record_of(parts) if parts else ()
 
