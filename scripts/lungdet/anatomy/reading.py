@@ -11,7 +11,7 @@ from lungdet.errors import LungdetError
 from lungdet.records import Scan, ScanProfile, Source
 from lungdet.scans.formats import Image
 from lungdet.scans.grid import checked_grid, require_body_size
-from lungdet.scans.holes import fill_holes
+from lungdet.scans.holes import blank_hole_events, fill_holes, padding_holes
 from lungdet.scans.hounsfield import clean, rescale
 from lungdet.scans.reading import hiding_names, open_scan, without_names
 from lungdet.scans.storage import access_error
@@ -42,12 +42,16 @@ def _checked(image: Image, name: str, profile: ScanProfile | None) -> Scan:
     require_body_size(image.grid, name)
     hu = image.read()
     holes = fill_holes(hu, name)
+    padded = padding_holes(hu, image.grid)
     hu, events = clean(hu, name, needs_air=profile is None)
     if profile is None:
         found = check_plausibility(hu, image.grid, image.slice_thickness, name)
     else:
         found = Assessment(check_against_profile(hu, image.grid, profile, name), None)
+    is_crop = any(event.kind == "crop" for event in found.events)
+    lungs = None if is_crop else found.lungs  # in a crop, a hole anywhere counts
     if holes:
-        is_crop = any(event.kind == "crop" for event in found.events)  # its lungs are not found reliably
-        events.insert(0, holes.event(image.grid, None if is_crop else found.lungs, name))
+        events.insert(0, holes.event(image.grid, lungs, name))
+    if not any(event.is_error for event in (*events, *found.events)):
+        events += blank_hole_events(padded, lungs, name)
     return Scan(hu, image.grid.affine, (*image.events, *image.read_events, *events, *found.events), found.lungs)
