@@ -1,6 +1,5 @@
 """Opening the small files that users bring: what kind a file is, its text, and the limits on it."""
 
-import codecs
 import json
 import re
 import stat
@@ -13,6 +12,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 from xml.etree import ElementTree
 
+from charset_normalizer import from_bytes
+
 from lungdet.errors import LungdetError
 from lungdet.scans.storage import archive_of, file_size, open_file
 
@@ -22,6 +23,9 @@ LONGEST_LINE = 2**20  # bytes, in a table
 
 TEXT, JSON, XML, DICOM, WORKBOOK, ZIP = "text", "JSON", "XML", "a DICOM file", "an Excel workbook", "a zip archive"
 PICTURE, BINARY = "a picture", "a binary file of an unknown kind"
+_START_BYTES, _NOT_ASCII = 2**16, bytes(range(128, 256))
+# The likeliest first. The library's own ranking takes UTF-8 with a minus sign (U+2212) for cp1252.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "utf_16_le", "utf_16_be"]
 _SIGNATURES = {
     rb"(?s).{128}DICM|[\x02\x08]\x00[\x00-\x18]\x00(UL|UI|CS|OB|.\x00\x00\x00)": DICOM,
     rb"PK\x03\x04": ZIP,
@@ -76,7 +80,7 @@ def require_short_lines(path: Path) -> None:
 
 def first_bytes(path: Path) -> bytes:
     with opening(path) as stream:
-        return stream.read(2**16)
+        return stream.read(_START_BYTES)
 
 
 def kind_of(path: Path) -> str:
@@ -85,9 +89,12 @@ def kind_of(path: Path) -> str:
     kind = next((kind for signature, kind in _SIGNATURES.items() if re.match(signature, start)), None)
     if kind == ZIP:
         return _kind_of_zip(path)
-    text = decode(start).lstrip()
-    if kind or len(re.findall(r"[\0-\x08\x0e-\x19]", text)) > len(text) / 20:
-        return kind or BINARY
+    if kind:
+        return kind
+    # Where the file goes on, its last character here may be cut in two.
+    text = decode(start.rstrip(_NOT_ASCII) if len(start) == _START_BYTES else start).lstrip()
+    if len(re.findall(r"[\0-\x08\x0e-\x19]", text)) > len(text) / 20 or (len(start.strip()) > 4 and not text):
+        return BINARY
     if re.match(r"""\{\s*(["'{},/]|$)|\[\s*([\[\]{"]|-?\d+(\.\d+)?\s*,|$)""", text):
         return JSON
     return XML if re.match(r"<[?!]|<[\w:]+(\s[^>]*)?>\s*<", text) else TEXT
@@ -105,25 +112,20 @@ def _kind_of_zip(path: Path) -> str:
 
 
 def decode(content: bytes) -> str:
-    """Text in any encoding that editors and spreadsheets commonly write, with plain line ends."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16", errors="replace")
-    elif b"\0" in content[:2]:
-        text = content.decode("utf-16-le" if content[0] else "utf-16-be", errors="replace")
-    else:
-        try:
-            text = content.decode()
-        except UnicodeDecodeError:
-            text = content.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
+    """Text in any encoding that editors and spreadsheets commonly write, with plain line ends. Empty if in none."""
+    matches = from_bytes(content, threshold=1, cp_isolation=_ENCODINGS)
+    text = str(min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=""))
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
 def read_text(path: Path) -> str:
     require_small(path)
     with opening(path) as stream:
-        text = decode(stream.read())
-    if "\0" * 32 in text:
+        content = stream.read()
+    if b"\0" * 32 in content:
         raise LungdetError(f"{path} is damaged: a stretch of it holds only zero bytes. Copy it again.")
+    if not (text := decode(content)) and len(content) > 4:
+        raise LungdetError(f"{path} is in an encoding that is not known. Save it as UTF-8.")
     return text
 
 

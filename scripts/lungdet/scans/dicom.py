@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from lungdet.errors import LungdetError
-from lungdet.records import is_placeholder, patient_hash
+from lungdet.identities import is_placeholder, patient_hash
 from lungdet.scans.derived import why_not_hounsfield
 from lungdet.scans.dicom_files import (
     START_BYTES,
@@ -24,7 +24,7 @@ from lungdet.scans.dicom_files import (
     read_dataset,
     text,
 )
-from lungdet.scans.pixels import KNOWN_SYNTAXES, RawPixels, unsupported_syntax
+from lungdet.scans.pixels import KNOWN_SYNTAXES, unsupported_syntax
 from lungdet.scans.storage import open_file
 
 if TYPE_CHECKING:
@@ -69,7 +69,6 @@ class Frame:
     acquisition: tuple[str, ...] = ()  # the tags that tell acquisitions, phases and reconstructions apart
     seconds: float | None = None  # the time of day of its acquisition
     uid: str = ""  # the SOPInstanceUID of its file
-    raw: RawPixels | None = None  # if its file is of the usual kind
 
 
 @dataclass(frozen=True)
@@ -111,13 +110,13 @@ def read_header(path: Path) -> Header:
             if (earlier := remembered.get(path)) and earlier[0].is_unchanged(stream):
                 return earlier[1]
             dataset = parse(path, stream, start)
-            raw = RawPixels.locate(dataset, stream)
+            prefix = Prefix.read(stream, stream.tell() + 4)  # with the pixels' tag, which a cut file lacks
         header = Header(path, "damaged", text(dataset, "SeriesInstanceUID"))
-        header = _describe(path, dataset, header.series, raw)
-        if raw:
+        header = _describe(path, dataset, header.series)
+        if len(header.frames) == 1:
             if len(remembered) >= _MOST_REMEMBERED:
                 remembered.clear()
-            remembered[path] = raw.header, header
+            remembered[path] = prefix, header
     except LungdetError as error:
         return replace(header, problem=str(error))
     except Exception:  # a damaged header raises almost any type
@@ -128,7 +127,7 @@ def read_header(path: Path) -> Header:
     return header
 
 
-def _describe(path: Path, dataset: "Dataset", series: str, raw: RawPixels | None) -> Header:
+def _describe(path: Path, dataset: "Dataset", series: str) -> Header:
     storage = text(dataset.file_meta, "MediaStorageSOPClassUID") or text(dataset, "SOPClassUID")
     is_ct_storage = storage in CT_STORAGE
     modality = text(dataset, "Modality").upper() or ("CT" if is_ct_storage else "")
@@ -153,7 +152,7 @@ def _describe(path: Path, dataset: "Dataset", series: str, raw: RawPixels | None
     if dataset.get("SamplesPerPixel", 1) != 1:
         return replace(header, kind="picture", problem=f"{path} is a colour picture. Give the original CT slices.")
     try:
-        frames, derived = _frames(path, dataset, header.frame_count, image_type, raw)
+        frames, derived = _frames(path, dataset, header.frame_count, image_type)
     except _BadTagError as error:
         is_picture = not is_ct_storage or re.search("SECONDARY|SCREEN|DOSE", image_type)
         problem = f"{path} cannot be read as a slice: {error}. Export the original series again, with all its tags."
@@ -168,9 +167,7 @@ def _describe(path: Path, dataset: "Dataset", series: str, raw: RawPixels | None
     )
 
 
-def _frames(
-    path: Path, dataset: "Dataset", count: int, image_type: str, raw: RawPixels | None
-) -> tuple[tuple[Frame, ...], str]:
+def _frames(path: Path, dataset: "Dataset", count: int, image_type: str) -> tuple[tuple[Frame, ...], str]:
     """The frames of a file, and what they are if not slices in HU."""
     groups = dataset.get("PerFrameFunctionalGroupsSequence") or [{}]
     shared = (dataset.get("SharedFunctionalGroupsSequence") or [{}])[0]
@@ -219,7 +216,6 @@ def _frames(
             _acquisition(dataset, group, tag("CTReconstructionSequence", "ConvolutionKernel")),
             _seconds(text(dataset, "AcquisitionTime")),
             text(dataset, "SOPInstanceUID"),
-            raw,
         )
         frames.append(frame)
         types.add((f"{image_type} {tag('CTImageFrameTypeSequence', 'FrameType')}", tag(rescale, "RescaleType")))

@@ -31,7 +31,7 @@ class Prefix(NamedTuple):
         return cls(length, hash(stream.read(length)))
 
     def is_unchanged(self, stream: BinaryIO) -> bool:
-        """If so, `stream` is left just after these bytes."""
+        """Whether `stream` starts with the same bytes."""
         return self.read(stream, self.length) == self
 
 
@@ -84,15 +84,6 @@ def text(dataset: "Dataset", keyword: str) -> str:
         return value.decode().strip("\0 ")
     except UnicodeDecodeError:
         return value.decode("latin-1").strip("\0 ")
-
-
-def little_endian_short(dataset: "Dataset", keyword: str) -> int | None:
-    """From its bytes, as `text` is. None if the tag is absent or has another length."""
-    element = dataset.get_item(_tag(keyword))
-    value = None if element is None else element.value
-    if isinstance(value, bytes) and len(value) == 2:
-        return int.from_bytes(value, "little")
-    return value if isinstance(value, int) else None
 
 
 def syntax_name(syntax: str) -> str:

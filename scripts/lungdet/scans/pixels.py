@@ -5,11 +5,10 @@ import math
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, Self
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,13 +16,9 @@ from lungdet.errors import LungdetError
 from lungdet.scans.dicom_files import (
     DEFLATED_SYNTAX,
     GE_PRIVATE_SYNTAX,
-    Prefix,
-    little_endian_short,
     read_dataset,
     syntax_name,
-    text,
 )
-from lungdet.scans.storage import open_file
 
 if TYPE_CHECKING:
     from pydicom import Dataset
@@ -33,8 +28,6 @@ Padding = tuple[int, int]  # the lowest and highest stored value that means "out
 _IMPLICIT_SYNTAX, _RLE_SYNTAX = "1.2.840.10008.1.2", "1.2.840.10008.1.2.5"
 _EXPLICIT_SYNTAX, _BIG_ENDIAN_SYNTAX = "1.2.840.10008.1.2.1", "1.2.840.10008.1.2.2"
 _EXPLICIT_SYNTAXES = (_EXPLICIT_SYNTAX, _BIG_ENDIAN_SYNTAX)
-# The bytes before the length of uncompressed little-endian PixelData.
-_PIXEL_ELEMENTS = {_IMPLICIT_SYNTAX: b"\xe0\x7f\x10\0", _EXPLICIT_SYNTAX: b"\xe0\x7f\x10\0OW\0\0"}
 _PYDICOM_SYNTAXES = (_IMPLICIT_SYNTAX, *_EXPLICIT_SYNTAXES, DEFLATED_SYNTAX, _RLE_SYNTAX, GE_PRIVATE_SYNTAX)
 _JPEG_FAMILY = "1.2.840.10008.1.2.4."  # ITK is tried on all of these, as newer versions decode more
 # In these a failure means damage: JPEG, lossless JPEG, JPEG-LS and JPEG 2000.
@@ -49,52 +42,12 @@ for number in range(int(sys.argv[2])):
 """
 
 
-@dataclass(frozen=True, slots=True)
-class RawPixels:
-    """One uncompressed 16-bit slice, as most CT files are. Reading it without pydicom is ten times as fast."""
-
-    header: Prefix  # all that comes before the pixels
-    shape: tuple[int, int]  # rows, columns
-    dtype: str
-    unused_bits: int
-    padding: Padding | None
-
-    @classmethod
-    def locate(cls, dataset: "Dataset", stream: BinaryIO) -> Self | None:
-        """`stream` stands where the parsing of `dataset` stopped. None for any other kind of file."""
-        element = _PIXEL_ELEMENTS.get(text(dataset.file_meta, "TransferSyntaxUID"))
-        keywords = ("Rows", "Columns", "SamplesPerPixel", "BitsAllocated", "BitsStored", "PixelRepresentation")
-        rows, columns, samples, allocated, stored, signed = (little_endian_short(dataset, one) for one in keywords)
-        if not (element and rows and columns and stored) or allocated != 16 or stored > 16 or signed not in (0, 1):
-            return None
-        is_grey = samples == 1 and text(dataset, "PhotometricInterpretation") in ("MONOCHROME1", "MONOCHROME2")
-        if not is_grey or text(dataset, "NumberOfFrames") not in ("", "1"):
-            return None
-        if stream.read(len(element)) != element or int.from_bytes(stream.read(4), "little") != 2 * rows * columns:
-            return None
-        header = Prefix.read(stream, stream.tell())
-        return cls(header, (rows, columns), "<i2" if signed else "<u2", 16 - stored, _padding(dataset))
-
-    def read(self, path: Path) -> np.ndarray | None:
-        """None if the header has changed, or the file does not end with its pixels."""
-        size = 2 * math.prod(self.shape)
-        with open_file(path) as stream:
-            content = stream.read(size + 1) if self.header.is_unchanged(stream) else b""
-        if len(content) != size:
-            return None
-        values = np.frombuffer(content, self.dtype).reshape(1, *self.shape)
-        return values << self.unused_bits >> self.unused_bits if self.unused_bits else values
-
-
-def read_pixels(files: Mapping[Path, RawPixels | None]) -> Iterator[tuple[Path, np.ndarray, Padding | None]]:
+def read_pixels(files: Iterable[Path]) -> Iterator[tuple[Path, np.ndarray, Padding | None]]:
     """Each file with its values as (frames, rows, columns) and its padding, in no promised order."""
     jpegs: list[tuple[Path, str, tuple[int, int, int], Padding | None]] = []
     with tempfile.TemporaryDirectory() as folder:
-        for path, raw in files.items():
+        for path in files:
             with _decoding(path):
-                if raw and (values := raw.read(path)) is not None:
-                    yield path, values, raw.padding
-                    continue
                 dataset = read_dataset(path, pixels=True)
                 guess = _IMPLICIT_SYNTAX if dataset.original_encoding[1] else _BIG_ENDIAN_SYNTAX
                 syntax = str(dataset.file_meta.setdefault("TransferSyntaxUID", guess).value)

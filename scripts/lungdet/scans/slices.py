@@ -26,7 +26,7 @@ def read_stack(places: Sequence[Sequence[Frame]], is_original: bool, name: str) 
     stack = np.empty((len(places), *places[0][0].shape[::-1]), np.int16)
     repeats: list[tuple[int, int]] = []  # the position, and a hash of the image
     zeroed, paddings = np.zeros(len(places), bool), {}
-    for path, stored, padding in read_pixels({frame.path: frame.raw for frames in places for frame in frames}):
+    for path, stored, padding in read_pixels(by_file):
         for depth, frame in by_file[path]:
             pixels = stored[frame.index]
             hu = rescale(pixels, frame.slope, frame.intercept)

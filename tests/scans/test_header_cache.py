@@ -1,43 +1,18 @@
-"""The shortcuts for ordinary DICOM slices: pixels that are read without pydicom, and headers that are parsed once."""
+"""The header of an ordinary DICOM slice is parsed once."""
 
 import os
 
 import numpy as np
-import pydicom
 import pytest
-from pydicom import uid
 
 from lungdet.anatomy.reading import read_scan
 from lungdet.errors import LungdetError
 from lungdet.scans import dicom
 from lungdet.scans.dicom import read_header
 from lungdet.scans.discovery import find_scans
-from lungdet.scans.pixels import read_pixels
 from lungdet.scans.reading import open_scan
 from lungdet.scans.series import read_frames
 from tests.writing import chest, ct_slices, write_series
-
-
-@pytest.mark.parametrize("syntax", [uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian])
-@pytest.mark.parametrize("signed", [0, 1])
-@pytest.mark.parametrize("bits", [12, 16])
-def test_raw_pixels_are_those_that_pydicom_decodes(tmp_path, syntax, signed, bits):
-    dataset = ct_slices()[0]
-    dataset.file_meta.TransferSyntaxUID = syntax
-    dataset.PixelRepresentation, dataset.BitsStored, dataset.HighBit = signed, bits, bits - 1
-    dataset.PixelData = np.random.default_rng(0).bytes(len(dataset.PixelData))  # the unused bits are set too
-    (path,) = write_series(tmp_path, [dataset])
-    np.testing.assert_array_equal(read_header(path).frames[0].raw.read(path)[0], pydicom.dcmread(path).pixel_array)
-
-
-def test_a_file_that_goes_on_after_its_pixels_is_left_to_pydicom(tmp_path):
-    dataset = ct_slices()[0]
-    dataset.DataSetTrailingPadding = bytes(8)
-    (path,) = write_series(tmp_path, [dataset])
-    raw = read_header(path).frames[0].raw
-    assert raw.read(path) is None
-    ((_, values, _),) = read_pixels({path: raw})
-    np.testing.assert_array_equal(values[0], dataset.pixel_array)
 
 
 def test_finding_reading_and_numbering_a_series_parses_each_header_once(tmp_path, monkeypatch):
