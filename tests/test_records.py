@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from lungdet.records import Event, Result, Source, patient_groups, patient_hash
+from lungdet.identities import patient_hash
+from lungdet.records import Event, Result, Source, patient_groups
 
 LIDC_0001_SERIES = "1.3.6.1.4.1.14519.5.2.1.6279.6001.179049373636438705059720603192"
 LIDC_0002_SERIES = "1.3.6.1.4.1.14519.5.2.1.6279.6001.619372068417051974713149104919"

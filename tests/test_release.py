@@ -87,7 +87,7 @@ def test_its_checkpoint_resumes_to_about_the_weights_of_its_unbroken_run(release
     keys = TRAINING | {"data_list_file_path": str(phantoms), "bundle_root": str(tmp_path), "resume": True}
     with pytest.raises(SystemExit, match="a run with other loss"):
         run("train", keys | {"loss#hard_negatives": 9})
-    trainer, stored = build_trainer(keys), torch.load(tmp_path / "models/checkpoint.pt")["optimization"]
+    trainer, stored = build_trainer(keys), torch.load(tmp_path / "models/checkpoint.pt")["learnt"]
     restored = []
     trainer.on(Events.ITERATION_STARTED(once=8))(lambda: restored.append(trainer.optimization.state_dict()))
     trainer.run()

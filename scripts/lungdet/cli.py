@@ -17,6 +17,7 @@ from lungdet.task_table import TASKS
 CONFIGS = BUNDLE / "configs"
 _INPUTS = {
     **dict.fromkeys(("input", "dataset_dir", "annotations", "excluded"), "Put both into one folder, and give that."),
+    "visits": "Put all rows into one table.",
     "data_list_file_path": "Give further lists as --extra_data_lists.",
     "extra_data_lists": "Write --extra_data_lists a.json,b.json.",
     "structures": "Write --structures a,b.",

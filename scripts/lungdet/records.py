@@ -1,18 +1,17 @@
 """The data types that the packages share. All geometry here is in LPS millimetres."""
 
-import hashlib
 import re
-import unicodedata
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from functools import cache
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from lungdet.identities import lidc_patients, patient_hash, text_hash
 
 Status = Literal["ok", "recovered", "degenerate", "failed"]
 # What weights are for: nodules in human lungs, other lesions in human chests, or scans of anything else.
@@ -20,36 +19,8 @@ Domain = Literal["lung_nodules", "chest", "other"]
 
 _UID = re.compile(r"[012]\.\d+\.[\d.]{16,}\d")
 _LIDC_PATIENT = re.compile(r"LIDC[-_ ]IDRI[-_ ](\d{4})(?!\d)", re.IGNORECASE)
-_PLACEHOLDER = re.compile(
-    r"(anon(ym(ous|i[sz]ed)?)?|deidentified|removed|redacted|unknown|none|null|na|no|dummy)?(patient)?(id)?|0+|xx+",
-    re.IGNORECASE,
-)
 CELL_CHECK_LENGTH = 3
 _COLUMNS_BEFORE_VERDICT = 10  # of `Measurement`. Newer ones come last, so that no column of findings.csv ever moves
-
-
-def text_hash(text: str) -> str:
-    """The hash of an id exactly as it is spelled. A short id can be found from it, by trying all."""
-    return hashlib.sha256(text.strip().encode(errors="backslashreplace")).hexdigest()[:16]
-
-
-def is_placeholder(patient: str) -> bool:
-    """Whether a PatientID is one that anonymisers give to everybody."""
-    return _PLACEHOLDER.fullmatch(re.sub(r"[\W_]", "", patient)) is not None
-
-
-def patient_hash(name: str) -> str:
-    """The value of `Source.patient` for a patient id: several `text_hash` values, joined by "+".
-
-    The first is of the id as it is spelled. The second is of the id without differences of case or Unicode form. The
-    others are of its usual other spellings, because older weights store only the spelling that they were trained with.
-    Do not compare two of these values: compare `Source.group` or `Source.identities`.
-    """
-    normalised = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name).casefold())
-    cases = (name, normalised, normalised.upper(), normalised.title())
-    others = {unicodedata.normalize(form, text) for text in cases for form in ("NFC", "NFD")} - {name, normalised}
-    spellings = [name] if name == normalised and not others else [name, normalised, *sorted(others)]
-    return "+".join(map(text_hash, spellings))
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,6 +165,18 @@ class Event:
 
 
 @dataclass(frozen=True)
+class ScanInfo:
+    """Whose scan it is, when it was taken and how, as the results may show it. None means not known, or not shown."""
+
+    patient: str | None = None
+    day: int | None = None  # since the patient's first scan in this run
+    date: str | None = None  # ISO
+    series_number: int | None = None
+    slice_mm: float | None = None
+    kernel: str | None = None
+
+
+@dataclass(frozen=True)
 class Source:
     """The id and the files of a scan, without its voxels."""
 
@@ -203,6 +186,7 @@ class Source:
     patient: str | None = None  # a `patient_hash`, where the patient is known
     study: str = ""  # the StudyInstanceUID of a DICOM series
     original: "Source | None" = field(default=None, repr=False)  # where the id and the path above are a pseudonym
+    info: ScanInfo = field(default=ScanInfo(), compare=False, kw_only=True)  # `with_visits` fills it in
 
     @property
     def real(self) -> "Source":
@@ -256,17 +240,6 @@ def patient_groups(sources: Sequence[Source]) -> list[str]:
     return [min(spellings[group]) for group in groups]
 
 
-@cache
-def lidc_patients() -> dict[str, set[str]]:
-    """From the hash of an LIDC-IDRI patient id or series UID to the hashes of that patient's id and series."""
-    patients: dict[str, set[str]] = defaultdict(set)
-    for line in Path(__file__).with_name("lidc_series.txt").read_text(encoding="utf-8").splitlines():
-        if not line.startswith("#"):
-            number, series = line.split()
-            patients[number] |= {text_hash(f"LIDC-IDRI-{number}"), series}
-    return {one: hashes for hashes in patients.values() for one in hashes}
-
-
 @dataclass(frozen=True, eq=False)
 class Lungs:
     """Where a scan's lungs are, as masks on a grid of about 4 mm."""
@@ -295,6 +268,7 @@ class Scan:
     affine: np.ndarray  # (4, 4): the index of a voxel's centre to LPS mm
     events: tuple[Event, ...] = ()
     lungs: Lungs | None = None  # as the checks of a chest found them. Read them with `lungs_of`
+    info: ScanInfo = ScanInfo()  # that of its `Source`
 
 
 @dataclass(frozen=True)
@@ -347,6 +321,13 @@ class Result:
     measurements: tuple[Measurement, ...] = ()
     reviewed_numbers: tuple[int, ...] = ()  # of the findings, where they come from a review
     reviewed_cells: tuple[Mapping[str, Any], ...] = ()  # what that review adds to each of `rows`
+
+    patient = property(lambda self: self.source.info.patient)
+    day = property(lambda self: self.source.info.day)
+    date = property(lambda self: self.source.info.date)
+    series_number = property(lambda self: self.source.info.series_number)
+    slice_mm = property(lambda self: self.source.info.slice_mm)
+    kernel = property(lambda self: self.source.info.kernel)
 
     @property
     def numbers(self) -> Sequence[int]:
@@ -408,4 +389,4 @@ class Result:
         row |= dict(values[:_COLUMNS_BEFORE_VERDICT])
         row |= {"verdict": None, "note": note or None, "box_mm": box_mm, "scan_name": scan_name}
         row["row_key"] = row_key(self.source.scan_id, dict(values))
-        return row | dict(values[_COLUMNS_BEFORE_VERDICT:])
+        return row | vars(self.source.info) | dict(values[_COLUMNS_BEFORE_VERDICT:])

@@ -44,6 +44,8 @@ class Settings:
                              "A scan, a DICOM folder or a folder of either; instead of a data list")
     dataset_dir: Path | None = key(None, ALL, "The folder of scans", shown="the data list's folder")
     data_list_file_path: Path | None = key(None, ALL, "A data list in the model zoo's form")
+    visits: Path | None = key(None, ALL, "A table of each scan's patient, and its date or day", shown="the headers'")
+    identify: bool = key(False, (*TRAIN, *MEASURING), "Write the PatientID and the study date into the results")
     extra_data_lists: tuple[str, ...] = key((), TRAINING, "More data lists, with their own labels")
     annotations: Path | None = key(None, LABELS, "A spreadsheet, a label file or a folder of label files")
     excluded: Path | None = key(None, LABELS, "Findings that are neither nodule nor background, in the same forms")
@@ -159,7 +161,7 @@ class Settings:
         if not settings.amp and settings.precision not in ("auto", "fp32"):
             raise LungdetError(f"amp is False, which means fp32, but precision is {settings.precision}. Give only one.")
         paths = ("input", "dataset_dir", "data_list_file_path", "annotations", "excluded", "library", "background")
-        for name in (*paths, "masks", "types"):
+        for name in (*paths, "masks", "types", "visits"):
             if (path := getattr(settings, name)) is not None:
                 _require_path(name, path)
         for path in settings.extra_data_lists:
@@ -199,7 +201,7 @@ KEYS = {entry.name: entry for entry in fields(Settings)}
 # These say where and how a run takes place, and not what it learns. Changed data is noticed by its content.
 _NEUTRAL = {"bundle_root", "dataset_dir", "data_list_file_path", "annotations", "excluded", "ckpt_dir", "output_dir"}
 _NEUTRAL |= {"extra_data_lists", "cache_dir", "resume", "strict", "rank_timeout_minutes", "checkpoint_minutes"}
-_NEUTRAL |= {"cache_gb", "pseudonyms"}
+_NEUTRAL |= {"cache_gb", "pseudonyms", "visits", "identify"}
 # The configs' other ids. docs/customising.md describes them.
 PART_IDS = (
     *("settings", "stored_weights", "recipe", "feature_extractor", "network_def", "network", "plan", "study", "split"),

@@ -12,8 +12,8 @@ from lungdet.detector.network import RetinaNet
 from lungdet.detector.recipe import RECIPE_KEY
 from lungdet.detector.weights import file_sha256, load_network, load_tensors, save_tensors, with_recipe
 from lungdet.errors import LungdetError
+from lungdet.identities import text_hash
 from lungdet.pipeline.networks import SHIPPED_SHA256
-from lungdet.records import text_hash
 from tests.running import SHIPPED, identical
 
 

@@ -6,9 +6,9 @@ import pytest
 
 from lungdet.anatomy.reading import read_scan
 from lungdet.errors import LungdetError
+from lungdet.identities import patient_hash
 from lungdet.labels.checks import box_problems
 from lungdet.labels.study import Unlabelled, cases_from_entries, load_study, save_data_list
-from lungdet.records import patient_hash
 from tests.writing import MARK_MM, PATIENT_ID, SHAPE, chest, ct_slices, kinds, write_series, write_volume
 
 BOX = [*MARK_MM, 4, 3, 8]

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lungdet.identities import patient_hash
 from lungdet.labels.split import fold, hold_out
-from lungdet.records import Case, Findings, Source, patient_hash
+from lungdet.records import Case, Findings, Source
 
 NODULE = Findings.of([[0, 0, 0, 5, 5, 5]])
 

@@ -7,11 +7,12 @@ from scipy.spatial.transform import Rotation
 
 from benchmarks.measurement_ellipsoids import CENTRE, GRIDS, drawn, true_sizes
 from lungdet.errors import LungdetError
+from lungdet.identities import text_hash
 from lungdet.measurement.crops import centred_affine, grid_points, resample
 from lungdet.measurement.measurer import Measurer, load_measurer
 from lungdet.measurement.network import OutlineNetwork
 from lungdet.measurement.weights import SHIPPED, read_measurement_weights
-from lungdet.records import Scan, text_hash
+from lungdet.records import Scan
 
 MM = np.eye(3)
 SHAPE = Rotation.from_euler("zx", [30, 25], degrees=True).as_matrix() * [0.625, 0.4, 0.5]  # as a ball of 1 mm

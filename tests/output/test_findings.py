@@ -21,7 +21,8 @@ from tests.measuring import cube
 
 HEADER = (
     "scan_id,status,warnings,finding,coordX,coordY,coordZ,score,label,side,slice,volume_mm3,diameter_mm,"
-    "long_axis_mm,short_axis_mm,mean_hu,type,solid_mm,calcified,verdict,note,box_mm,scan_name,row_key"
+    "long_axis_mm,short_axis_mm,mean_hu,type,solid_mm,calcified,verdict,note,box_mm,scan_name,row_key,"
+    "patient,day,date,series_number,slice_mm,kernel"
 )
 DETECTIONS = Findings.of([[34, 45.4, -94, 5, 5, 5], [-1.234, 2, 3, 6, 7, 8], [0, 0, 0, 4, 4, 4]], None, [0.9, 0.6, 0.1])
 MEASUREMENTS = (replace(cube([34, 45.4, -94]), side="left", slice=3), Measurement(note="Too faint."))

@@ -36,19 +36,19 @@ def test_results_are_written_as_json_and_two_tables(tmp_path):
         ["seriesuid", "coordX", "coordY", "coordZ", "probability"],
         ["a", "-1.5", "0.0", "0.0", "0.9"],
     ]
-    assert rows(tmp_path / "scans.csv") == [
+    assert [row[:5] for row in rows(tmp_path / "scans.csv")] == [
         ["scan_id", "path", "status", "error", "warnings"],
         ["a", "a.nii.gz", "recovered", "", "It is recovered."],
         ["b", "b.nii.gz", "failed", "It is failed.", ""],
     ]
 
 
-def test_warnings_are_the_last_column_of_the_scans_table(tmp_path):
+def test_warnings_follow_the_error_in_the_scans_table(tmp_path):
     warnings = (Event("crop", "=It is a crop."), Event("noise", "It is noisy."))
     unusable = (*warnings, Event("blank", "Slices are blank.", "degenerate"))
     source = result("a").source
     write_results(tmp_path, [Result(source), Result(source, events=warnings), Result(source, events=unusable)])
-    assert [row[2:] for row in rows(tmp_path / "scans.csv")[1:]] == [
+    assert [row[2:5] for row in rows(tmp_path / "scans.csv")[1:]] == [
         ["ok", "", ""],
         ["ok", "", "'=It is a crop. It is noisy."],
         ["degenerate", "Slices are blank.", "'=It is a crop. It is noisy."],

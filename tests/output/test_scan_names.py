@@ -2,8 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from lungdet.identities import patient_hash
 from lungdet.output.scan_names import scan_names
-from lungdet.records import Source, patient_hash
+from lungdet.records import Source
 
 UID = "1.3.6.1.4.1.14519.5.2.1.6279.6001.17904937363643870505972060319"
 TCIA = "01-01-2000-NA-NA-30178/3000566.000000-NA-03192"

@@ -14,10 +14,11 @@ from lungdet.anatomy.profile import scan_profile
 from lungdet.detector.detector import Detections
 from lungdet.detector.weights import file_sha256, read_weights, save_tensors, with_recipe
 from lungdet.geometry import ellipsoid, to_voxels
+from lungdet.identities import text_hash
 from lungdet.pipeline import search, transforms
 from lungdet.pipeline.images import load_image
 from lungdet.pipeline.weights_files import split_names
-from lungdet.records import Event, text_hash
+from lungdet.records import Event
 from lungdet.scans.grid import Grid
 from lungdet.scans.phantoms import phantom, save_nifti
 from tests.running import ROOT, SHIPPED, events, read_json, run, write_overlay
@@ -140,8 +141,8 @@ def test_resume_runs_a_scan_again_for_other_members_for_flips_and_after_a_failur
     a, b = member("a.pt"), member("b.pt", -1)
     passes, failures = [], [MemoryError("full")]
 
-    def one_pass(self, source, volume):
-        passes.append(source)
+    def one_pass(self, volume):
+        passes.append(volume)
         if failures:
             raise failures.pop()
         return Detections(torch.zeros(0, 6), torch.zeros(0), torch.zeros(0, dtype=torch.long), ())

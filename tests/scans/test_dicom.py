@@ -12,7 +12,7 @@ from pydicom.encaps import encapsulate
 
 from lungdet.anatomy.reading import read_scan
 from lungdet.errors import LungdetError
-from lungdet.records import patient_hash
+from lungdet.identities import patient_hash
 from lungdet.scans.discovery import find_scans
 from lungdet.scans.reading import open_scan
 from tests.writing import (

@@ -6,8 +6,9 @@ import pytest
 
 from lungdet.anatomy.reading import read_scan
 from lungdet.errors import LungdetError
+from lungdet.identities import patient_hash
 from lungdet.output.scan_warnings import shareable_warnings
-from lungdet.records import Event, Result, Source, patient_groups, patient_hash
+from lungdet.records import Event, Result, Source, patient_groups
 from lungdet.scans.discovery import find_scans
 from lungdet.scans.pseudonyms import Key
 from lungdet.scans.reading import hiding_names

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from lungdet.errors import LungdetError
-from lungdet.records import Event, patient_hash, text_hash
+from lungdet.identities import patient_hash, text_hash
+from lungdet.records import Event
 from lungdet.scoring.bootstrap import Bootstrap
 from lungdet.scoring.evaluation import evaluate, summary
 from lungdet.scoring.froc import RATES, Froc

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from lungdet.detector.weights import load_network
+from lungdet.identities import text_hash
 from lungdet.labels.leakage import knows
-from lungdet.records import text_hash
 from tests.running import SHIPPED, edited_list, read_csv, read_json, run
 
 

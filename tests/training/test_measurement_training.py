@@ -13,12 +13,13 @@ from benchmarks.measurement_ellipsoids import CENTRE, drawn
 from lungdet.anatomy.reading import read_scan
 from lungdet.errors import LungdetError
 from lungdet.geometry import ellipsoid, shifted_affine, to_indices, voxel_spacing
+from lungdet.identities import patient_hash
 from lungdet.labels.leakage import knows
 from lungdet.labels.study import Study, load_study
 from lungdet.measurement.density import Region, TypeRule
 from lungdet.measurement.outlines import volume_mm3
 from lungdet.measurement.weights import SHIPPED, read_measurement_weights
-from lungdet.records import Case, Findings, Lungs, Outline, Scan, Source, patient_hash
+from lungdet.records import Case, Findings, Lungs, Outline, Scan, Source
 from lungdet.scans.phantoms import save_nifti
 from lungdet.tasks import train_measurement
 from lungdet.training.measurement import calibration, trainer

@@ -12,7 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from lungdet.detector.architectures import ARCHITECTURES
 from lungdet.detector.weights import load_network
-from lungdet.records import Event, text_hash
+from lungdet.identities import text_hash
+from lungdet.records import Event
 from lungdet.settings import Settings
 from lungdet.training.optimizers import WarmupScheduler
 from lungdet.training.plan import make_plan

@@ -26,7 +26,7 @@ def read_scan(source: Source, profile: ScanProfile | None = None) -> Scan:
             raise LungdetError(f"{source.path} does not fit in memory. Free some, or crop it to the chest.") from error
         except OSError as error:
             raise access_error(source.path, error) from error
-    return replace(scan, events=without_names(scan.events, source))
+    return replace(scan, events=without_names(scan.events, source), info=source.info)
 
 
 def checked_scan(hu: ArrayLike, affine: ArrayLike, name: str, profile: ScanProfile | None = None) -> Scan:

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 # These keys describe the first labels, and would misread an extra data list.
 _FOR_THE_FIRST_DATA: dict[str, Any] = dict.fromkeys(
-    ("dataset_dir", "annotations", "excluded", "coordinates", "min_readers", "structures")
+    ("dataset_dir", "annotations", "excluded", "visits", "coordinates", "min_readers", "structures")
 )
 
 

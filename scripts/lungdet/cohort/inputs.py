@@ -11,8 +11,11 @@ from lungdet.cohort.privacy import hidden_cases, hidden_study, scans_by_pseudony
 from lungdet.cohort.splits import record_in_folder, unseen_cases
 from lungdet.errors import LungdetError
 from lungdet.labels.checks import box_problems, require_right_convention
+from lungdet.labels.names import ScanNames
+from lungdet.labels.patients import with_true_patients
 from lungdet.labels.split import Record
 from lungdet.labels.study import LabelOptions, Study, Unlabelled, listed_scans, load_study
+from lungdet.labels.visits import read_visits, with_visits
 from lungdet.records import Case, Event
 from lungdet.scans.discovery import find_scans
 from lungdet.scans.reading import open_scan
@@ -51,6 +54,8 @@ def study_with_names(settings: Settings) -> Study:
         unlisted=settings.unlisted,
         options=label_options(settings),
         pseudonyms=partial(scans_by_pseudonym, settings),
+        visits=settings.visits,
+        identify=settings.identify,
     )
 
 
@@ -66,13 +71,21 @@ def study_to_train_on(settings: Settings) -> Study:
 
 
 def cases_to_detect(settings: Settings) -> list[Case]:
+    """Those of `input`, or else one section of a data list."""
     settings = with_absolute_paths(settings)
     if settings.input:
         refuse_section(settings)
-        return hidden_cases([Case(source) for source in find_scans(settings.input)], settings)
-    if not (data_list := _data_list(settings)):
+        sources, root = find_scans(settings.input), settings.input
+    elif data_list := _data_list(settings):
+        sources = [case.source for case in _section(listed_scans(data_list, settings.dataset_dir), settings)]
+        root = settings.dataset_dir or data_list.parent
+    else:
         return []
-    return hidden_cases(_section(listed_scans(data_list, settings.dataset_dir), settings), settings)
+    visits = {}
+    if settings.visits:
+        visits = read_visits(settings.visits, ScanNames(sources, root, scans_by_pseudonym(settings, sources)))
+    sources = with_visits(list(with_true_patients(sources, {}).values()), visits, identify=settings.identify)
+    return hidden_cases([Case(source) for source in sources], settings)
 
 
 def cases_to_score(settings: Settings) -> list[Case]:

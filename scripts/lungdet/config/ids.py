@@ -13,13 +13,13 @@ _KEYS_OF_PROPERTY: dict[str, tuple[str, ...]] = {
     "network_precision": ("precision", "amp"),
     "windowing": ("window_mode",),
 }
-_LABEL_KEYS = ("data_list_file_path", "annotations", "excluded")
+_LABEL_KEYS = ("data_list_file_path", "annotations", "excluded", "visits", "identify")
 # The parts that read which scans to use from `settings`.
 KEYS_OF_TARGET = {
     "lungdet.training_study": _LABEL_KEYS,
     "lungdet.measurement_study": _LABEL_KEYS,
     "lungdet.evaluation_cases": _LABEL_KEYS,
-    "lungdet.detection_cases": ("input", "data_list_file_path"),
+    "lungdet.detection_cases": ("input", "data_list_file_path", "visits", "identify"),
     "lungdet.Split": ("val_share", "test_share"),
 }
 _SECTIONS = ("train", "validate")

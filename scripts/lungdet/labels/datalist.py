@@ -14,13 +14,14 @@ import numpy as np
 from lungdet.errors import LungdetError
 from lungdet.files import write_json
 from lungdet.geometry import from_corners
+from lungdet.identities import patient_hash
 from lungdet.labels.common import LabelOptions, Labels, Unlabelled, from_ras, from_voxels, listed
 from lungdet.labels.labelling import Labeller
 from lungdet.labels.layouts import is_dataset
 from lungdet.labels.names import ScanNames
 from lungdet.labels.search import find_labels
 from lungdet.labels.tables.reading import plain
-from lungdet.records import Case, Findings, Source, patient_hash
+from lungdet.records import Case, Findings, ScanInfo, Source
 from lungdet.scans.discovery import find_scans, plain_id, safe_id, with_unique_ids, without_unreadable_files
 from lungdet.scans.formats import format_suffix, stem
 from lungdet.scans.reading import open_scan
@@ -194,6 +195,7 @@ def _source(item: Mapping[str, Any], base: Path, find: Callable[[Path], list[Sou
         source,
         scan_id=safe_id(str(item.get("scan_id") or source.scan_id)),
         patient=patient_hash(patient) if patient else str(item.get("patient_hash") or "") or source.patient,
+        info=ScanInfo(patient=patient or None),
     )
 
 

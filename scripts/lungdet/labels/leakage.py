@@ -19,7 +19,8 @@ from filelock import FileLock
 
 from lungdet.errors import WriteError
 from lungdet.files import atomic
-from lungdet.records import Source, lidc_patients
+from lungdet.identities import lidc_patients
+from lungdet.records import Source
 from lungdet.scans.reading import content_digest
 
 logger = logging.getLogger(__name__)

@@ -10,9 +10,10 @@ from functools import cached_property
 from pathlib import Path
 
 from lungdet.errors import LungdetError
+from lungdet.identities import patient_hash, text_hash
 from lungdet.labels.tables.retyped import RetypedNames
 from lungdet.labels.words import IMAGE_WORDS, MASK_WORDS, READER, meaning, words
-from lungdet.records import Source, patient_hash, text_hash
+from lungdet.records import Source
 from lungdet.scans.discovery import plain_id, series_uid, without_unreadable_files
 from lungdet.scans.formats import stem
 from lungdet.scans.series import read_frames

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from lungdet.identities import is_placeholder, patient_hash
 from lungdet.labels.common import Labels
-from lungdet.records import Source, is_placeholder, patient_hash
+from lungdet.records import Source
 from lungdet.scans.dicom import read_header
 from lungdet.scans.formats import stem
 

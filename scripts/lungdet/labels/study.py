@@ -28,6 +28,7 @@ from lungdet.labels.names import ScanNames
 from lungdet.labels.patients import with_true_patients
 from lungdet.labels.search import Match, find_labels, label_files_among_scans
 from lungdet.labels.text import read_json
+from lungdet.labels.visits import read_visits, with_visits
 from lungdet.records import Case, Event, Findings, Source
 from lungdet.scans.discovery import find_scans
 
@@ -58,11 +59,14 @@ def load_study(
     unlisted: Literal["healthy", "unlabelled"] = "healthy",
     options: LabelOptions | None = None,
     pseudonyms: Callable[[Sequence[Source]], Mapping[str, Source]] | None = None,
+    visits: Path | None = None,
+    identify: bool = False,
 ) -> Study:
     """Read a data list, or find the scans in `dataset_dir` and label them from `annotations`. No CT is loaded.
 
     `annotations` and `excluded` are each a label file, or a folder of them. `unlisted` says what a scan is that
-    `annotations` does not mention. `pseudonyms` gives the scans by their other names.
+    `annotations` does not mention. `pseudonyms` gives the scans by their other names. `visits` and `identify` are
+    the keys of those names.
     """
     if unlisted not in ("healthy", "unlabelled"):
         raise LungdetError(f"unlisted is '{unlisted}'. Choose from: healthy, unlabelled.")
@@ -91,12 +95,15 @@ def load_study(
     matches: list[Match] = []
     ignored: list[Match] = []
     if annotations is not None:
-        matches = find_labels(annotations, names, labeller.options, [path for path in (excluded, data_list) if path])
+        matches = find_labels(
+            annotations, names, labeller.options, [path for path in (excluded, data_list, visits) if path]
+        )
         matches, ignored = split_off_excluded(matches, annotations)
         require_some_match(matches, annotations, root)
         unlisted = "unlabelled" if has_review(matches) else unlisted
         matches, warnings = split_off_unreviewed(matches, annotations)
-    true = with_true_patients(sources, by_scan(matches))
+    sources = list(with_true_patients(sources, by_scan(matches)).values())
+    true = {one.scan_id: one for one in with_visits(sources, read_visits(visits, names), identify=identify)}
     for name, own in sections.items():
         sections[name] = [replace(case, source=true[case.source.scan_id]) for case in own]
     if annotations is not None:
@@ -105,7 +112,9 @@ def load_study(
         for name, own in sections.items():
             sections[name] = [labelled[case.source.scan_id] for case in own if case.source.scan_id in labelled]
     if excluded is not None:
-        matches = find_labels(excluded, names, labeller.options, [path for path in (annotations, data_list) if path])
+        matches = find_labels(
+            excluded, names, labeller.options, [path for path in (annotations, data_list, visits) if path]
+        )
         # LUNA16's file covers all its scans, so names without a scan are the rule.
         matched = sum(bool(match.candidates) for match in matches)
         logger.info("%d of the %d names in %s are scans here.", matched, len(matches), excluded)

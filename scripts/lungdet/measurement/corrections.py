@@ -10,6 +10,7 @@ from typing import Any
 
 from lungdet.labels.review import NO, YES
 from lungdet.labels.tables.reading import plain
+from lungdet.labels.visits import NUMBERED
 from lungdet.measurement.density import GROUND_GLASS, PART_SOLID, SOLID
 from lungdet.records import CELL_CHECK_LENGTH, Case, Cells, Measurement, Result, Review, Source, cell_check, row_key
 
@@ -35,7 +36,7 @@ def with_review(result: Result, case: Case) -> Result:
     # With its verdicts the table serves as labels, but it has no row for an unsure finding.
     verdict = {"verdict": "accept"} if result.usable and not len(case.excluded) else {}
     if not result.measurements:
-        typed = _own_cells(review.rows)
+        typed = _own_cells(review.rows) | _other_info(review.rows, case.source)
         if notes := _joined(_cell(row, "note") for row in review.rows if not _cell(row, "finding")):
             typed["reviewed_note"] = notes
         return replace(result, reviewed_cells=(verdict | (typed if is_safe else {}),))
@@ -46,7 +47,8 @@ def with_review(result: Result, case: Case) -> Result:
         measured = measurement.values()
         key = {"row_key": row_key(case.source.scan_id, measured)}  # so that the corrections still show as such
         replaced = {f"measured_{name}": measured[name] for name in corrections}
-        cells.append(verdict | key | (_own_cells(rows) | texts if is_safe else {}) | replaced)
+        typed = _own_cells(rows) | _other_info(rows, case.source) | texts
+        cells.append(verdict | key | (typed if is_safe else {}) | replaced)
         measurements.append(replace(measurement, **corrections))
     numbers = _numbers(review)
     return replace(result, measurements=tuple(measurements), reviewed_numbers=numbers, reviewed_cells=tuple(cells))
@@ -110,6 +112,16 @@ def _value(name: str, text: str) -> Any:
 def _own_cells(rows: Sequence[Cells]) -> dict[str, str]:
     headings = dict.fromkeys(heading for row in rows for heading in row if plain(heading) not in _OURS)
     return {heading: _joined(row.get(heading, "") for row in rows) for heading in headings}
+
+
+def _other_info(rows: Sequence[Cells], source: Source) -> dict[str, str]:
+    """What the review says about the patient and the date, where this run says otherwise."""
+    cells = {}
+    for name in ("patient", "date"):
+        text = _joined(_cell(row, name) for row in rows)
+        if text not in ("", getattr(source.info, name)) and not NUMBERED.fullmatch(text):
+            cells[f"reviewed_{name}"] = text
+    return cells
 
 
 def _cell(row: Cells, name: str) -> str:

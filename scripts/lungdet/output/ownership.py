@@ -106,7 +106,9 @@ def _is_dicom(modality: str, path: Path) -> bool:
 
 
 _RESULTS = {
-    "scans.csv": _starts_with(rb"scan_id,path,status,error(,warnings)?\r\n"),
+    "scans.csv": _starts_with(
+        rb"scan_id,path,status,error(,warnings(,patient,day,date,series_number,slice_mm,kernel)?)?\r\n"
+    ),
     "detections.csv": _starts_with_and_is_beside(
         rb"seriesuid,coordX,coordY,coordZ,probability\r\n", "scans.csv", "run.json", "detections.json"
     ),

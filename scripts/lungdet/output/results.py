@@ -10,13 +10,13 @@ from typing import Any
 
 from lungdet.files import atomic, write_json
 from lungdet.labels.tables.reading import as_text
-from lungdet.records import Result
+from lungdet.records import Result, ScanInfo
 from lungdet.scoring.evaluation import Evaluation
 from lungdet.scoring.matching import Match, Outcome, diameters
 
 FORMAT_VERSION = 1
 MARK_COLUMNS = ("seriesuid", "coordX", "coordY", "coordZ", "probability")
-SCAN_COLUMNS = ("scan_id", "path", "status", "error", "warnings")
+SCAN_COLUMNS = ("scan_id", "path", "status", "error", "warnings", *vars(ScanInfo()))
 OUTLINE_COLUMNS = ("scan_id", "nodule", "finding", "dice", "reference_mm3", "volume_mm3", "trained_on")
 OUTCOME_COLUMNS = (
     *("scan_id", "status", "kind", "index", "coordX", "coordY", "coordZ"),
@@ -36,7 +36,8 @@ def write_results(output_dir: Path, results: Sequence[Result], filename: str = "
             source, findings = result.source, result.findings
             entries.write(b",\n" if number else b"\n")
             entries.write(json.dumps(_entry(result), allow_nan=False).encode())
-            add_scan([source.scan_id, str(source.path), result.status, result.error, " ".join(result.warnings)])
+            state = (result.status, result.error, " ".join(result.warnings))
+            add_scan([source.scan_id, str(source.path), *state, *vars(source.info).values()])
             for centre, score in zip(findings.centres.tolist(), findings.scores.tolist(), strict=True):
                 add_detection([source.scan_id, *centre, score])
         entries.write(b"\n]\n")

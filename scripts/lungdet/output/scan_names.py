@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
 
-from lungdet.records import Source, text_hash
+from lungdet.identities import text_hash
+from lungdet.records import Source
 from lungdet.scans.discovery import plain_id
 
 _UID = re.compile(r"\d+(\.\d+){5,}")

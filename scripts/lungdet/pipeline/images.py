@@ -11,6 +11,7 @@ from torch import Tensor, bfloat16
 from lungdet.anatomy.reading import checked_scan, read_scan
 from lungdet.errors import LungdetError
 from lungdet.geometry import RAS_TO_LPS
+from lungdet.labels.visits import with_visits
 from lungdet.records import Scan, ScanProfile, Source
 from lungdet.scans.discovery import find_scans, without_unreadable_files
 
@@ -24,6 +25,7 @@ def load_image(image: Any, affine: ArrayLike | None = None, profile: ScanProfile
         source, *others = without_unreadable_files(find_scans(Path(image)))
         if others:
             raise LungdetError(f"{image} holds {len(others) + 1} scans. Give one, or use `lungdet detect` for all.")
+        (source,) = with_visits([source], {})
         return source, read_scan(source, profile)
     if affine is None:
         image, affine = _array_and_affine(image)

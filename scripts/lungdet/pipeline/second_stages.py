@@ -6,10 +6,10 @@ from dataclasses import replace
 from lungdet.detector.network import DetectionNetwork
 from lungdet.detector.recipe import Recipe
 from lungdet.detector.weights import Weights, read_weights
+from lungdet.identities import lidc_patients, text_hash
 from lungdet.key_values import OFF, ON
 from lungdet.measurement.findings import is_lung_nodule
 from lungdet.pipeline.weights_files import SHIPPED_MASS_PATIENTS, second_stage_weights, shipped_file
-from lungdet.records import lidc_patients, text_hash
 from lungdet.second_stage.mass_network import COARSE_MM
 from lungdet.second_stage.stage import SecondStage, stage_of
 from lungdet.settings import Settings

@@ -20,7 +20,7 @@ from lungdet.errors import LungdetError
 from lungdet.files import atomic
 from lungdet.geometry import voxel_extent
 from lungdet.preprocess.resampling import covering_grid, resample
-from lungdet.records import Event, Lungs, Scan, ScanProfile, Source
+from lungdet.records import Event, Lungs, Scan, ScanInfo, ScanProfile, Source
 from lungdet.scans.acquisitions import Acquisition
 from lungdet.scans.grid import Grid
 from lungdet.scans.reading import hiding_names, stored_files
@@ -101,7 +101,7 @@ class ScanCache:
         stem = self.folder / _digest(place, tuple(self.spacing_mm), *options, _VERSION, code_digest())
         state = fingerprint(source)
         try:
-            return _open(stem, state, verify=True)
+            return _open(stem, state, source.info, verify=True)
         except FileNotFoundError:
             pass
         except Exception as error:  # NumPy and zipfile raise many types for a damaged file
@@ -114,7 +114,7 @@ class ScanCache:
         except LungdetError as error:
             raise LungdetError(f"{source.path}: {error}") from error
         _store(stem, state, scan, grid, self)
-        return _open(stem, state, verify=False)
+        return _open(stem, state, source.info, verify=False)
 
 
 def _store(stem: Path, state: str, scan: Scan, grid: Grid, cache: ScanCache) -> None:
@@ -139,7 +139,7 @@ def _store(stem: Path, state: str, scan: Scan, grid: Grid, cache: ScanCache) -> 
         )
 
 
-def _open(stem: Path, state: str, *, verify: bool) -> Prepared:
+def _open(stem: Path, state: str, info: ScanInfo, *, verify: bool) -> Prepared:
     voxels = stem.with_suffix(".npy")
     with stem.with_suffix(".npz").open("rb") as stream, np.load(stream) as notes:
         if verify:
@@ -150,7 +150,7 @@ def _open(stem: Path, state: str, *, verify: bool) -> Prepared:
             _verify(voxels, int(notes["voxels_crc"]), int(notes["voxels_mtime_ns"]))
         events = tuple(Event(**fields) for fields in json.loads(str(notes["events"])))
         masks = {name.removeprefix("lungs_"): notes[name] for name in notes if name.startswith("lungs_")}
-        scan = Scan(np.load(voxels, mmap_mode="r"), notes["affine"], events, Lungs(**masks) if masks else None)
+        scan = Scan(np.load(voxels, mmap_mode="r"), notes["affine"], events, Lungs(**masks) if masks else None, info)
         return Prepared(scan, notes["lung_voxels"], tuple(notes["original_shape"].tolist()), notes["original_affine"])
 
 

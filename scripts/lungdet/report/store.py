@@ -10,7 +10,8 @@ from pathlib import Path
 
 from lungdet.errors import LungdetError
 from lungdet.files import write_text
-from lungdet.records import Case, Result, Scan, Source, text_hash
+from lungdet.identities import text_hash
+from lungdet.records import Case, Result, Scan, Source
 from lungdet.report import locations
 from lungdet.report.locations import GALLERY, Location
 from lungdet.report.pictures import LUNG_WINDOW, Panel, Picture, panels, picture

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lungdet.errors import LungdetError
-from lungdet.records import Source, patient_hash
+from lungdet.identities import patient_hash
+from lungdet.records import Source
 from lungdet.scans.dicom import Header, read_header
 from lungdet.scans.formats import MASK_WORD, stem
 from lungdet.scans.grouping import name_pattern

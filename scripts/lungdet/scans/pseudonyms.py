@@ -7,7 +7,7 @@ import secrets
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock
@@ -32,6 +32,7 @@ class Row:
     path: str  # absolute, with its links as the user sees them
     series: str | None = None  # tells the scans of one DICOM folder apart. Format 1 has only the id for that
     content: str | None = None  # recognises the scan after a move, and another in its place. None for a broken one
+    patient: str | None = None  # the pseudonym of its patient
 
 
 class Key:
@@ -49,18 +50,22 @@ class Key:
             known = self._find(list(real.values()))
             taken = {row.pseudonym for row in self.rows} | real.keys()  # a name in a review must mean one scan
             unused = (name for number in itertools.count(1) if (name := f"scan-{number:05d}") not in taken)
-            names = {}
+            hidden = {}
             for scan_id, source in real.items():
-                if not known.get(scan_id):
+                if scan_id not in known:
+                    known[scan_id] = [len(self.rows)]
                     self.rows.append(_row(source, next(unused)))
-                    names[scan_id] = self.rows[-1].pseudonym
-                    continue
-                index = known[scan_id][0]
-                row = self.rows[index]
-                names[scan_id] = row.pseudonym
+                row = self.rows[index := known[scan_id][0]]
                 if row.content is None or _has_left(row):
-                    self.rows[index] = _row(source, row.pseudonym)
-        return [source if source.original else _hidden(source, names[source.scan_id]) for source in sources]
+                    row = _row(source, row.pseudonym)
+                self.rows[index] = replace(row, patient=self._patient(source, row.pseudonym))
+                hidden[scan_id] = _hidden(source, self.rows[index])
+        return [source if source.original else hidden[source.scan_id] for source in sources]
+
+    def _patient(self, source: Source, pseudonym: str) -> str:
+        """A scan of an unknown patient is a patient of its own."""
+        identity = source.group if source.patient else pseudonym
+        return self.patients.setdefault(identity, f"patient-k{len(self.patients) + 1:05d}")
 
     def scans_by_pseudonym(self, sources: Sequence[Source]) -> dict[str, Source]:
         """For labels that name scans by their pseudonyms. A scan that the key lacks has none."""
@@ -102,6 +107,7 @@ class Key:
                 before = self._read()
                 yield
                 content = {"format_version": FORMAT_VERSION, "id": self.id, "scans": [*map(asdict, self.rows)]}
+                content["patients"] = self.patients
                 if content != before:
                     write_json(self.path, content, private=True)
         except OSError as error:
@@ -113,6 +119,7 @@ class Key:
             if content.get("format_version", 1) > FORMAT_VERSION:
                 raise LungdetError(f"The key {self.path} is newer than this lungdet. Upgrade it.")
             self.id: str = content.get("id") or secrets.token_hex(8)
+            self.patients: dict[str, str] = dict(content.get("patients", {}))  # pseudonyms, by `Source.group`
             self.rows = [Row(**row) for row in content["scans"]]
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise LungdetError(
@@ -121,8 +128,9 @@ class Key:
         return content
 
 
-def _hidden(source: Source, pseudonym: str) -> Source:
-    return Source(pseudonym, Path(pseudonym), patient=source.patient, original=source)
+def _hidden(source: Source, row: Row) -> Source:
+    info = replace(source.info, patient=row.patient, date=None)
+    return Source(row.pseudonym, Path(row.pseudonym), patient=source.patient, original=source, info=info)
 
 
 def _row(source: Source, pseudonym: str) -> Row:

@@ -67,7 +67,10 @@ def check_keys(task: str, settings: Settings, given: Collection[str]) -> list[st
         )
     if settings.input and settings.data_list_file_path:
         unused.append("data_list_file_path, as input is given")
-    return [f"{task} does not use {', '.join(unused)}."] if unused else []
+    warnings = [f"{task} does not use {', '.join(unused)}."] if unused else []
+    if settings.identify and settings.pseudonyms:
+        warnings.append("identify has no effect, as pseudonyms hides every PatientID and date.")
+    return warnings
 
 
 def _check_pseudonyms(task: str, settings: Settings) -> None:

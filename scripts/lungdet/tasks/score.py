@@ -36,6 +36,8 @@ def run(settings: Settings) -> None:
         warnings = [event.message for event in study.warnings]
         if misfits:
             warnings.append(f"{counted(len(misfits), 'label')} cannot be right. The first: {misfits[0].message}")
+    elif settings.visits:
+        raise LungdetError("visits names scans, and none are given. Add --dataset_dir or a data list.")
     else:
         inputs.refuse_section(settings)
     score(

@@ -13,7 +13,6 @@ from lungdet.pipeline.ensemble import Ensemble
 from lungdet.second_stage.stage import weights_entries
 from lungdet.settings import WEIGHTS_FILE, Settings
 from lungdet.tasks.training_run import archive_training_results
-from lungdet.training.splits import record_in_folder
 from lungdet.training.trainer import NO_SCANS
 
 if TYPE_CHECKING:

@@ -6,8 +6,9 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from lungdet.errors import LungdetError
+from lungdet.identities import text_hash
 from lungdet.preprocess.cache import Prepared
-from lungdet.records import Case, Findings, Scan, Source, text_hash
+from lungdet.records import Case, Findings, Scan, Source
 from lungdet.training.augment.insertion import Host, Inserter, paste
 from lungdet.training.augment.pose import RandPosed
 from lungdet.training.augment.stamps import library_stamps

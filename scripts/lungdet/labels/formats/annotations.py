@@ -40,6 +40,7 @@ from lungdet.labels.review import (
 )
 from lungdet.labels.tables import columns
 from lungdet.labels.tables.reading import Table, plain, read_table
+from lungdet.labels.visits import NUMBERED
 from lungdet.labels.words import meaning
 from lungdet.records import Findings, Source
 from lungdet.scans.reading import open_scan
@@ -106,7 +107,7 @@ def open_table(path: Path, options: LabelOptions) -> list[Labels]:
             f"{path}, line {listed([str(table.lines[row]) for row in rows])}" if name_column else "",
             name,
             quotable=name_column in ("seriesuid", "file"),
-            patient=table.cells["patient"][rows[0]] if "patient" in table and rows else "",
+            patient=_patient(table, rows, review=review),
             is_review=review,
             unreviewed=why_unreviewed(table, rows, [row for row in rows if row in annotations]) if review else "",
             keys=keys,
@@ -114,6 +115,12 @@ def open_table(path: Path, options: LabelOptions) -> list[Labels]:
         )
         for (name, keys), rows in groups.items()
     ]
+
+
+def _patient(table: Table, rows: Sequence[int], *, review: bool) -> str:
+    """The numbers in our own tables are given anew in each run, so they tell nobody apart."""
+    name = table.cells["patient"][rows[0]] if "patient" in table and rows else ""
+    return "" if review and NUMBERED.fullmatch(name) else name
 
 
 def _with_default_label(table: Table, options: LabelOptions) -> Table:

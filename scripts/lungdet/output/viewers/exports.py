@@ -10,13 +10,14 @@ from pathlib import Path
 
 from lungdet.errors import LungdetError, WriteError
 from lungdet.files import unused_name
+from lungdet.identities import text_hash
 from lungdet.output.findings import finding_count
 from lungdet.output.ownership import written_by_lungdet
 from lungdet.output.viewers.dicom_seg import write_segmentation
 from lungdet.output.viewers.masks import write_mask
 from lungdet.output.viewers.slicer import write_markups
 from lungdet.output.viewers.structured_report import write_structured_report
-from lungdet.records import Result, text_hash
+from lungdet.records import Result
 
 log = logging.getLogger(__name__)
 

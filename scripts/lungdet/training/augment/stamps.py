@@ -10,8 +10,9 @@ from scipy import ndimage
 
 from lungdet.errors import LungdetError
 from lungdet.geometry import ellipsoid, to_voxels, voxel_spacing
+from lungdet.identities import patient_hash
 from lungdet.labels.tables.reading import read_table
-from lungdet.records import Case, Scan, Source, patient_hash
+from lungdet.records import Case, Scan, Source
 
 LUNG_HU = -850.0
 _RIM_MM = 1.2  # how far past its outline a nodule's blur is kept

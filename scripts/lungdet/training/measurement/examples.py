@@ -10,9 +10,10 @@ import numpy as np
 from lungdet.anatomy.lungs import lungs_of
 from lungdet.errors import LungdetError
 from lungdet.geometry import to_indices, transform_points, voxel_spacing
+from lungdet.identities import patient_hash
 from lungdet.labels.tables.reading import read_table
 from lungdet.measurement.crops import CROP_SHAPE, CROP_SIDE, centre_and_length, centred_affine, crop_side_mm, cut_block
-from lungdet.records import Outline, Scan, Source, patient_hash
+from lungdet.records import Outline, Scan, Source
 
 LUNG_HU, TISSUE_HU = (-950, -700), -300
 _BLOCK_PER_CROP = 1.8  # room for a crop that is turned, moved or too large

@@ -1,0 +1,151 @@
+"""Giving each scan its record: from the user's table of visits, or else from its header."""
+
+import datetime
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from lungdet.errors import LungdetError
+from lungdet.identities import patient_hash
+from lungdet.labels.common import listed
+from lungdet.labels.names import ScanNames
+from lungdet.labels.tables import columns
+from lungdet.labels.tables.dates import read_dates
+from lungdet.labels.tables.reading import Table, from_text, read_table
+from lungdet.records import Source, patient_groups
+from lungdet.scans.tags import Tags, read_tags
+
+logger = logging.getLogger(__name__)
+
+NUMBERED = re.compile(r"patient-k?\d{5,}")  # our own names, which mean something only within one run or one key
+_HEADINGS = {
+    "scan_id": [name for column in ("seriesuid", "file", "folder") for name in (column, *columns.ALIASES[column])],
+    "patient": ["PatientID", "subject", "subject_id"],
+    "date": ["StudyDate", "scan_date", "visit_date"],
+    "day": ["days"],
+}
+
+
+class Visit(NamedTuple):
+    """One row of the table."""
+
+    patient: str = ""
+    date: datetime.date | None = None
+    day: int | None = None
+
+
+def read_visits(path: Path | None, names: ScanNames) -> dict[str, Visit]:
+    """The rows by the ids of their scans. A folder or a name may stand for all reconstructions of one study."""
+    if path is None:
+        return {}
+    needs = "the columns scan_id and patient, and date or day"
+    table = read_table(
+        path, ["scan_id", "patient"], optional=["date", "day"], aliases=_HEADINGS, text_columns=_HEADINGS, needs=needs
+    )
+    visits: dict[str, Visit] = {}
+    unmatched = []
+    rows = zip(map(from_text, table.text("patient")), read_dates(table, "date"), _days(table), strict=True)
+    for row, visit in enumerate(map(Visit._make, rows)):
+        scans = _scans_of(table, row, names)
+        if not scans:
+            unmatched.append(str(table.lines[row]))
+        for source in scans:
+            if visits.setdefault(source.scan_id, visit) != visit:
+                raise table.error(row, "an earlier row gives this scan another patient or date. Delete one of them.")
+    if not visits:
+        raise LungdetError(f"No row of {path} names a scan. Give each scan's id, file or folder under scan_id.")
+    if unmatched:
+        logger.warning("%d row(s) of the visits name no scan: line %s.", len(unmatched), listed(unmatched))
+    if absent := len(names.sources) - len(visits):
+        logger.warning("%d scan(s) are not among the visits, and keep what their headers say.", absent)
+    return visits
+
+
+def with_visits(sources: Sequence[Source], visits: Mapping[str, Visit], *, identify: bool = False) -> list[Source]:
+    """Each scan with its `info`, and with the patient that `visits` gives it."""
+    sources = _with_given_patients(sources, visits)
+    by_patient = defaultdict(list)
+    for source, group in zip(sources, patient_groups(sources), strict=True):
+        by_patient[group].append(source)
+
+    taken = {source.info.patient for source in sources}
+    numbers = (name for number in range(1, 2 * len(sources) + 1) if (name := f"patient-{number:05d}") not in taken)
+    described = {}
+    for own in by_patient.values():
+        tags = [read_tags(source) for source in own]
+        rows = [visits.get(source.scan_id, Visit()) for source in own]
+        name = _name(own, tags, identify=identify) or next(numbers)
+        for source, tag, row, day in zip(own, tags, rows, _days_since_first(rows, tags), strict=True):
+            shown = row.date
+            if shown is None and identify:
+                shown = tag.study_date
+            info = replace(tag.technique, patient=name, day=day, date=shown.isoformat() if shown else None)
+            described[source.scan_id] = replace(source, info=info)
+    return [described[source.scan_id] for source in sources]
+
+
+def _scans_of(table: Table, row: int, names: ScanNames) -> list[Source]:
+    name = table.text("scan_id")[row]
+    scans = names.find(name) or names.find(from_text(name)) or names.find_retyped(name) or names.find_row(name)
+    if len({source.study or source.scan_id for source in scans}) > 1:
+        raise table.error(row, f"scan_id could mean {len(scans)} scans. Name one by its id or its path.")
+    return scans
+
+
+def _days(table: Table) -> list[int | None]:
+    days: list[int | None] = [None] * len(table)
+    for row, cell in enumerate(table.cells.get("day", ())):
+        if whole := re.fullmatch(r"(-?\d+)([.,]0)?", cell):
+            days[row] = int(whole[1])
+        elif cell:
+            raise table.error(row, "day is not a whole number of days. Correct it, or leave it empty.")
+    return days
+
+
+def _with_given_patients(sources: Sequence[Source], visits: Mapping[str, Visit]) -> list[Source]:
+    by_name = defaultdict(list)
+    for source in sources:
+        if source.scan_id in visits:
+            by_name[visits[source.scan_id].patient].append(source)
+    given = {}
+    for name, own in by_name.items():
+        patient = patient_hash(_lasting_name(name, own))
+        for source in own:
+            given[source.scan_id] = replace(source, patient=patient, info=replace(source.info, patient=name))
+    return [given.get(source.scan_id, source) for source in sources]
+
+
+def _lasting_name(name: str, scans: Sequence[Source]) -> str:
+    """Another run has given the same number to somebody else, so the scans must tell who is meant."""
+    if not NUMBERED.fullmatch(name):
+        return name
+    if len({source.group for source in scans if source.patient}) > 1:
+        raise LungdetError(
+            f"The visits give {name} to scans with different PatientIDs. Each run numbers its patients anew, so its "
+            "tables cannot be joined by that number. If these scans are of one person, give them a name of your own."
+        )
+    return f"{name} of {min(source.scan_id for source in scans)}"
+
+
+def _name(scans: Sequence[Source], tags: Sequence[Tags], *, identify: bool) -> str:
+    """The user's name for the patient, or else the PatientID if it may be shown and is what grouped these scans."""
+    names = [source.info.patient for source in scans if source.info.patient]
+    if identify:
+        names += [
+            tag.patient_id for s, tag in zip(scans, tags, strict=True) if s.patient == patient_hash(tag.patient_id)
+        ]
+    return names[0] if names else ""
+
+
+def _days_since_first(rows: Sequence[Visit], tags: Sequence[Tags]) -> list[int | None]:
+    """The table's days cannot be set against dates, so they time a patient alone unless every row has a date."""
+    days = [row.day for row in rows]
+    if all(day is None for day in days) or all(row.date for row in rows):
+        dates = [row.date or tag.study_date for row, tag in zip(rows, tags, strict=True)]
+        days = [one.toordinal() if one else None for one in dates]
+    first = min((day for day in days if day is not None), default=0)
+    return [None if day is None else day - first for day in days]
