@@ -18,7 +18,7 @@ from lungdet.pipeline.measuring import make_measurer
 from lungdet.pipeline.networks import default_pipeline
 from lungdet.pipeline.pipeline import Pipeline
 from lungdet.records import Case, Findings, Result
-from lungdet.settings import Settings, check_value
+from lungdet.settings import Settings, check_value, split_presets
 from lungdet.tasks.running import check_keys
 
 log = logging.getLogger(__name__)
@@ -93,7 +93,10 @@ def load_model(
     `keys` are that command's keys. `preset` is an overlay on configs/inference.json, which a custom network needs.
     """
     keys = {"weights": check_value("weights", weights), **keys}
-    settings, pipeline = (Settings.of(keys), None) if preset is None else _from_configs(str(preset), keys)
+    if preset is None:
+        settings, pipeline = Settings.of(keys), None
+    else:
+        settings, pipeline = _from_configs(str(preset), keys)
     for warning in check_keys("detect", settings, keys.keys() & vars(settings).keys()):
         log.warning("%s", warning)
     return Model(pipeline or default_pipeline(settings))
@@ -103,9 +106,8 @@ def _from_configs(preset: str, keys: dict[str, Any]) -> tuple[Settings, Pipeline
     from lungdet.config.bundle import BundleConfig
     from lungdet.hosts.wiring import make_workflow
 
-    presets = [preset] if os.path.lexists(preset) else preset.split(",")
     try:
-        config = BundleConfig(make_workflow("detect", presets, keys, set_logging=False).parser, "detect")
+        config = BundleConfig(make_workflow("detect", split_presets(preset), keys, set_logging=False).parser, "detect")
         settings = config.check()
         if config.overrides("handlers"):
             raise LungdetError("handlers would have no effect: Model.detect runs no engine. Leave them out.")

@@ -11,7 +11,7 @@ from typing import Any
 
 from lungdet import __version__
 from lungdet.errors import LungdetError, exit_on_error, suggest
-from lungdet.settings import BUNDLE, KEYS, PART_IDS, Settings, check_value
+from lungdet.settings import BUNDLE, KEYS, PART_IDS, Settings, check_value, split_presets
 from lungdet.task_table import TASKS
 
 CONFIGS = BUNDLE / "configs"
@@ -26,6 +26,7 @@ _INPUTS = {
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Run the command line, or print its help."""
     words = list(sys.argv[1:] if argv is None else argv)
     task = words[0] if words and words[0] in TASKS else None
     if not words or {"-h", "--help"} & set(words):
@@ -58,6 +59,7 @@ def _tune_process(task: str | None) -> None:
 
 @exit_on_error()
 def run(task: str, keys: dict[str, Any]) -> None:
+    """Do a task. The configs, and so MONAI, are loaded only if it has a trainer or the keys change a part."""
     logging.config.fileConfig(CONFIGS / "logging.conf", disable_existing_loggers=False)
     keys = dict(keys)
     if task == "demo":
@@ -65,9 +67,10 @@ def run(task: str, keys: dict[str, Any]) -> None:
 
         demo.run(keys, run)
         return
-    preset = str(keys.pop("preset", None) or "") if TASKS[task].engine else ""
-    presets = [preset] if "," in preset and os.path.lexists(preset) else [name for name in preset.split(",") if name]
-    customised = TASKS[task].engine and (presets or any(_needs_config(name, value) for name, value in keys.items()))
+    presets, customised = [], False
+    if TASKS[task].engine:
+        presets = split_presets(str(keys.pop("preset", None) or ""))
+        customised = bool(presets) or any(_needs_config(name, value) for name, value in keys.items())
     if not customised:
         settings = Settings.of(keys)  # refuses a bad key without the wait for MONAI's import
         if task in ("detect", "measure") or TASKS[task].engine is None:
@@ -88,6 +91,7 @@ def _needs_config(name: str, value: Any) -> bool:
 
 
 def usage(task: str | None) -> str:
+    """The help of one task, or of all."""
     lines = ["usage: lungdet TASK [--key value ...]", "", "For research, not for diagnosis.", "", "tasks:"]
     lines += [f"  {name:<20}{entry.summary}" for name, entry in TASKS.items() if task in (None, name)]
     presets = ", ".join(sorted(path.stem for path in CONFIGS.glob("*.yaml")))
@@ -113,17 +117,33 @@ def _keys(words: Sequence[str]) -> dict[str, Any]:
     for word in words:
         if word.startswith("--"):
             name, _, value = word[2:].partition("=")
-            if name.replace("-", "_") in pairs:
-                _repeated(name.replace("-", "_"))
-            values = pairs[name.replace("-", "_")] = [value] if value else []
+            name = name.replace("-", "_")
+            if name in pairs:
+                _repeated(name)
+            values = pairs[name] = [value] if value else []
         elif values and values is pairs.get("weights"):
             values[0] += f",{word}"
         elif values is None or values:
             raise LungdetError(f"'{word}' belongs to no key. Write --key value, and quote a value that has spaces.")
         else:
             values.append(word)
-    keys = {name: None if given == ["None"] else given[0] if given else True for name, given in pairs.items()}
-    return {name: value if name in (*KEYS, "preset") else _parsed(value) for name, value in keys.items()}
+    return {name: _value(name, given) for name, given in pairs.items()}
+
+
+def _value(name: str, words: list[str]) -> Any:
+    """A key checks its own text. Any other id takes JSON, or else what MONAI's command would make of it."""
+    if not words:
+        return True
+    if words == ["None"]:
+        return None
+    if name in (*KEYS, "preset"):
+        return words[0]
+    from fire.parser import DefaultParseValue
+
+    try:
+        return json.loads(words[0])
+    except ValueError:
+        return DefaultParseValue(words[0])
 
 
 def _repeated(name: str) -> None:
@@ -131,13 +151,3 @@ def _repeated(name: str) -> None:
     if name in _INPUTS:
         raise LungdetError(f"--{name} is given twice, and one would be ignored. {_INPUTS[name]}")
     print(f"lungdet: warning: --{name} is given again, and only the last counts.", file=sys.stderr)
-
-
-def _parsed(value: Any) -> Any:
-    """The value of an id that is not a key: JSON, or else what MONAI's command would make of it."""
-    from fire.parser import DefaultParseValue
-
-    try:
-        return json.loads(str(value))
-    except ValueError:
-        return DefaultParseValue(str(value))

@@ -30,6 +30,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def require_choice(name: str, value: str, choices: Collection[str]) -> str:
+    """Return `value`, or raise with the valid choices."""
     if value not in choices:
         raise LungdetError(
             f"{name} is {value!r}, but must be one of {', '.join(choices)}.{suggest(str(value), choices)}"

@@ -40,15 +40,18 @@ def atomic(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Through `atomic`."""
     with atomic(path) as stream:
         stream.write(content)
 
 
 def write_text(path: Path, text: str) -> None:
+    """As UTF-8. A file name that is not valid text is escaped."""
     write_bytes(path, text.encode(errors="backslashreplace"))
 
 
 def write_json(path: Path, content: Any, *, private: bool = False) -> None:
+    """Indented. NaN raises, as JSON has none."""
     with atomic(path, private=private) as stream:
         stream.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
 

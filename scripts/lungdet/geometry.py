@@ -14,6 +14,7 @@ _POINTS_AT_ONCE = 2**14  # for more, NumPy's BLAS starts threads, which then spi
 
 
 def transform_points(points: np.ndarray, affine: np.ndarray) -> np.ndarray:
+    """(N, 3) or (3,) points under a 4 x 4 affine."""
     if np.ndim(points) == 2 and len(points) > _POINTS_AT_ONCE:
         parts = np.array_split(points, 1 + len(points) // _POINTS_AT_ONCE)
         return np.concatenate([transform_points(part, affine) for part in parts])
@@ -21,6 +22,7 @@ def transform_points(points: np.ndarray, affine: np.ndarray) -> np.ndarray:
 
 
 def to_indices(points_mm: np.ndarray, affine: np.ndarray) -> np.ndarray:
+    """From LPS mm to voxel indices, which are not rounded."""
     return transform_points(points_mm, np.linalg.inv(affine))
 
 
@@ -68,18 +70,22 @@ def transform_boxes(boxes: np.ndarray, affine: np.ndarray) -> np.ndarray:
 
 
 def corners(boxes: np.ndarray) -> np.ndarray:
+    """From (N, 6) centre and size to the two corners."""
     return np.hstack([boxes[:, :3] - boxes[:, 3:] / 2, boxes[:, :3] + boxes[:, 3:] / 2])
 
 
 def from_corners(boxes: np.ndarray) -> np.ndarray:
+    """From (N, 6) corners to centre and size."""
     return np.hstack([(boxes[:, :3] + boxes[:, 3:]) / 2, boxes[:, 3:] - boxes[:, :3]])
 
 
 def to_voxels(boxes_mm: np.ndarray, affine: np.ndarray) -> np.ndarray:
+    """From the boxes of files to those of the model."""
     return corners(transform_boxes(boxes_mm, np.linalg.inv(affine)))
 
 
 def to_world(boxes: np.ndarray, affine: np.ndarray) -> np.ndarray:
+    """From the boxes of the model to those of files."""
     return transform_boxes(from_corners(boxes.astype(np.float64)), affine)
 
 

@@ -24,17 +24,14 @@ _SWITCH_WORDS = dict.fromkeys(("true", "yes", "on", "1"), ON) | dict.fromkeys(("
 
 
 def convert(value: Any, kind: Any, within: tuple[float, float] | None) -> Any:
+    """`value` as the type `kind`. A number must lie `within` the two limits."""
     if kind in (Spacing, Window, Anchors):
-        return AUTO if value == AUTO else {Spacing: _spacing, Window: _window, Anchors: _anchors}[kind](value)
+        read = {Spacing: _spacing, Window: _window, Anchors: _anchors}[kind]
+        return AUTO if value == AUTO else read(value)
     if kind is FileList and isinstance(value, list | tuple) and value:
         return ",".join(convert(item, str, None) for item in value)
     if get_origin(kind) is tuple:
-        items = value.strip("[]()").split(",") if isinstance(value, str) else value
-        fixed = get_args(kind)[1] is not Ellipsis
-        if not isinstance(items, list | tuple) or (fixed and len(items) != len(get_args(kind))):
-            raise ValueError("three whole numbers, such as 64,64,64." if fixed else "a list of names, such as a,b.")
-        items = [item.strip() if isinstance(item, str) else item for item in items]
-        return tuple(convert(item, get_args(kind)[0], within) for item in items)
+        return _items(value, get_args(kind), within)
     if get_origin(kind) is Literal:
         if value not in get_args(kind):
             raise ValueError(f"one of {', '.join(get_args(kind))}.{suggest(str(value), get_args(kind))}")
@@ -52,6 +49,17 @@ def convert(value: Any, kind: Any, within: tuple[float, float] | None) -> Any:
     if isinstance(value, bool) or not (isinstance(value, str | os.PathLike | int | float) or is_device) or value == "":
         raise ValueError("a path." if kind is Path else "a name.")
     return Path(str(value)).expanduser() if kind is Path else str(value)
+
+
+def _items(value: Any, kinds: tuple, within: tuple[float, float] | None) -> tuple:
+    if isinstance(value, str):
+        value = value.strip("[]()").split(",")
+    if kinds[1] is not Ellipsis and not (isinstance(value, list | tuple) and len(value) == len(kinds)):
+        raise ValueError("three whole numbers, such as 64,64,64.")
+    if not isinstance(value, list | tuple):
+        raise ValueError("a list of names, such as a,b.")
+    items = [item.strip() if isinstance(item, str) else item for item in value]
+    return tuple(convert(item, kinds[0], within) for item in items)
 
 
 def _numbers(value: Any, within: tuple[float, float]) -> tuple:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 
 def counted(number: int, noun: str) -> str:
+    """Such as "1 scan" or "1,200 scans"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
@@ -13,5 +14,6 @@ def score_text(score: float | None) -> str:
 
 
 def named(names: Sequence[str], limit: int = 5) -> str:
+    """The first few names in quotes, and how many more there are."""
     rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(f"'{name}'" for name in names[:limit]) + rest

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lungdet.geometry import transform_points
 from lungdet.identities import lidc_patients, patient_hash, text_hash
 
 Status = Literal["ok", "recovered", "degenerate", "failed"]
@@ -33,6 +34,7 @@ class Findings:
 
     @classmethod
     def of(cls, boxes: ArrayLike = (), labels: ArrayLike | None = None, scores: ArrayLike | None = None) -> Self:
+        """From lists or arrays. By default the class is 0 and the score 1."""
         rows = np.asarray(boxes, dtype=np.float64).reshape(-1, 6)
         return cls(
             rows,
@@ -48,6 +50,7 @@ class Findings:
 
     @property
     def centres(self) -> np.ndarray:
+        """(N, 3)."""
         return self.boxes[:, :3]
 
     @property
@@ -76,10 +79,12 @@ class PackedOutline(Outline):
 
     @property
     def fraction(self) -> np.ndarray:  # type: ignore[override]
+        """Unpacked at each use."""
         return self.unpack(self.data, self.shape)
 
     @staticmethod
     def unpack(data: bytes, shape: Sequence[int]) -> np.ndarray:
+        """From the bytes that the journal stores too."""
         return np.frombuffer(zlib.decompress(data), np.uint8).reshape(shape) / np.float32(255)
 
 
@@ -129,8 +134,11 @@ class Measurement:
         values = {}
         for name, column in self.columns().items():
             value = getattr(self, name)
-            value = value.item() if isinstance(value, np.generic) else value
-            values[name] = value if value is None or column.decimals is None else round(value, column.decimals)
+            if isinstance(value, np.generic):
+                value = value.item()
+            if value is not None and column.decimals is not None:
+                value = round(value, column.decimals)
+            values[name] = value
         return values
 
 
@@ -139,8 +147,10 @@ def row_key(scan_id: str, values: Mapping[str, Any]) -> str:
 
     It is a hash of the scan's id, then a `cell_check` for each of the measurement's `values`.
     """
-    checks = "".join(map(cell_check, values.values())) if any(one is not None for one in values.values()) else ""
-    return f"~{text_hash(scan_id)[:8]}-{checks}".rstrip("-")
+    key = f"~{text_hash(scan_id)[:8]}"
+    if all(value is None for value in values.values()):
+        return key
+    return f"{key}-{''.join(map(cell_check, values.values()))}"
 
 
 def cell_check(value: Any) -> str:
@@ -251,8 +261,7 @@ class Lungs:
 
     def points(self, mask: np.ndarray | None = None) -> np.ndarray:
         """(N, 3): the centres of the lungs' cells in LPS mm, or of those in another of the masks."""
-        cells = np.argwhere(self.mask if mask is None else mask)
-        return cells @ self.affine[:3, :3].T + self.affine[:3, 3]
+        return transform_points(np.argwhere(self.mask if mask is None else mask), self.affine)
 
     @property
     def volume_ml(self) -> float:
@@ -307,6 +316,7 @@ class Case:
     review: Review | None = None
 
     def outline(self, index: int) -> Outline | None:
+        """That of one nodule, if its label has one."""
         return self.outlines[index] if self.outlines else None
 
 
@@ -347,6 +357,7 @@ class Result:
 
     @property
     def warning_events(self) -> list[Event]:
+        """The events behind `warnings`."""
         return [event for event in self.events if not event.is_error]
 
     @property
@@ -373,17 +384,12 @@ class Result:
         row |= dict.fromkeys(["finding", "coordX", "coordY", "coordZ", "score", "label"])
         measurement, box_mm = Measurement(), None
         if index is not None:
-            x, y, z = self.findings.centres[index].round(2).tolist()
-            score, label = round(float(self.findings.scores[index]), 4), int(self.findings.labels[index])
-            row |= {
-                "finding": self.numbers[index],
-                "coordX": x,
-                "coordY": y,
-                "coordZ": z,
-                "score": score,
-                "label": label,
-            }
-            measurement, box_mm = self.measurements[index], round(float(self.findings.diameters[index]), 2) or None
+            row["finding"] = self.numbers[index]
+            row["coordX"], row["coordY"], row["coordZ"] = self.findings.centres[index].round(2).tolist()
+            row["score"] = round(float(self.findings.scores[index]), 4)
+            row["label"] = int(self.findings.labels[index])
+            measurement = self.measurements[index]
+            box_mm = round(float(self.findings.diameters[index]), 2) or None
         note = measurement.note if self.usable else f"No usable result, so nodules may be missing. {self.error}"
         values = list(measurement.values().items())
         row |= dict(values[:_COLUMNS_BEFORE_VERDICT])

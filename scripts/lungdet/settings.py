@@ -39,6 +39,8 @@ def key(
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The keys of one run."""
+
     bundle_root: Path = key(Path(), ALL, "The folder that ckpt_dir and output_dir default into")
     input: Path | None = key(None, ("detect", "measure"),
                              "A scan, a DICOM folder or a folder of either; instead of a data list")
@@ -170,25 +172,31 @@ class Settings:
 
     @property
     def models(self) -> Path:
+        """The folder of the weights."""
         return self.ckpt_dir or self.bundle_root / "models"
 
     @property
     def outputs(self) -> Path:
+        """The folder of the results."""
         return self.output_dir or self.bundle_root / "eval"
 
     @property
     def network_precision(self) -> str:
+        """`precision`, with `amp` applied."""
         return self.precision if self.amp else "fp32"
 
     @property
     def windowing(self) -> str:
+        """`window_mode`, with its default applied."""
         return self.window_mode or ("tiled" if self.crop_to_lungs else "blended")
 
     @property
     def paths(self) -> dict[str, Path]:
         """Every path that was given, by its key."""
         paths = {name: value for name, value in vars(self).items() if isinstance(value, Path)}
-        return paths | ({"weights": Path(self.weights)} if self.weights else {})
+        if self.weights:
+            paths["weights"] = Path(self.weights)
+        return paths
 
     @property
     def training_keys(self) -> dict[str, str]:
@@ -216,6 +224,7 @@ TRACKING_IDS = ("run_name", "experiment_name", "tracking_uri", "save_execute_con
 
 
 def not_a_key(name: str) -> LungdetError:
+    """The error for an unknown name, with the nearest known one."""
     return LungdetError(
         f"'{name}' is not a key.{suggest(name, [*KEYS, *PART_IDS])} `lungdet --help` lists the keys. "
         f"An id of your own takes effect only if another refers to it, as @{name}."
@@ -225,6 +234,13 @@ def not_a_key(name: str) -> LungdetError:
 def is_text(name: str) -> bool:
     """Whether a key's value is to be taken letter for letter."""
     return name in KEYS and _required(KEYS[name].type) in (str, Path, Switch, FileList, tuple[str, ...])
+
+
+def split_presets(text: str) -> list[str]:
+    """Commas separate the overlays of `preset`, unless one file has the whole name."""
+    if os.path.lexists(text):
+        return [text]
+    return [name for name in text.split(",") if name]
 
 
 def restore_hashes(text: str) -> str:
@@ -248,6 +264,7 @@ def _required(kind: Any) -> Any:
 
 
 def check_value(name: str, value: Any) -> Any:
+    """One key's value in the key's type. Raises if it does not fit."""
     entry = KEYS[name]
     if value is None and NoneType in get_args(entry.type):
         return None

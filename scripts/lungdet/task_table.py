@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Task:
+    """One entry of `TASKS`."""
+
     summary: str
     configs: tuple[str, ...] = ()  # the files that define its parts
     engine: str | None = None  # the id of the part that it runs; None if it needs no model

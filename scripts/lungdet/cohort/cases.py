@@ -38,6 +38,7 @@ def training_study(settings: Settings, weights: Weights | None = None) -> Study:
 
 
 def with_extra_data_lists(study: Study, settings: Settings) -> Study:
+    """The study together with those of the key `extra_data_lists`."""
     for name in settings.extra_data_lists:
         keys = replace(settings, data_list_file_path=Path(name).expanduser(), **_FOR_THE_FIRST_DATA)
         study = _joined(study, inputs.study(keys), name)
@@ -91,5 +92,6 @@ def label_options(settings: Settings, network: DetectionNetwork) -> LabelOptions
 
 
 def with_classes(settings: Settings, recipe: Recipe) -> Settings:
+    """The keys, with the weights' classes as the default of `classes`."""
     classes = recipe.classes
     return replace(settings, classes=classes) if settings.classes is None and len(classes) > 1 else settings

@@ -93,8 +93,8 @@ class DetectionEvaluator(Cohort, SupervisedEvaluator):
     ) -> None:
         if not isinstance(val_data_loader, ScanLoader):
             raise LungdetError(f"dataloader is a {type(val_data_loader).__name__}. Keep lungdet.ScanLoader.")
-        windows_hu = {member.recipe.window_hu for member in network.members} if isinstance(network, Ensemble) else ()
-        if len(windows_hu) > 1 and not prepares_from_recipe(val_data_loader.dataset.transform):
+        is_mixed = isinstance(network, Ensemble) and len({member.recipe.window_hu for member in network.members}) > 1
+        if is_mixed and not prepares_from_recipe(val_data_loader.dataset.transform):
             raise LungdetError(
                 "The ensemble's members have different intensity windows, but preprocessing gives only its own. "
                 "Start its transforms with lungdet.PrepareScand."

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -27,12 +27,8 @@ _ZOO_LIST = Path("LUNA16_datasplit", "dataset_fold0.json")  # where the model zo
 
 
 def label_options(settings: Settings) -> LabelOptions:
+    """The keys that say how label files are read."""
     return LabelOptions(settings.min_readers, settings.structures, settings.coordinates, settings.classes)
-
-
-def given_paths(settings: Settings) -> dict[str, Path]:
-    values = {field.name: getattr(settings, field.name) for field in fields(settings)}
-    return {name: value for name, value in values.items() if isinstance(value, Path)}
 
 
 def study(settings: Settings, *, log_warnings: bool = True) -> Study:
@@ -113,12 +109,11 @@ def cases_to_measure(settings: Settings) -> tuple[list[Case], list[Event]]:
         settings = replace(settings, dataset_dir=settings.input, data_list_file_path=None)
     whole = study(settings, log_warnings=False)
     _log_warnings([warning for warning in whole.warnings if warning.kind != "assumed_size"])  # they get theirs here
-    validation = [] if whole.validation is whole.testing else whole.validation
     if settings.section:
-        listed = _section({"validation": validation, "testing": whole.testing}, settings)
+        listed = _section(_sections(whole), settings)
     else:
         testing = [case for case in whole.testing if not isinstance(case, Unlabelled) or case.problem in whole.problems]
-        listed = [*whole.training, *whole.set_aside, *validation, *testing]
+        listed = [*whole.training, *whole.set_aside, *_sections(whole)["validation"], *testing]
     cases = list({case.source.scan_id: case for case in listed}.values())
     if not cases:
         raise LungdetError("No scan has labels, so there is nothing to measure. See --annotations and --unlisted.")
@@ -132,8 +127,7 @@ def labelled_cases(whole: Study, settings: Settings) -> tuple[list[Case], list[E
     """The cases to score, and the events of their boxes that do not fit. Raises if the figures would be false."""
     require_sound_labels(whole)
     if whole.listed or settings.section:
-        validation = [] if whole.validation is whole.testing else whole.validation
-        cases = _section({"validation": validation, "testing": whole.testing}, settings)
+        cases = _section(_sections(whole), settings)
     else:
         cases = whole.training
     if unlabelled := [case for case in cases if isinstance(case, Unlabelled)]:
@@ -144,6 +138,7 @@ def labelled_cases(whole: Study, settings: Settings) -> tuple[list[Case], list[E
 
 
 def require_sound_labels(whole: Study) -> None:
+    """Raise if any label is missing or unusable."""
     if whole.problems:
         raise LungdetError(
             f"{len(whole.problems)} labels are missing or unusable, which would falsify the figures; `lungdet check` "
@@ -152,6 +147,7 @@ def require_sound_labels(whole: Study) -> None:
 
 
 def refuse_section(settings: Settings) -> None:
+    """Raise if `section` is given. For scans that come from no data list."""
     if settings.section:
         raise LungdetError("--section chooses from a data list, and the scans do not come from one. Remove it.")
 
@@ -164,6 +160,12 @@ def _misfits(cases: Sequence[Case]) -> list[Event]:
             events += box_problems(case, grid.shape, grid.affine)
     require_right_convention(len(with_boxes), events)
     return events
+
+
+def _sections(whole: Study) -> dict[str, list[Case]]:
+    """As the data list has them. Without a validation section, a study has its test scans in that place."""
+    validation = [] if whole.validation is whole.testing else whole.validation
+    return {"validation": validation, "testing": whole.testing}
 
 
 def _section(sections: Mapping[str, list[Case]], settings: Settings) -> list[Case]:
@@ -179,4 +181,6 @@ def _section(sections: Mapping[str, list[Case]], settings: Settings) -> list[Cas
 
 def _data_list(settings: Settings) -> Path | None:
     default = settings.bundle_root / _ZOO_LIST
-    return settings.data_list_file_path or (default if default.exists() and not settings.annotations else None)
+    if not settings.data_list_file_path and not settings.annotations and default.exists():
+        return default
+    return settings.data_list_file_path

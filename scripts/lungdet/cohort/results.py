@@ -35,9 +35,13 @@ def archive_earlier_results(
     settings: Settings, scan_ids: Collection[str], *, labelled: bool, measured: bool = False, keep: Collection[str] = ()
 ) -> None:
     """Before any work: move earlier results aside, and refuse to overwrite what is not ours."""
-    writes = [*DETECTIONS, settings.output_filename, *(SCORES if labelled else ())]
-    writes += [FINDINGS, *(AGREEMENT if labelled else ())] if measured else []
-    writes += export_paths(scan_ids, settings.export)
+    writes = [*DETECTIONS, settings.output_filename, *export_paths(scan_ids, settings.export)]
+    if labelled:
+        writes += SCORES
+    if measured:
+        writes.append(FINDINGS)
+    if labelled and measured:
+        writes += AGREEMENT
     names = [name for name in (*RESULTS, settings.output_filename) if name not in keep]
     distributed.from_main_process(lambda: archive(settings.outputs, names, writes=writes, inputs=settings.paths))
 
@@ -87,6 +91,7 @@ def _log_findings(results: Sequence[Result], path: Path) -> None:
 
 
 def conclude(results: Sequence[Result], settings: Settings) -> None:
+    """Log the tally of statuses, and raise if a scan has no usable result."""
     counts = Counter(result.status for result in results)
     tally = ", ".join(f"{counts[status]} {status}" for status in ("ok", "recovered", "degenerate", "failed"))
     warned = sum(result.usable and bool(result.warnings) for result in results)

@@ -38,6 +38,7 @@ class EnsembleWeights(Weights):
 
     @classmethod
     def of(cls, members: Sequence[Member], threshold: float | None) -> "EnsembleWeights":
+        """The template is a custom member, if there is one."""
         custom = (one for one in members if one.weights.recipe is None or one.recipe.custom_network)
         template = next(custom, members[0])
         return cls(**vars(template.weights), members=tuple(members), template=template, threshold=threshold)
@@ -66,6 +67,7 @@ class Ensemble(DetectionNetwork):
         }
 
     def forward(self, images: Tensor) -> Tensor:
+        """Always raises."""
         raise LungdetError("An ensemble fuses boxes, so it has no raw output. Give one weights file to run a network.")
 
 

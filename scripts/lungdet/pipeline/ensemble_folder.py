@@ -36,6 +36,7 @@ class Folds:
 
 
 def fold_folder(ckpt_dir: Path, number: int) -> Path:
+    """Folds count from 1."""
     return ckpt_dir / f"fold-{number}"
 
 
@@ -46,6 +47,7 @@ def fold_numbers(ckpt_dir: Path) -> list[int]:
 
 
 def has_folds(folder: Path) -> bool:
+    """Whether it is the ckpt_dir of a cross-validation, finished or not."""
     return bool(fold_numbers(folder)) or (folder / ENSEMBLE_FILE).exists()
 
 
@@ -68,6 +70,7 @@ def write_record(ckpt_dir: Path, record: FoldRecord) -> None:
 
 
 def read_record(ckpt_dir: Path) -> FoldRecord | None:
+    """None if there is no such file."""
     path = ckpt_dir / ENSEMBLE_FILE
     remedy = f"{_RESUME}, or name the folds' files with --weights a.pt,b.pt."
     try:
@@ -103,8 +106,11 @@ def read_folds(ckpt_dir: Path) -> Folds:
     if len(missing) == count:
         raise LungdetError(f"No fold in {ckpt_dir} has a {WEIGHTS_FILE}. Give the cross-validation's ckpt_dir.")
     if unfinished or missing:
-        faults = [f"{_named(unfinished)} did not finish"] if unfinished else []
-        faults += [f"there is no {WEIGHTS_FILE} in {_named(missing)}"] if missing else []
+        faults = []
+        if unfinished:
+            faults.append(f"{_named(unfinished)} did not finish")
+        if missing:
+            faults.append(f"there is no {WEIGHTS_FILE} in {_named(missing)}")
         others = ",".join(str(path) for n, path in files.items() if n not in (*unfinished, *missing))
         rest = f", or use the other folds alone with --weights {shlex.quote(others)}" if others else ""
         fault = ", and ".join(faults)

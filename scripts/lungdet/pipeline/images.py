@@ -19,6 +19,7 @@ UNNAMED = Source("image", Path("image"))
 
 
 def load_image(image: Any, affine: ArrayLike | None = None, profile: ScanProfile | None = None) -> tuple[Source, Scan]:
+    """The checked scan, from anything that `Model.detect` takes."""
     if isinstance(image, str | os.PathLike):
         if affine is not None:
             raise LungdetError(f"{image} has an affine of its own. Give an affine only with an array.")

@@ -34,10 +34,9 @@ def ensemble_weights(weights: Sequence[Weights], threshold: float | None, settin
 def load_members(template: DetectionNetwork, recipe: Recipe, weights: EnsembleWeights) -> list[DetectionNetwork]:
     """A network for each member, with its weights. A config built `template` from `recipe`, for one of them."""
     # What an override of the id `recipe` has changed applies to every member.
-    names = [
-        one.name for one in fields(Recipe) if getattr(recipe, one.name) != getattr(weights.template.recipe, one.name)
-    ]
-    overrides = {name: getattr(recipe, name) for name in names}
+    original = weights.template.recipe
+    overrides = {one.name: getattr(recipe, one.name) for one in fields(Recipe)}
+    overrides = {name: value for name, value in overrides.items() if value != getattr(original, name)}
     is_custom = type(template) is not RetinaNet or bool(template.recipe.custom_network)
     networks, refusals = [], []
     for member in weights.members:

@@ -51,10 +51,12 @@ def _starting_weights(settings: Settings) -> Weights | None:
             raise LungdetError("freeze_backbone would keep a random backbone. Give --weights to start from.")
         return None
     if is_ensemble(settings.weights):
-        leak = " With folds, it must not have seen these patients, as earlier folds have." if settings.folds else ""
+        advice = "To fine-tune an ensemble, train each member into a ckpt_dir of its own."
+        if settings.folds:
+            advice = "With folds, it must not have seen these patients, as earlier folds have."
         raise LungdetError(
             f"weights is {settings.weights}, an ensemble, but training starts from one network. Give one weights "
-            f"file.{leak or ' To fine-tune an ensemble, train each member into a ckpt_dir of its own.'}"
+            f"file. {advice}"
         )
     return _with_second_stage([read_weights(weights_files(settings)[0][0])], settings)[0]
 
@@ -108,23 +110,13 @@ def initialize_network(
     if classifier_def is not None and not any(one and one.second_stage for one in members):
         raise LungdetError("classifier_def would have no effect, as no second stage is in use. Leave it out.")
     if isinstance(weights, EnsembleWeights):
-        return _ensemble(network, recipe, weights, classifier_def, device)
+        networks = load_members(network, recipe, weights)
+        for own, member in zip(networks, weights.members, strict=True):
+            _finish_loading(own, member.weights, classifier_def, device, member.name)
+        return assemble(networks, weights)
     if weights is not None:
         load_weights(network, weights)
     return _finish_loading(network, weights, classifier_def, device)
-
-
-def _ensemble(
-    template: DetectionNetwork,
-    recipe: Recipe,
-    weights: EnsembleWeights,
-    classifier_def: nn.Module | None,
-    device: torch.device,
-) -> Ensemble:
-    networks = load_members(template, recipe, weights)
-    for network, member in zip(networks, weights.members, strict=True):
-        _finish_loading(network, member.weights, classifier_def, device, member.name)
-    return assemble(networks, weights)
 
 
 def _finish_loading(
@@ -203,10 +195,14 @@ def default_pipeline(settings: Settings) -> Pipeline:
 def provenance(network: DetectionNetwork, precision: str, **settings: Any) -> dict[str, Any]:
     """What run.json and the reports record about a network, together with `settings`."""
     recipe = network.recipe
-    custom = {"custom_network": recipe.custom_network} if recipe.custom_network else {}
-    settings = {"architecture": recipe.architecture, **custom, "anchor_offset": recipe.anchor_offset, **settings}
+    about = {"version": __version__, **network.origin}
+    about |= {name: why for name in ("without_classifiers", "without_masses") if (why := getattr(recipe, name))}
+    about["precision"] = precision
+    if recipe.decisions:
+        about["plan"] = describe_plan(recipe)
+    layers = {"architecture": recipe.architecture}
     if isinstance(network, Ensemble):
-        settings["architecture"] = ",".join(sorted({member.recipe.architecture for member in network.members}))
-    plan = {"plan": describe_plan(recipe)} if recipe.decisions else {}
-    lacks = {name: why for name in ("without_classifiers", "without_masses") if (why := getattr(recipe, name))}
-    return {"version": __version__, **network.origin, **lacks, "precision": precision, **plan, "settings": settings}
+        layers["architecture"] = ",".join(sorted({member.recipe.architecture for member in network.members}))
+    if recipe.custom_network:
+        layers["custom_network"] = recipe.custom_network
+    return about | {"settings": {**layers, "anchor_offset": recipe.anchor_offset, **settings}}

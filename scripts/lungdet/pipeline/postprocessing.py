@@ -15,6 +15,7 @@ _STOCK_TO_WORLD, _STOCK_MODE = "AffineBoxToWorldCoordinated", "ConvertBoxModed" 
 
 
 def converts_to_world(transform: Transform | None) -> bool:
+    """Whether one of its steps brings the boxes to millimetres."""
     return any(type(step).__name__ in (BoxesToWorldd.__name__, _STOCK_TO_WORLD) for step in steps_of(transform))
 
 

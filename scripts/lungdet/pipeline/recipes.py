@@ -24,7 +24,9 @@ def make_recipe(settings: Settings, weights: Weights | None, for_training: bool 
         weights: What `locate_weights` found.
         for_training: Whether the keys may replace the weights' values.
     """
-    return training_recipe(settings, weights, ()) if for_training else _stored_recipe(settings, weights, False)
+    if for_training:
+        return training_recipe(settings, weights, ())
+    return _stored_recipe(settings, weights, False)
 
 
 def training_recipe(
@@ -45,6 +47,7 @@ def training_recipe(
 
 
 def starting_recipe(settings: Settings, weights: Weights | None) -> Recipe:
+    """The recipe of a training run before anything is planned."""
     recipe = _stored_recipe(settings, weights, True)
     if has_own_patch(recipe):
         return recipe

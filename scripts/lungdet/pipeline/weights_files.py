@@ -18,7 +18,10 @@ SHIPPED_MASS_PATIENTS = [f"LIDC-IDRI-{number:04}" for number in (2, 4, 6, 7, 9, 
 
 def weights_files(settings: Settings) -> tuple[list[Path], float | None]:
     """One file or an ensemble's, and the threshold from out-of-fold results if those files have one."""
-    found = [_files(name) for name in split_names(settings.weights)] if settings.weights else [_default(settings)]
+    if settings.weights:
+        found = [_files(name) for name in split_names(settings.weights)]
+    else:
+        found = [_default(settings)]
     for warning in (warning for folds in found for warning in folds.warnings):
         log.warning("%s", warning)
     files = [path for folds in found for path in folds.files]
@@ -99,9 +102,7 @@ def _default(settings: Settings) -> Folds:
     if has_folds(folder) and not own.exists():
         return read_folds(folder)
     if has_folds(folder):
-        warning = (
-            f"ckpt_dir's {WEIGHTS_FILE} is used, not the folds beside it. For those, give the folder as --weights."
-        )
+        warning = "ckpt_dir's model.pt is used, not the folds beside it. For those, give the folder as --weights."
         return Folds([own], None, [warning])
     # A user who names a folder, or has begun to train in it, means their own weights.
     means_own = settings.ckpt_dir or own.exists() or (folder / CHECKPOINT_FILE).exists()

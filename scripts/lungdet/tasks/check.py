@@ -36,11 +36,13 @@ MOST_REPEATS = 5  # a warning that more scans share is logged once
 
 
 def run(settings: Settings) -> None:
+    """Plan the recipe as `train` would, and check every scan and label against it."""
     start = _starting_recipe(settings)
     named = inputs.study_with_names(settings)
     study = hidden_study(named, settings)
-    for event in (*named.problems, *named.warnings) if settings.pseudonyms else ():
-        print(event.message, file=sys.stderr)  # not to the log, which is a file
+    if settings.pseudonyms:
+        for event in (*named.problems, *named.warnings):
+            print(event.message, file=sys.stderr)  # not to the log, which is a file
     training, _ = training_and_test(study, settings)
     recipe = planned_recipe(start, settings, survey(training), automatic=not settings.weights)
     require_sizes([*study.training, *study.validation], recipe)
@@ -48,7 +50,7 @@ def run(settings: Settings) -> None:
     sizes_mm = label_sizes(training)
     recipe = replace(recipe, coverage=coverage(recipe, sizes_mm))
     warnings = [*log_plan(recipe), *log_coverage(recipe, len(sizes_mm))]
-    archive(settings.outputs, ["report.html"], inputs=inputs.given_paths(settings))
+    archive(settings.outputs, ["report.html"], inputs=settings.paths)
     check(study, settings.outputs, recipe, warnings)
 
 

@@ -3,13 +3,13 @@
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from lungdet import distributed
 from lungdet.cohort.inputs import require_sound_labels
 from lungdet.cohort.loading import ScanDataset, ScanLoader
 from lungdet.cohort.loop import Cohort
 from lungdet.cohort.results import archive_earlier_results, conclude, write_outputs
+from lungdet.config.bundle import BundleConfig
 from lungdet.detector.weights import file_sha256, load_weights, read_weights
 from lungdet.devices import OutOfMemoryError
 from lungdet.errors import LungdetError, StoppedBySignalError, WriteError, describe, root_cause
@@ -30,9 +30,6 @@ from lungdet.tasks.training_run import archive_training_results, build_trainer, 
 from lungdet.training.crops import LUNGS_ML, CropScoring, MirrorCrops
 from lungdet.training.validation import operating_threshold
 
-if TYPE_CHECKING:
-    from lungdet.config.bundle import BundleConfig
-
 log = logging.getLogger(__name__)
 
 
@@ -46,7 +43,8 @@ class _Fold:
     error: str = ""
 
 
-def cross_validate(settings: Settings, config: "BundleConfig") -> None:
+def cross_validate(settings: Settings, config: BundleConfig) -> None:
+    """A fold that stops ends no other, but fails the run at its end."""
     if not config.uses("split", by="train#dataset"):
         raise LungdetError("folds divides the scans itself. Leave out the override of train#dataset#data.")
     study = config.build("study")
@@ -86,7 +84,7 @@ def cross_validate(settings: Settings, config: "BundleConfig") -> None:
             _log_ensemble(settings, config, folds, threshold)
 
 
-def _run_fold(settings: Settings, config: "BundleConfig", index: int) -> _Fold:
+def _run_fold(settings: Settings, config: BundleConfig, index: int) -> _Fold:
     ckpt_dir = settings.models
     config = config.for_fold(index, fold_folder(ckpt_dir, index + 1), fold_folder(settings.outputs, index + 1))
     settings = config.build("settings")
@@ -140,7 +138,7 @@ def _ensemble_threshold(scoring: CropScoring, results: list[Result]) -> float | 
     return operating_threshold(metrics | {"scans": shares.sum()})
 
 
-def _log_ensemble(settings: Settings, config: "BundleConfig", folds: list[_Fold], threshold: float | None) -> None:
+def _log_ensemble(settings: Settings, config: BundleConfig, folds: list[_Fold], threshold: float | None) -> None:
     count = len(folds)
     recipes = {f"fold-{n}": one.pipeline.network.recipe for n, one in enumerate(folds, 1) if one.pipeline}
     if reason := why_incompatible(recipes):

@@ -5,24 +5,22 @@ import json
 import os
 import shlex
 import sys
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from monai.bundle import ReferenceResolver
 
+from lungdet.config.bundle import BundleConfig
+from lungdet.config.ids import components
 from lungdet.files import keep_copy, write_text
 from lungdet.settings import KEYS, Settings
-
-if TYPE_CHECKING:
-    from lungdet.config.bundle import BundleConfig
 
 OVERLAY_FILE = "ensemble_overlay.json"
 _NETWORK_IDS = ("feature_extractor", "network_def", "network")
 _SCAN_IDS = ("preprocessing", "inferer", "postprocessing")
 
 
-def detect_command(settings: Settings, config: "BundleConfig") -> str:
+def detect_command(settings: Settings, config: BundleConfig) -> str:
     """It searches scans as the folds searched their test sets, so that the threshold holds."""
     folder = settings.models.absolute()
     words = ["lungdet", "detect", "--weights", str(folder)]
@@ -38,7 +36,7 @@ def detect_command(settings: Settings, config: "BundleConfig") -> str:
     return variables + shlex.join([*words, "--input", "SCANS"])
 
 
-def _detection_overlay(config: "BundleConfig") -> dict[str, Any]:
+def _detection_overlay(config: BundleConfig) -> dict[str, Any]:
     """The overridden ids that detection has too, with what they refer to. It would refuse those of training."""
     overlay = {name: config.ids[name] for name in (*_NETWORK_IDS, *_SCAN_IDS) if config.overrides(name)}
     for name in _SCAN_IDS:
@@ -52,8 +50,9 @@ def _detection_overlay(config: "BundleConfig") -> dict[str, Any]:
         elif name in config.ids and name not in {*overlay, *KEYS, *config.defaults}:
             overlay[name] = config.ids[name]
             waiting |= _references(overlay[name])
-    imports = {"imports": config.ids["imports"]} if overlay and "imports" in config.ids else {}
-    return imports | overlay
+    if overlay and "imports" in config.ids:
+        overlay["imports"] = config.ids["imports"]
+    return overlay
 
 
 def _references(content: Any) -> set[str]:
@@ -71,9 +70,9 @@ def _written(path: Path, overlay: dict[str, Any]) -> str:
     return str(path)
 
 
-def _module_folders(overlay: dict[str, Any], config: "BundleConfig") -> list[str]:
+def _module_folders(overlay: dict[str, Any], config: BundleConfig) -> list[str]:
     """Where the user's modules were found, unless that is the working folder or they are installed."""
-    names = {target.partition(".")[0] for target in _targets(overlay)}
+    names = {str(part["_target_"]).partition(".")[0] for _, part in components(overlay)}
     imported = filter(None, map(inspect.getmodule, config.parser.globals.values()))
     names |= {module.__name__.partition(".")[0] for module in imported}
     folders = set()
@@ -87,11 +86,3 @@ def _module_folders(overlay: dict[str, Any], config: "BundleConfig") -> list[str
         for folder in folders - {Path.cwd()}
         if folder.name != "site-packages" and not any(folder.is_relative_to(prefix / "lib") for prefix in installed)
     )
-
-
-def _targets(content: Any) -> Iterator[str]:
-    if isinstance(content, dict) and "_target_" in content:
-        yield str(content["_target_"])
-    if isinstance(content, dict | list):
-        for inner in content.values() if isinstance(content, dict) else content:
-            yield from _targets(inner)

@@ -27,6 +27,7 @@ _MOST_CLASSES = 1000
 
 
 def run(settings: Settings, config: "BundleConfig | None") -> None:
+    """Without a config, the measurer is built directly."""
     measurer = config.build_engine() if config else make_measurer(settings.measurement, settings.device)
     measuring, parts = FindingMeasurer(measurer), config.describe_parts() if config else {}
     cases, problems = cases_to_measure(settings)

@@ -26,9 +26,10 @@ logger = logging.getLogger(__name__)
 
 
 def run(settings: Settings) -> None:
+    """Read the scans' labels if the keys name scans, and score."""
     if settings.predictions is None:
         raise LungdetError("There is nothing to score. Give a CSV or JSON file of detections with --predictions.")
-    check_overwrites(settings.outputs, SCORES, inputs.given_paths(settings))
+    check_overwrites(settings.outputs, SCORES, settings.paths)
     cases, warnings = None, []
     if settings.data_list_file_path or settings.dataset_dir:
         study = inputs.study(settings, log_warnings=False)
@@ -169,9 +170,8 @@ def _from_reference(
     if listed is None and not whole:  # a scan without detections has no row, and leaving it out would hide its nodules
         ids = [*ids, *reference.cases]
     ids = list(dict.fromkeys(ids))
-    if (unlisted == "unlabelled" or reference.is_review) and (
-        without := [name for name in ids if name not in annotated]
-    ):
+    without = [name for name in ids if name not in annotated]
+    if without and (unlisted == "unlabelled" or reference.is_review):
         warnings.append(f"Not in the annotations, so left out as unlabelled: {named(without)}.")
         ids = [name for name in ids if name in annotated]
     stray, unmentioned = sorted(annotated - set(ids)), [name for name in ids if name not in annotated]

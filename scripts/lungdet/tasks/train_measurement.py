@@ -3,11 +3,11 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from lungdet.cohort import inputs
 from lungdet.cohort.cases import with_extra_data_lists
 from lungdet.cohort.splits import record_in_folder
+from lungdet.config.bundle import BundleConfig
 from lungdet.detector.weights import read_weights
 from lungdet.errors import LungdetError
 from lungdet.files import keep_copy, write_bytes
@@ -18,9 +18,6 @@ from lungdet.measurement.measurer import Measurer
 from lungdet.measurement.weights import SHIPPED, MeasurementWeights, read_measurement_weights
 from lungdet.settings import WEIGHTS_FILE, Settings
 from lungdet.training.measurement.intake import with_masks
-
-if TYPE_CHECKING:
-    from lungdet.config.bundle import BundleConfig
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +43,8 @@ def measurement_study(settings: Settings) -> Study:
 
 def _with_detectors_split(study: Study, folder: Path) -> Study:
     """`evaluate` scores the outlines on the test set of the detector in ckpt_dir, so that is held out here too."""
-    recipe = read_weights(path).recipe if (path := folder / WEIGHTS_FILE).exists() else None
+    path = folder / WEIGHTS_FILE
+    recipe = read_weights(path).recipe if path.exists() else None
     parts = known_parts(study.training, (recipe and recipe.split) or record_in_folder(folder, study.training))
     training, validation, test = ([c for c in study.training if parts.get(c, Part.TRAINING) == part] for part in Part)
     if not validation and not test:
@@ -69,10 +67,12 @@ def starting_measurement(settings: Settings) -> MeasurementWeights | None:
     return read_measurement_weights(path)
 
 
-def run(settings: Settings, config: "BundleConfig") -> None:
+def run(settings: Settings, config: BundleConfig) -> None:
+    """Train, and write the weights. Earlier ones are kept as a copy."""
     trainer = config.build_engine()
-    for problem in config.build("study").problems if config.uses("study") else ():
-        log.warning("%s", problem.message)
+    if config.uses("study"):
+        for problem in config.build("study").problems:
+            log.warning("%s", problem.message)
     weights = trainer.run()
 
     path = settings.models / SHIPPED.name

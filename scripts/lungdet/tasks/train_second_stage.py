@@ -2,9 +2,9 @@
 
 import logging
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from lungdet.cohort.splits import record_in_folder
+from lungdet.config.bundle import BundleConfig
 from lungdet.detector.weights import save_tensors
 from lungdet.errors import LungdetError
 from lungdet.files import keep_copy
@@ -15,13 +15,11 @@ from lungdet.settings import WEIGHTS_FILE, Settings
 from lungdet.tasks.training_run import archive_training_results
 from lungdet.training.trainer import NO_SCANS
 
-if TYPE_CHECKING:
-    from lungdet.config.bundle import BundleConfig
-
 log = logging.getLogger(__name__)
 
 
-def run(settings: Settings, config: "BundleConfig") -> None:
+def run(settings: Settings, config: BundleConfig) -> None:
+    """Train, and write the detector with its new stage. Earlier weights are kept as a copy."""
     network = config.build_network()  # bad input is refused before anything is moved
     if isinstance(network, Ensemble):
         raise LungdetError(

@@ -4,11 +4,12 @@ import logging
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from monai.handlers import CheckpointSaver
 
 from lungdet import distributed
+from lungdet.config.bundle import BundleConfig
 from lungdet.errors import LungdetError, StoppedBySignalError, root_cause
 from lungdet.files import keep_copy
 from lungdet.output.folder import RESULTS, archive
@@ -25,9 +26,6 @@ from lungdet.training.handlers.validation import BestWeightsHandler
 from lungdet.training.signals import catching_signals
 from lungdet.training.trainer import DetectionTrainer
 
-if TYPE_CHECKING:
-    from lungdet.config.bundle import BundleConfig
-
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
@@ -43,12 +41,14 @@ _FOR_WHOLE_SCANS = [
 
 
 def archive_training_results(settings: Settings) -> None:
+    """Move an earlier run's results aside. A resumed run keeps its health log."""
     names = [name for name in RESULTS if name != "health.jsonl" or not settings.resume]
     writes = ["report.html", "health.jsonl"]
     distributed.from_main_process(lambda: archive(settings.outputs, names, writes=writes, inputs=settings.paths))
 
 
-def build_trainer(settings: Settings, config: "BundleConfig") -> DetectionTrainer:
+def build_trainer(settings: Settings, config: BundleConfig) -> DetectionTrainer:
+    """The config's trainer. Raises for an override that could not take effect."""
     for event in log_plan(config.build_network().recipe):  # first, as it may explain why the scans are refused
         HealthLog(settings.outputs).add(event)
     trainer = config.build_engine()
@@ -67,13 +67,14 @@ def build_trainer(settings: Settings, config: "BundleConfig") -> DetectionTraine
     mining = _handler(trainer, HardNegativeHandler)
     searches_scans = settings.folds or (mining and 0 < mining.interval < trainer.state.max_epochs)
     if not any(validator.cases for validator in trainer.validators):
-        for name in ("validate#handlers", *(() if searches_scans else _FOR_WHOLE_SCANS)):
+        idle = [] if searches_scans else _FOR_WHOLE_SCANS
+        for name in ("validate#handlers", *idle):
             if config.overrides(name):
                 raise LungdetError(f"{name} would never run, as there are no validation scans. Raise --val_share.")
     return trainer
 
 
-def train(settings: Settings, config: "BundleConfig", trainer: DetectionTrainer | None = None) -> None:
+def train(settings: Settings, config: BundleConfig, trainer: DetectionTrainer | None = None) -> None:
     """Run to the end. The report is also written when the run fails, as that is when it is needed most."""
     trainer = trainer or build_trainer(settings, config)
     log.info("Precision %s on %s.", trainer.optimization.precision, trainer.state.device)
@@ -114,11 +115,12 @@ def _modified(path: Path) -> int | None:
     return path.stat().st_mtime_ns if path.exists() else None
 
 
-def _report(settings: Settings, config: "BundleConfig", trainer: DetectionTrainer) -> None:
+def _report(settings: Settings, config: BundleConfig, trainer: DetectionTrainer) -> None:
     if not distributed.is_main_process():
         return
     progress, best = _handler(trainer, ProgressHandler), _handler(trainer, BestWeightsHandler)
-    steps, validations = progress.steps() if progress else [], best.history if best else []
+    steps = progress.steps() if progress else []
+    validations = best.history if best else []
     keys = {name: getattr(settings, name) for name in ("seed", "batch_size", "matcher", "box_loss", "max_minutes")}
     keys |= {name: value for name, value in asdict(config.build("plan")).items() if hasattr(settings, name)}
     keys = {name: value for name, value in keys.items() if name not in config.unused_keys}
