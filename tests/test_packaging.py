@@ -12,18 +12,8 @@ import lungdet
 from tests.running import ROOT, python, read_json
 
 # Each may import only those before it.
-FLOORS = [
-    "errors",
-    "phrases",
-    "identities",
-    "records",
-    "files",
-    "key_values",
-    "settings",
-    "geometry",
-    "distributed",
-    "devices",
-]
+FLOORS = ["errors", "phrases", "identities", "geometry", "records", "files", "key_values", "settings"]
+FLOORS += ["distributed", "devices"]
 FLOORS += ["parts", "task_table", "ops", "scans", "anatomy", "labels", "preprocess", "detector", "second_stage"]
 FLOORS += ["planning", "measurement", "pipeline", "scoring", "output", "report", "cohort", "training", "config"]
 FLOORS += ["tasks", "hosts", "api", "cli", "__main__", "__init__"]
