@@ -1,6 +1,6 @@
-"""`lungdet detect` on a cohort, from DICOM to the report, beside the first release. Prints a Markdown table.
+"""`lungdet detect` on a cohort, from DICOM to the report, alone or beside a git revision. Prints a Markdown table.
 
-python -m benchmarks.cohort ../shared/data [--scans 10] [--precision fp32] [--repeats 3]
+python -m benchmarks.cohort DATA [--scans 10] [--precision fp32] [--repeats 3] [--against REVISION]
 """
 
 import csv
@@ -19,7 +19,6 @@ import fire
 import pydicom
 from pydicom.uid import generate_uid
 
-RELEASE = "ca38387"
 ROOT = Path(__file__).parents[1]
 
 
@@ -35,10 +34,10 @@ def packed_series(data):
     return packed
 
 
-def unpack_release(folder):
-    packed = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+def unpack_revision(revision, folder):
+    packed = subprocess.run(["git", "archive", revision], cwd=ROOT, capture_output=True)
     if packed.returncode:
-        sys.exit(f"This needs commit {RELEASE} in git history. Run it in a full clone.")
+        sys.exit(f"git cannot unpack {revision}: {packed.stderr.decode().strip()}")
     with tarfile.open(fileobj=io.BytesIO(packed.stdout)) as archive:
         archive.extractall(folder, filter="data")
     return folder
@@ -83,22 +82,24 @@ def detect(tree, scans, precision, folder):
     return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9)
 
 
-def main(data, scans=10, precision="fp32", repeats=3):
+def main(data, scans=10, precision="fp32", repeats=3, against=None):
     packed = packed_series(data)
-    precisions = ("auto" if precision == "int8" else precision, precision)  # the release has no int8
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        trees = {f"Release {RELEASE}": unpack_release(folder / "release"), "This version": ROOT}
-        write_cohort(packed, folder / "cohort", scans)
-        runs = list(zip(trees.values(), precisions, strict=True))
-        for tree, chosen in runs:  # so that no row pays for a cold disk or for compiling
-            detect(tree, folder / "cohort" / "patient0", chosen, folder)
+        trees = {}
+        if against is not None:
+            trees[f"Revision {against}"] = unpack_revision(str(against), folder / "revision")
+        trees["This version"] = ROOT
+        cohort = folder / "cohort"
+        write_cohort(packed, cohort, scans)
+        for tree in trees.values():  # so that no row pays for a cold disk or for compiling
+            detect(tree, cohort / "patient0", precision, folder)
         # In turns, so that a change in the machine's load affects both alike.
-        rounds = [[detect(tree, folder / "cohort", chosen, folder) for tree, chosen in runs] for _ in range(repeats)]
+        rounds = [[detect(tree, cohort, precision, folder) for tree in trees.values()] for _ in range(repeats)]
 
     print(f"| {scans} scans in {precision}, median of {repeats} | Seconds | Range | CPU seconds | Speed | Peak GB |")
     print("|---|---|---|---|---|---|")
-    baseline = statistics.median(release.seconds for release, _ in rounds)
+    baseline = statistics.median(costs[0].seconds for costs in rounds)
     for version, costs in zip(trees, zip(*rounds, strict=True), strict=True):
         seconds, cpu_seconds, peak_gb = zip(*costs, strict=True)
         median = statistics.median(seconds)

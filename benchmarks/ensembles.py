@@ -1,6 +1,6 @@
 """The gain and the cost of an ensemble and of flips, on the validation data of `benchmarks.validation`.
 
-    python -m benchmarks.ensembles ../shared/data WEIGHTS [--key value ...] [--passes FOLDER] [--flips False]
+    python -m benchmarks.ensembles DATA WEIGHTS [--key value ...] [--passes FOLDER] [--flips False]
 
 WEIGHTS is one model or an ensemble. The gain is over the members alone, on average, and its interval is paired. The
 cost is the CPU time for one whole scan, from its file to its detections, as a ratio to that of the members alone.

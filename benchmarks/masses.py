@@ -1,6 +1,6 @@
 """Whether masses are one finding of about the right size: two real cancers, and masses drawn into the validation scans.
 
-    python -m benchmarks.masses ../shared/data [WEIGHTS] [--repeats 2]
+    python -m benchmarks.masses DATA [WEIGHTS] [--repeats 2]
 
 The masses are drawn at 1 mm by code that training does not use. For those, and for the search for false masses in every
 real scan, only the mass network runs.

@@ -1,6 +1,6 @@
 """The measurement's figures on the validation cubes: agreement with the readers, and how stable it is.
 
-python -m benchmarks.measurement ../shared/data [WEIGHTS] [--every 1] [--list]
+python -m benchmarks.measurement DATA [WEIGHTS] [--every 1] [--list]
 """
 
 import csv

@@ -1,6 +1,6 @@
 """The shipped model's mean sensitivity and threshold when false positives are also counted in its training chests.
 
-    python -m benchmarks.out_of_fold ../shared/data
+    python -m benchmarks.out_of_fold DATA
 
 It repeats the last step of the model card's recipe: each training chest is scored by the classifier that left it out.
 """

@@ -1,6 +1,6 @@
 """The plausibility checks on real CT: the events of every scan and cube, the lungs' sizes, and what damage is noticed.
 
-python -m benchmarks.plausibility ../shared/data
+python -m benchmarks.plausibility DATA
 """
 
 import sys

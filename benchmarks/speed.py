@@ -1,11 +1,10 @@
 """Time and memory on LIDC-IDRI-0001 beside stock MONAI in the model zoo's settings, as Markdown tables.
 
-python -m benchmarks.speed ../shared/data [--device cuda] [--precision fp32,bf16]
-    [--parts processes,network,window,rounding,patches]
+python -m benchmarks.speed DATA [--device cuda] [--precision fp32,bf16]
+    [--parts processes,rounding,patches]
 """
 
 import os
-import shutil
 import subprocess
 import sys
 import tarfile
@@ -18,7 +17,6 @@ import fire
 import nibabel
 import numpy as np
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import stock
 from benchmarks.cohort import packed_series
@@ -26,7 +24,7 @@ from lungdet.api import load_image
 from lungdet.detector.detector import Detector
 from lungdet.detector.network import RetinaNet, inference_copy
 from lungdet.detector.weights import load_network
-from lungdet.devices import DTYPES, autocast, choose_device, choose_precision
+from lungdet.devices import autocast, choose_device, choose_precision
 from lungdet.geometry import RAS_TO_LPS
 from lungdet.pipeline.recipes import make_recipe
 from lungdet.pipeline.transforms import PrepareScand
@@ -41,7 +39,7 @@ from lungdet.training.intake import scan_cache
 
 SHIPPED = BUNDLE / "models" / "model.pt"
 TUMOUR = [56.2, 86.3, -115.9, 23.4, 23.4, 23.4]
-COHORT, BATCHES = 10, 12
+BATCHES = 12
 # A child's peak memory starts from its parent's, so a small process in between does the measuring.
 METER = (
     "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL); "
@@ -67,29 +65,12 @@ def seconds(function, *args):
 
 
 @cache
-def matrix_rate(device, precision):
-    """FLOP/s of a large matrix product, which no direct convolution can much exceed."""
-    side = 4096 if device.type == "cpu" else 16384
-    matrix = torch.randn(side, side, device=device).to(DTYPES[precision])
-    with autocast(device, precision):
-        return 2 * side**3 / min(seconds(torch.mm, matrix, matrix) for _ in range(3))
-
-
-def direct_flop(recipe, shape):
-    with FlopCounterMode(display=False) as counter:
-        RetinaNet(recipe).to("meta")(torch.empty(1, 1, *shape, device="meta"))
-    return counter.get_total_flops()
-
-
-@cache
 def peer_process(weights, series, device):
     """The peer has one precision: fp32 on a CPU, and fp16 on a GPU."""
     return process("-m", "benchmarks.stock", weights, series, "--device", device)
 
 
 def processes(folder, series, scan, device, precision):
-    for n in range(COHORT):
-        shutil.copytree(series, folder / "cohort" / str(n), dirs_exist_ok=True)
     save_nifti(scan, folder / "once.nii")
     save_nifti(Scan(np.tile(scan.hu, (2, 1, 5)), scan.affine), folder / "tenfold.nii")
     os.sync()
@@ -102,13 +83,11 @@ def processes(folder, series, scan, device, precision):
     ours(SHIPPED, series, bundle)  # so that no row pays for a cold disk
     peer = peer_process(folder / "zoo.pt", series, device)
     print("| One process, from DICOM to results | Seconds | Times the peer's speed | Peak GB |\n|---|---|---|---|")
-    cohort = ours(SHIPPED, folder / "cohort")
     for name, (taken, memory) in {
         "The peer": peer,
         "The zoo's network": ours(folder / "zoo.pt", series),
         "The shipped model": ours(SHIPPED, series),
         "The same through `monai.bundle run`": ours(SHIPPED, series, bundle),
-        f"The shipped model, for each of {COHORT} scans": (cohort[0] / COHORT, cohort[1]),
     }.items():
         print(f"| {name} | {taken:.1f} | {peer[0] / taken:.1f} | {memory:.2f} |")
     print("\n| The shipped model, from NIfTI | Seconds | Peak GB |\n|---|---|---|")
@@ -116,44 +95,11 @@ def processes(folder, series, scan, device, precision):
         print("| {} | {:.1f} | {:.2f} |".format(name, *ours(SHIPPED, folder / file)))
 
 
-def prepared(weights, scan, device):
-    start = load_network(weights).to(device)
-    return start, PrepareScand(start, meta_tensor=False)({"scan": scan})["image"][0]
-
-
-def network(folder, series, scan, device, precision):
-    print("| Detector alone | Seconds | TFLOP | Share of the matrix rate |\n|---|---|---|---|")
-    for name, path in (("The zoo's network", folder / "zoo.pt"), ("The shipped model", SHIPPED)):
-        start, image = prepared(path, scan, device)
-        detector = Detector(start)
-        detector(image[:64, :64, :64], precision)
-        taken = seconds(detector, image, precision)
-        tiles = detector.inferer.tiles(image.shape, start.recipe)
-        work = sum(direct_flop(start.recipe, [span.stop - span.start for span in spans]) for spans in tiles)
-        print(f"| {name} | {taken:.2f} | {work / 1e12:.2f} | {work / taken / matrix_rate(device, precision):.0%} |")
-
-
-def window(folder, series, scan, device, precision):
-    """What the fast convolutions gain. The zoo's network gets only a slab of a window, as a whole one takes minutes."""
-    print("| One window | Voxels | TFLOP | Seconds with torch's convolutions | Seconds as it runs |")
-    print("|---|---|---|---|---|")
-    slab = np.s_[96:144, :, :128]
-    for name, path, part in (("The zoo's network", folder / "zoo.pt", slab), ("The shipped model", SHIPPED, ...)):
-        start, image = prepared(path, scan, device)
-        image, fast, direct = image[part], Detector(start), Detector(start)
-        direct.fast_network = inference_copy(start)
-        for detector in (direct, fast):
-            detector(image[:16, :16, :16], precision)
-        before, after = (seconds(detector, image, precision) for detector in (direct, fast))
-        shape = start.recipe.padded(image.shape)
-        voxels, work = " x ".join(map(str, shape)), direct_flop(start.recipe, shape)
-        print(f"| {name} | {voxels} | {work / 1e12:.2f} | {before:.2f} | {after:.2f} |")
-
-
 @torch.no_grad()
 def rounding(folder, series, scan, device, precision):
     """On one small window, as nothing but the rounding is to differ."""
-    start, image = prepared(folder / "zoo.pt", scan, device)
+    start = load_network(folder / "zoo.pt").to(device)
+    image = PrepareScand(start, meta_tensor=False)({"scan": scan})["image"][0]
     images = image[None, None, 64:160, 64:160, 96:144].to(device)
 
     def scores(network, precision):
@@ -190,7 +136,7 @@ def patches(folder, scan):
     print(f"| The peer | {peer:.2f} | 1.0 |\n| lungdet | {taken:.2f} | {peer / taken:.1f} |")
 
 
-def main(data, device="cpu", precision="auto", parts=("processes", "network", "window", "rounding", "patches")):
+def main(data, device="cpu", precision="auto", parts=("processes", "rounding", "patches")):
     packed = packed_series(data)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -202,8 +148,8 @@ def main(data, device="cpu", precision="auto", parts=("processes", "network", "w
         device = choose_device(device)
         for asked in [precision] if isinstance(precision, str) else precision:
             chosen = choose_precision(asked, device)
-            print(f"In {chosen}, whose matrix rate is {matrix_rate(device, chosen) / 1e12:.3f} TFLOP/s:\n")
-            for part in (processes, network, window, rounding):
+            print(f"In {chosen}:\n")
+            for part in (processes, rounding):
                 if part.__name__ in parts:
                     part(folder, source.path, scan, device, chosen)
                     print(flush=True)

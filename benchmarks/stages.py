@@ -1,6 +1,6 @@
 """The CPU time of each stage of a scan, on one thread. Prints a Markdown table.
 
-python -m benchmarks.stages ../shared/data [--precision fp32,bf16,int8]
+python -m benchmarks.stages DATA [--precision fp32,bf16,int8]
 """
 
 import logging

@@ -1,6 +1,6 @@
 """A model's validation figures, by size and by texture.
 
-    python -m benchmarks.validation ../shared/data [WEIGHTS] [--key value ...] [--pictures errors.png]
+    python -m benchmarks.validation DATA [WEIGHTS] [--key value ...] [--pictures errors.png]
 
 Sensitivity is over the central nodules of the 98 validation cubes, each surrounded by its mirror image, and the nodules
 of the 3 validation scans. Only those scans' false positives are counted. `--store_threshold FILE` writes the detector
