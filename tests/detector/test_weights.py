@@ -61,9 +61,9 @@ def test_the_shipped_weights_are_small_recognised_and_described_by_their_card():
     assert SHIPPED.stat().st_size + SHIPPED.with_name("measurement.pt").stat().st_size < 15e6
     assert file_sha256(SHIPPED) == SHIPPED_SHA256
     assert 0 < recipe.threshold < 1
-    listed = SHIPPED.with_name("README.md").read_text().split("```")[-2].split()
+    listed = SHIPPED.with_name("training_patients.txt").read_text().split()
     trained_on = {text_hash(f"LIDC-IDRI-{number:04d}") for number in range(1, 1013)} & set(recipe.patients)
-    assert {text_hash(f"LIDC-IDRI-{number}") for number in listed} == trained_on
+    assert set(map(text_hash, listed)) == trained_on
 
 
 @pytest.mark.parametrize(
