@@ -6,7 +6,8 @@ import pytest
 import SimpleITK
 
 from lungdet.errors import LungdetError
-from lungdet.labels.formats.annotations import read_annotations
+from lungdet.labels.common import LabelOptions, findings_of
+from lungdet.labels.formats.annotations import open_table
 from lungdet.labels.formats.markups import read_markups
 from lungdet.labels.formats.masks import read_mask
 from lungdet.labels.study import load_study
@@ -14,6 +15,12 @@ from tests.writing import MARK_MM, PATIENT_ID, SHAPE, ct_slices, itk_image, kind
 
 LUNA = "seriesuid,coordX,coordY,coordZ,diameter_mm\n"
 ROI = {"type": "ROI", "coordinateSystem": "LPS", "center": [1, 2, 3], "size": [4, 5, 6]}
+
+
+def read_annotations(path):
+    """A table's nodules by the name of their scan, one for each row."""
+    contents = {labels.name: labels.read(None) for labels in open_table(path, LabelOptions())}
+    return {name: findings_of([a for a in c.annotations if a.role == "nodule"]) for name, c in contents.items()}
 
 
 @pytest.fixture

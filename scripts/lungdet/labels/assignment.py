@@ -58,10 +58,10 @@ def require_some_match(matches: Sequence[Match], path: Path, root: Path | str) -
         remedy = (
             "Name each label file, or its folder, after its scan. A table needs a column seriesuid, file or patient."
         )
+    elif first.names_slice:
+        remedy = f"It is for the slice {first.series[0]}. Add the DICOM series that holds it."
     elif first.series:
         remedy = f"It is for the series {first.series[0]}. Add that scan, or name the label file after its scan."
-        if first.names_slice:
-            remedy = f"It is for the slice {first.series[0]}. Add the DICOM series that holds it."
     else:
         remedy = "Name each scan by its SeriesInstanceUID, its file, its folder or its PatientID."
     raise LungdetError(
@@ -73,9 +73,13 @@ def _place(labels: Labels) -> str:
     return f"{labels} ({labels.name!r})" if labels.quotable else str(labels)
 
 
+def _unmatched(matches: Sequence[Match]) -> list[Labels]:
+    return [match.labels for match in matches if not match.candidates and match.labels.rank != "companion"]
+
+
 def leftovers(matches: Sequence[Match], all_labelled: bool = False) -> list[Event]:
     """Events for the labels without a scan. `all_labelled` says that no scan is healthy for want of labels."""
-    unmatched = [match.labels for match in matches if not match.candidates and match.labels.rank != "companion"]
+    unmatched = _unmatched(matches)
     events = [Event("unreadable_labels", labels.error, "failed") for labels in unmatched if labels.error]
     # LIDC-IDRI's XML comes as one download for the whole collection.
     elsewhere = [labels for labels in unmatched if all_labelled and labels.series and not labels.error]
@@ -99,7 +103,7 @@ def split_off_excluded(matches: Sequence[Match], path: Path) -> tuple[list[Match
 
 
 def has_review(matches: Sequence[Match]) -> bool:
-    """Or our own exports. If so, a scan without labels is one that nobody has read, whatever `unlisted` says."""
+    """Whether there is a review or an export of ours. A scan without labels is then unread, whatever `unlisted` is."""
     return any(match.labels.is_review or match.labels.is_export for match in matches)
 
 
@@ -113,22 +117,20 @@ def split_off_unreviewed(matches: Sequence[Match], path: Path) -> tuple[list[Mat
             f"No scan in {path} is reviewed (the first: {matches[0].labels.unreviewed}). Write accept, reject or "
             "unsure in the column verdict of each row of findings.csv."
         )
-    labelled, by_reason = by_scan(kept), defaultdict[str, list[str]](list)
+    labelled = by_scan(kept)
+    by_reason: dict[str, list[str]] = defaultdict(list)
     for match in matches:
         if match.labels.unreviewed:
             by_reason[match.labels.unreviewed] += [s.scan_id for s in match.candidates if s.scan_id not in labelled]
-    messages = [
-        f"{len(ids)} scan(s) in {path} are left out, and not taken as healthy: {listed(ids, 5)} ({reason})."
-        for reason, ids in by_reason.items()
-        if ids
-    ]
-    return kept, [*(Event("unreviewed_scans", message) for message in messages), *_retyped_ids(kept, path)]
-
-
-def _retyped_ids(matches: Sequence[Match], path: Path) -> list[Event]:
-    pairs = [f"{m.labels.name} is read as {m.retyped[0].scan_id}" for m in matches if len(m.retyped) == 1]
-    message = f"{len(pairs)} id(s) in {path} seem to be changed by a spreadsheet: {listed(pairs, 5)}. Check them."
-    return [Event("retyped_ids", message)] if pairs else []
+    warnings = []
+    for reason, ids in by_reason.items():
+        if ids:
+            message = f"{len(ids)} scan(s) in {path} are left out, and not taken as healthy: {listed(ids, 5)}"
+            warnings.append(Event("unreviewed_scans", f"{message} ({reason})."))
+    if pairs := [f"{m.labels.name} is read as {m.retyped[0].scan_id}" for m in kept if len(m.retyped) == 1]:
+        message = f"{len(pairs)} id(s) in {path} seem to be changed by a spreadsheet: {listed(pairs, 5)}. Check them."
+        warnings.append(Event("retyped_ids", message))
+    return kept, warnings
 
 
 def assign(
@@ -153,7 +155,8 @@ def assign(
             logger.log(level, message, len(without), len(cases))
         return labelled
 
-    doubt, healthy = _doubt(matches, labelled.values()), 0
+    doubt = _doubt(matches, labelled.values())
+    healthy = 0
     for case in _without_other_series(without, list(labelled.values()), root):
         if doubt:
             labelled[case.source.scan_id] = Unlabelled(case.source, reason=doubt)
@@ -190,7 +193,7 @@ def _why_left_out(matches: Sequence[Match], unlisted: str) -> str:
 
 def _doubt(matches: Sequence[Match], labelled: Iterable[Case]) -> str:
     """Why a scan without labels may have some after all."""
-    stray = [match.labels for match in matches if not match.candidates and match.labels.rank != "companion"]
+    stray = _unmatched(matches)
     errors = [labels.error for labels in stray if labels.error]
     errors += [case.reason for case in labelled if isinstance(case, Unlabelled)]
     if errors:

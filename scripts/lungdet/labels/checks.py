@@ -57,9 +57,11 @@ def empty_box_problems(case: Case, scan: Scan) -> list[Event]:
         return bool(scan.hu[tuple(map(slice, low, high))].max(initial=-1024) < EMPTY_BELOW_HU)
 
     rows = [row for row in np.flatnonzero(have_size(boxes) & _inside(boxes, grid)).tolist() if is_empty(boxes[row])]
-    fits_as = [] if not rows or any(map(is_empty, from_ras(boxes[rows]))) else ['"coordinates": "ras"']
-    messages = {row: f"{_name(boxes, row)} holds only air. {_remedy(fits_as)}" for row in rows}
-    return [problem("box_in_air", case.source, text, box=row + 1, fits_as=fits_as) for row, text in messages.items()]
+    fits_as = []
+    if rows and not any(map(is_empty, from_ras(boxes[rows]))):
+        fits_as = ['"coordinates": "ras"']
+    what = f"holds only air. {_remedy(fits_as)}"
+    return [problem("box_in_air", case.source, f"{_name(boxes, r)} {what}", box=r + 1, fits_as=fits_as) for r in rows]
 
 
 def coinciding_box_problems(case: Case) -> list[Event]:
@@ -137,6 +139,7 @@ def _keys(source: Source) -> list[str]:
 
 
 def have_size(boxes: np.ndarray) -> np.ndarray:
+    """(N,) bool: whether all sides of each box are within `SIZE_MM`."""
     return (boxes[:, 3:].min(axis=1) >= SIZE_MM[0]) & (boxes[:, 3:].max(axis=1) <= SIZE_MM[1])
 
 
@@ -159,10 +162,8 @@ def _remedy(fits_as: Sequence[str]) -> str:
         return "A box is its centre and size in LPS millimetres: correct it, or remove it."
     words = {'"ras"': "RAS", '"voxel"': "voxels", '"corners"': "corners"}
     readings = (f"{' and '.join(word for key, word in words.items() if key in name)} ({name})" for name in fits_as)
-    flag = next(
-        (f"give --coordinates {name}" for name in ("ras", "voxel") if f'"coordinates": "{name}"' in fits_as), ""
-    )
-    return (
-        f"The boxes would fit if read as {' or as '.join(readings)}. If that is their convention, "
-        f"{flag}{' or ' * bool(flag)}declare it in the data list; if not, correct them."
-    )
+    remedy = "declare it in the data list"
+    if flags := [name for name in ("ras", "voxel") if f'"coordinates": "{name}"' in fits_as]:
+        remedy = f"give --coordinates {flags[0]} or {remedy}"
+    fit = " or as ".join(readings)
+    return f"The boxes would fit if read as {fit}. If that is their convention, {remedy}; if not, correct them."

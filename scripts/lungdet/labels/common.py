@@ -33,6 +33,11 @@ class LabelOptions:
     classes: tuple[str, ...] | None = None
     value_names: Mapping[int, str] = field(default_factory=dict)  # of mask values, from a dataset.json
 
+    @property
+    def has_classes(self) -> bool:
+        """Whether the user named several classes, so that each label needs one."""
+        return len(self.classes or ()) > 1
+
 
 @dataclass(frozen=True, eq=False)
 class Annotation:
@@ -49,7 +54,7 @@ class Annotation:
     nodule: str = ""  # where the file says which annotations are one nodule
     layer: str = ""  # annotations of one layer of a mask are different nodules, however close they are
     outline: np.ndarray | None = None  # its points in LPS mm, if it was drawn on one slice
-    draw: Callable[[], Outline | None] | None = None  # gives its voxels; called only for nodules, never for organs
+    draw: Callable[[], Outline | None] = lambda: None  # gives its voxels; called only for nodules, never for organs
     rows: tuple[Cells, ...] = ()  # its rows in a review
 
 
@@ -95,6 +100,8 @@ class Labels:
 
     @classmethod
     def unreadable(cls, path: Path, error: str, **fields: Any) -> "Labels":
+        """Labels that raise `error` when they are read."""
+
         def read(_: Source | None) -> Content:
             raise LungdetError(error)
 
@@ -109,6 +116,7 @@ class Unlabelled(Case):
 
     @property
     def problem(self) -> Event:
+        """The reason, as an event that fails the scan."""
         return problem("no_labels", self.source, self.reason)
 
 
@@ -118,6 +126,7 @@ def problem(kind: str, source: Source, message: str, status: Status = "failed", 
 
 
 def require_scan(source: Source | None, path: Path) -> Source:
+    """For a label file at `path` that cannot be placed without its scan."""
     if source is None:
         raise LungdetError(f"{path} gives positions in pixels, which need the scans. Give them with --dataset_dir.")
     return source
@@ -133,19 +142,25 @@ def require_complete(description: str, path: Path) -> None:
 
 
 def listed(names: Sequence[str], most: int = 20, between: str = ", ") -> str:
-    return between.join(names[:most]) + (f"{between}and {len(names) - most} more" if len(names) > most else "")
+    """The first `most` names for a message, and a count of the rest."""
+    if len(names) > most:
+        names = [*names[:most], f"and {len(names) - most} more"]
+    return between.join(names)
 
 
 def findings_of(annotations: Sequence[Annotation]) -> Findings:
+    """Their boxes and classes. One without a class gets 0."""
     return Findings.of([a.box for a in annotations], [a.label or 0 for a in annotations])
 
 
 def joined(*parts: Findings) -> Findings:
+    """All their boxes and classes, in order. Scores are not kept."""
     parts = (Findings.of(), *parts)
     return Findings.of(np.concatenate([p.boxes for p in parts]), np.concatenate([p.labels for p in parts]))
 
 
 def cube(centre: ArrayLike, side: float = ASSUMED_DIAMETER_MM) -> np.ndarray:
+    """(6,): a box as its centre and size."""
     return np.append(centre, [side] * 3)
 
 
@@ -161,10 +176,12 @@ def box_around(points: np.ndarray, margin: ArrayLike = 0.0) -> np.ndarray:
 
 
 def from_ras(boxes: np.ndarray) -> np.ndarray:
+    """(N, 6) boxes from RAS to LPS. Their sizes stay as given, even if invalid."""
     return np.hstack([transform_boxes(boxes, RAS_TO_LPS)[:, :3], boxes[:, 3:]])
 
 
 def from_voxels(boxes: np.ndarray, grid: Grid) -> np.ndarray:
+    """(N, 6) boxes from the voxels of `grid` to LPS mm."""
     sizes = turned_sizes(boxes[:, 3:], grid.affine[:3, :3])
     return np.hstack([grid.to_world(boxes[:, :3]), sizes])
 

@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 
 from lungdet.labels import outlines
 from lungdet.labels.common import Annotation
-from lungdet.records import Review
+from lungdet.records import Findings, Review
 
 LUNA16_READERS, LUNA16_MIN_READERS = 4, 3
 SAME_POINT_MM = 3.0  # two points that are closer mark one nodule
@@ -21,7 +22,7 @@ class Consensus:
     """The annotations of one scan."""
 
     nodules: list[Annotation]  # each with its votes
-    excluded: list[Annotation]
+    excluded: Findings
     readers: int  # how many are known to have read the scan
     named: bool  # whether the annotations say who made them
     merged: int  # how many annotations went into another
@@ -42,7 +43,7 @@ def merge(
     readers = stated_readers or max(len(names), most_votes)
     if not names and len(files) == LUNA16_READERS and most_votes >= LUNA16_MIN_READERS:  # a file for each reader
         readers = max(readers, len(files))
-    excluded = [annotation for annotation in everything if annotation.role != "nodule"]
+    excluded = Findings.of([annotation.box for annotation in everything if annotation.role != "nodule"])
     return Consensus(nodules, excluded, readers, bool(names), len(marked) - len(nodules))
 
 
@@ -64,7 +65,8 @@ def _groups(annotations: Sequence[Annotation]) -> list[list[int]]:
     for first, annotation in enumerate(annotations):
         distances = np.linalg.norm(boxes[:first, :3] - boxes[first, :3], axis=1)
         near = set(np.flatnonzero(distances < radii[:first] + radii[first]).tolist())
-        near |= {other for other in range(first) if annotations[other].nodule} if annotation.nodule else set()
+        if annotation.nodule:
+            near |= {other for other in range(first) if annotations[other].nodule}
         pairs += [(distances[o], o, first) for o in near if _is_same(annotation, annotations[o], distances[o])]
     group_of = {index: [index] for index in range(len(annotations))}
     for _, first, second in sorted(pairs):
@@ -97,7 +99,8 @@ def _is_same(a: Annotation, b: Annotation, distance: float) -> bool:
 
 def _conflict(annotations: Sequence[Annotation], one: list[int], other: list[int]) -> bool:
     """Whether joining two groups would make one nodule of what a reader drew as two."""
-    for a, b in ((annotations[i], annotations[j]) for i in one[:50] for j in other[:50]):
+    for first, second in product(one[:50], other[:50]):
+        a, b = annotations[first], annotations[second]
         same_reader = (a.reader and a.reader == b.reader) or (a.layer and a.layer == b.layer)
         if same_reader and not _is_same(a, b, float(np.linalg.norm(a.box[:3] - b.box[:3]))):
             return True
@@ -112,7 +115,6 @@ def _mean(group: Sequence[Annotation]) -> Annotation:
     votes = {annotation.reader or index: annotation.votes for index, annotation in enumerate(group)}
     label = Counter(sorted(annotation.label or 0 for annotation in group)).most_common(1)[0][0]
     box = np.mean([annotation.box for annotation in measured], axis=0)
-    drawings = [annotation.draw for annotation in group if annotation.draw]
-    draw = partial(outlines.consensus, drawings) if drawings else None
+    draw = partial(outlines.consensus, [annotation.draw for annotation in group])
     rows = tuple(row for annotation in group for row in annotation.rows)
     return replace(measured[0], box=box, label=label, votes=sum(votes.values()), draw=draw, rows=rows)

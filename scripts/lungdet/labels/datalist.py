@@ -45,7 +45,10 @@ class Entry:
     used_coordinates: bool = False  # whether the key `coordinates` applied to it
 
     def labels(self, options: LabelOptions) -> list[Labels]:
-        names, found = ScanNames([self.case.source], self.case.source.path.parent), []
+        """Open its label files. If one is unreadable, that one alone is returned."""
+        source = self.case.source
+        names = ScanNames([source], source.path.parent)
+        found = []
         for path in self.files:
             try:
                 matches = find_labels(path, names, options)
@@ -56,8 +59,8 @@ class Entry:
             if not own:
                 return [Labels.unreadable(path, f"{path} has no row for this scan. Add one, if only with its name.")]
             for match in matches:
-                if match.labels.series and not match.candidates and self.case.source.files:
-                    logger.warning("%s was made on another series than %s.", match.labels, self.case.source.scan_id)
+                if match.labels.series and not match.candidates and source.files:
+                    logger.warning("%s was made on another series than %s.", match.labels, source.scan_id)
             found += own
         return found
 
@@ -71,16 +74,19 @@ def read_data_list(path: Path, content: Any, base: Path, options: LabelOptions) 
             "Give a label file as --annotations."
         )
     unused = [key for key in content if key not in (*known, *DECLARATIONS)]
-    if unused := [key for key in unused if not is_dataset(content) or isinstance(content[key], list)]:
+    if is_dataset(content):  # only its lists may hold scans
+        unused = [key for key in unused if isinstance(content[key], list)]
+    if unused:
         logger.warning("%s: not used: %s. The keys are %s.", path, listed(unused), listed([*SECTIONS, *DECLARATIONS]))
     declared = {key: content[key] for key in DECLARATIONS if key in content}
     items, sections = {}, []
-    for section, key in ((section, key) for section, keys in SECTIONS.items() for key in keys):
-        if not isinstance(content.get(key), list | None):
-            raise LungdetError(f'{path}: "{key}" must be a list of entries.')
-        for number, item in enumerate(content.get(key) or [], 1):
-            items[f"{path}, {key} entry {number}"] = declared | item if isinstance(item, dict) else item
-            sections.append(section)
+    for section, keys in SECTIONS.items():
+        for key in keys:
+            if not isinstance(content.get(key), list | None):
+                raise LungdetError(f'{path}: "{key}" must be a list of entries.')
+            for number, item in enumerate(content.get(key) or [], 1):
+                items[f"{path}, {key} entry {number}"] = declared | item if isinstance(item, dict) else item
+                sections.append(section)
     entries = list(zip(sections, _entries(items, base, options), strict=True))
     return {section: [entry for own, entry in entries if own == section] for section in SECTIONS}
 
@@ -165,7 +171,10 @@ def _path(value: Any, key: str, base: Path) -> Path:
     # nnU-Net 1 lists a scan without the number of its channel.
     channel = path.parent / f"{stem(path.name)}_0000{format_suffix(path.name) or ''}"
     spellings = [Path(unicodedata.normalize(form, str(path))) for form in ("NFC", "NFD")]  # as macOS may store it
-    for candidate in (base / value, path, *spellings, *([channel] if key == "image" else [])):
+    candidates = [base / value, path, *spellings]
+    if key == "image":
+        candidates.append(channel)
+    for candidate in candidates:
         try:
             if exists(candidate):
                 return candidate
@@ -188,15 +197,14 @@ def _source(item: Mapping[str, Any], base: Path, find: Callable[[Path], list[Sou
             raise ValueError(f'"series" does not name one of the series in {path}. Give its SeriesInstanceUID.')
     if len(found) == 1:
         source = found[0]
-    else:  # a chosen series that has gone must fail on reading, and not be replaced by another in its folder
-        source = Source(stem(path.name), path, (path / safe_id(str(series)),) if series else ())
-    patient = "" if item.get("patient") is None else str(item["patient"]).strip()
-    return replace(
-        source,
-        scan_id=safe_id(str(item.get("scan_id") or source.scan_id)),
-        patient=patient_hash(patient) if patient else str(item.get("patient_hash") or "") or source.patient,
-        info=ScanInfo(patient=patient or None),
-    )
+    elif series:  # a chosen series that has gone must fail on reading, and not be replaced by another in its folder
+        source = Source(stem(path.name), path, (path / safe_id(str(series)),))
+    else:
+        source = Source(stem(path.name), path)
+    name = "" if item.get("patient") is None else str(item["patient"]).strip()
+    patient = patient_hash(name) if name else str(item.get("patient_hash") or "")
+    scan_id = safe_id(str(item.get("scan_id") or source.scan_id))
+    return replace(source, scan_id=scan_id, patient=patient or source.patient, info=ScanInfo(patient=name or None))
 
 
 def _declared(item: Mapping[str, Any], key: str) -> str:
@@ -233,9 +241,8 @@ def _labels(item: Mapping[str, Any], count: int, options: LabelOptions) -> np.nd
     if item.get("label") is None:
         return np.zeros(count)
     numbers = {plain(name): number for number, name in enumerate(options.classes or ())}
-    values = [
-        numbers.get(plain(value), value) if isinstance(value, str) else value for value in _as_list(item["label"])
-    ]
+    given = _as_list(item["label"])
+    values = [numbers.get(plain(value), value) if isinstance(value, str) else value for value in given]
     labels = _numbers(values).ravel()
     if len(labels) != count or not np.all((labels >= 0) & (labels < 2**31) & (labels == labels.round())):
         raise ValueError(f'"label" must hold one class number, counted from 0, for each of its {count} box(es).')

@@ -7,17 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from lungdet.errors import LungdetError, suggest
-from lungdet.labels.common import (
-    MOST_ANNOTATIONS,
-    Annotation,
-    Content,
-    LabelOptions,
-    Labels,
-    Unlabelled,
-    findings_of,
-    joined,
-    listed,
-)
+from lungdet.labels import common
+from lungdet.labels.common import Annotation, Content, LabelOptions, Labels, Unlabelled, joined, listed
 from lungdet.labels.consensus import LUNA16_MIN_READERS, Consensus, coincide, default_min_readers, merge
 from lungdet.labels.contours import join_slices
 from lungdet.labels.structures import all_names, chosen, matches
@@ -28,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 def _drawn(nodule: Annotation) -> Annotation:
     """With its outline packed, so that the masks of a whole study are not in memory at once."""
-    outline = nodule.draw() if nodule.draw else None
+    outline = nodule.draw()
     return replace(nodule, draw=lambda: outline)
 
 
@@ -59,7 +50,8 @@ class Labeller:
 
     def label(self, scans: Sequence[tuple[Case, Sequence[Labels]]]) -> list[Case]:
         """Each case with the labels from its files. A case without files stays as it is."""
-        cases, read = [case for case, _ in scans], {}
+        cases = [case for case, _ in scans]
+        read = {}
         only_one_file = len({labels.path for _, files in scans for labels in files}) == 1
         for index, (case, files) in enumerate(scans):
             try:
@@ -69,31 +61,32 @@ class Labeller:
                 cases[index] = Unlabelled(case.source, reason=str(error))
                 self._failures += 1
         for (index, scan), default in zip(read.items(), default_min_readers(list(read.values())), strict=True):
-            least = self.options.min_readers or default
-            nodules = [nodule for nodule in scan.nodules if nodule.votes >= least]
-            doubtful = [nodule for nodule in scan.nodules if nodule.votes < least]
-            excluded = joined(cases[index].excluded, Findings.of([one.box for one in (*doubtful, *scan.excluded)]))
-            outlines = tuple(nodule.draw() if nodule.draw else None for nodule in nodules)
-            unsized = tuple(number for number, nodule in enumerate(nodules) if not nodule.measured)
-            outlines = outlines if any(outlines) else ()
-            review = scan.review and replace(scan.review, of_nodules=tuple(nodule.rows for nodule in nodules))
-            cases[index] = Case(cases[index].source, findings_of(nodules), excluded, outlines, unsized, review=review)
-            self._most_readers = max(self._most_readers, scan.readers)
-            self._counts.update(merged=scan.merged, doubtful=len(doubtful), nodules=len(nodules))
-            self._counts.update(unmeasured=sum(not nodule.measured for nodule in nodules))
+            cases[index] = self._labelled(cases[index], scan, self.options.min_readers or default)
         return cases
+
+    def _labelled(self, case: Case, scan: Consensus, min_readers: int) -> Case:
+        """Nodules that fewer than `min_readers` marked become excluded findings."""
+        nodules = [nodule for nodule in scan.nodules if nodule.votes >= min_readers]
+        doubtful = Findings.of([nodule.box for nodule in scan.nodules if nodule.votes < min_readers])
+        excluded = joined(case.excluded, doubtful, scan.excluded)
+        outlines = tuple(nodule.draw() for nodule in nodules)
+        if not any(outlines):
+            outlines = ()
+        unsized = tuple(number for number, nodule in enumerate(nodules) if not nodule.measured)
+        review = None
+        if scan.review:
+            review = replace(scan.review, of_nodules=tuple(nodule.rows for nodule in nodules))
+        self._most_readers = max(self._most_readers, scan.readers)
+        self._counts.update(merged=scan.merged, doubtful=len(doubtful), nodules=len(nodules), unmeasured=len(unsized))
+        return Case(case.source, common.findings_of(nodules), excluded, outlines, unsized, review=review)
 
     def exclude(self, case: Case, files: Sequence[Labels]) -> Case:
         """Everything that these files mark is an excluded finding."""
         try:
-            found = [
-                a.box
-                for _, content in self._read(case.source, files)
-                for a in content.annotations
-                if a.role != "rejected"
-            ]
+            contents = self._read(case.source, files)
         except LungdetError as error:
             return Unlabelled(case.source, reason=str(error))
+        found = [one.box for _, content in contents for one in content.annotations if one.role != "rejected"]
         return replace(case, excluded=joined(case.excluded, Findings.of(found)))
 
     def _read(self, source: Source, files: Sequence[Labels]) -> list[tuple[Labels, Content]]:
@@ -107,7 +100,7 @@ class Labeller:
                 raise
             logger.warning("%s The SEG files of %s are used instead.", error, source.scan_id)
             contents = read("copy")
-        contents = contents + read("ordinary") or read("companion")
+        contents = (contents + read("ordinary")) or read("companion")
         self.used_coordinates |= any(content.used_coordinates for _, content in contents)
         return contents
 
@@ -115,10 +108,9 @@ class Labeller:
         contents = self._read(source, files)
         self._names.update(names for _, content in contents for names in all_names(content))
         kept, left_out = chosen([(str(labels), content) for labels, content in contents], self.options)
-        if sum(map(len, kept)) > MOST_ANNOTATIONS:
-            raise LungdetError(
-                f"{files[0]} has over {MOST_ANNOTATIONS} labels for one scan. Check that it is the right file."
-            )
+        most = common.MOST_ANNOTATIONS
+        if sum(map(len, kept)) > most:
+            raise LungdetError(f"{files[0]} has over {most} labels for one scan. Check that it is the right file.")
         self._left_out |= left_out
         disputed: set[Annotation] = set()
         for (labels, _), own in zip(contents, kept, strict=True):
@@ -126,10 +118,13 @@ class Labeller:
                 if rows := _rejections(one, labels.path, contents):
                     own[index] = replace(one, role="excluded")
                     disputed.update(rows)
-            self._hidden += [str(labels)] if any(one.role == "hidden" for one in own) else []
-            self._point_lists += [str(labels)] if own and labels.path.suffix.lower() == ".fcsv" else []
+            if any(one.role == "hidden" for one in own):
+                self._hidden.append(str(labels))
+            if own and labels.path.suffix.lower() == ".fcsv":
+                self._point_lists.append(str(labels))
             self._counts["measured"] += sum(one.measured and one.role == "nodule" for one in own)
-        self._disputed += [source.scan_id] if disputed else []
+        if disputed:
+            self._disputed.append(source.scan_id)
         rejected = sum(a.role == "rejected" for _, content in contents for a in content.annotations)
         self._counts["rejected"] += rejected - len(disputed)
         # One of LIDC-IDRI's SEG files holds a single outline. Given alone, it is not meant to be outvoted.
@@ -138,9 +133,7 @@ class Labeller:
         if reviews := [labels for labels, _ in contents if labels.is_review]:
             typed = tuple(row for _, content in contents for row in content.rows)
             scan = replace(scan, review=Review(typed, (), is_blind=all(labels.is_blind for labels in reviews)))
-        return replace(
-            scan, nodules=[*map(_drawn, scan.nodules)], excluded=[replace(a, draw=None) for a in scan.excluded]
-        )
+        return replace(scan, nodules=[*map(_drawn, scan.nodules)])
 
     def require_keys_used(self) -> None:
         """Raise for a key that had no effect. Labels that could not be read may have needed it."""

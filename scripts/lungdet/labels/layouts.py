@@ -29,8 +29,7 @@ def dataset_folder(folder: Path) -> Path | None:
 
 def value_names(content: Any) -> dict[int, str]:
     """The "labels" of a dataset.json. nnU-Net 2 gives each name its value, and the others each value its name."""
-    labels = content.get("labels") if isinstance(content, dict) else None
-    if not isinstance(labels, Mapping):
+    if not isinstance(content, dict) or not isinstance(labels := content.get("labels"), Mapping):
         return {}
     regions = sorted(((name, own) for name, own in labels.items() if isinstance(own, list)), key=lambda r: -len(r[1]))
     # A value without a name of its own takes that of its smallest region.
@@ -57,6 +56,7 @@ def described(mask: Path, options: LabelOptions) -> LabelOptions:
 
 
 def is_test_scan(source: Source) -> bool:
+    """Whether it lies in a dataset's imagesTs, or one folder below that."""
     return "imagesTs" in source.path.parts[-3:-1]
 
 
@@ -75,8 +75,6 @@ def further_channels(sources: Sequence[Source]) -> set[str]:
 def is_proposal(file: Path) -> bool:
     """Whether a file is a label of MONAI Label that no one has submitted: it keeps those beside labels/final."""
     tag = file.parent
-    return (
-        tag.parent.name == "labels"
-        and tag.name != "final"
-        and (tag.name == "original" or is_folder(tag.with_name("final")))
-    )
+    if tag.parent.name != "labels" or tag.name == "final":
+        return False
+    return tag.name == "original" or is_folder(tag.with_name("final"))

@@ -32,8 +32,9 @@ def traces(sources: Iterable[Source] = (), hashes: Iterable[str] = ()) -> tuple[
     for source in sources:
         found |= source.identities | _scan_traces(source)
     plain = {one for one in found if ":" not in one and one not in lidc_patients()}
-    keyed = _keyed(plain, _read_secret() or _make_secret()) if plain else set()
-    return tuple(sorted(found - plain | keyed))
+    if plain:
+        found = (found - plain) | _keyed(plain, _read_secret() or _make_secret())
+    return tuple(sorted(found))
 
 
 def seen_in(stored: Collection[str], sources: Iterable[Source]) -> list[Source]:
@@ -45,15 +46,16 @@ def seen_in(stored: Collection[str], sources: Iterable[Source]) -> list[Source]:
 
 def knows(stored: Collection[str], identities: Collection[str]) -> bool:
     """Whether the traces hold one of a patient's identities."""
-    secret = _read_secret()
-    return any(one in stored for one in (*identities, *(_keyed(identities, secret) if secret else ())))
+    if secret := _read_secret():
+        identities = {*identities, *_keyed(identities, secret)}
+    return any(one in stored for one in identities)
 
 
 def has_foreign_secret(stored: Iterable[str]) -> bool:
     """Whether some patients were hashed in another account. They are then recognised only by their very scans."""
+    keyed = [one for one in stored if one.startswith("k:")]
     secret = _read_secret()
-    own = f"k:{_hash(secret, '')[:6]}:" if secret else "none"
-    return any(one.startswith("k:") and not one.startswith(own) for one in stored)
+    return any(not secret or not one.startswith(_prefix(secret)) for one in keyed)
 
 
 def secret_file() -> Path:
@@ -62,13 +64,19 @@ def secret_file() -> Path:
 
 
 def _scan_traces(source: Source) -> set[str]:
-    digest = content_digest(source)
-    return {f"u:{one}" for one in source.uid_hashes} | ({f"s:{digest}"} if digest else set())
+    found = {f"u:{one}" for one in source.uid_hashes}
+    if digest := content_digest(source):
+        found.add(f"s:{digest}")
+    return found
+
+
+def _prefix(secret: bytes) -> str:
+    return f"k:{_hash(secret, '')[:6]}:"
 
 
 def _keyed(hashes: Iterable[str], secret: bytes) -> set[str]:
-    key = _hash(secret, "")[:6]
-    return {f"k:{key}:{_hash(secret, one)}" for one in hashes}
+    prefix = _prefix(secret)
+    return {prefix + _hash(secret, one) for one in hashes}
 
 
 def _hash(secret: bytes, text: str) -> str:

@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -22,8 +22,11 @@ LABEL_SUFFIX = re.compile(
     r"(\.mrk)?\.(json|xml|dcm|[af]?csv|tsv|txt|xlsx|mrb)$|(?<=[^.])\.[a-z]\w{0,4}$", re.IGNORECASE
 )
 PSEUDONYM = re.compile(r"scan-\d{5,}")
+_ABSOLUTE = re.compile(r"/|[a-z]:/")
 _LONGEST_NUMBER = 16  # digits
 CHANNEL = re.compile(r"_0000$")  # nnU-Net and nnDetection add it to a scan's name, and not to its mask's
+
+Index = dict[str, list[Source]]
 
 
 class ScanNames:
@@ -38,17 +41,21 @@ class ScanNames:
         self.pseudonyms = pseudonyms or {}
         self.sources, self.has_files = list(sources), root is not None
         self._root = _key(str(root.absolute())) if root else ""
-        self._by_id, self._by_path, self._by_patient, self._by_number, self._by_core = (
-            defaultdict[str, list[Source]](list) for _ in range(5)
-        )
+        self._by_id: Index = defaultdict(list)
+        self._by_path: Index = defaultdict(list)
+        self._by_patient: Index = defaultdict(list)
+        self._by_number: Index = defaultdict(list)
+        self._by_core: Index = defaultdict(list)
         for source in sources:
             ids = {source.scan_id, plain_id(source.scan_id), series_uid(source.scan_id)}
             for name in {*map(_key, ids), f"~{text_hash(source.scan_id)[:8]}"}:
                 self._by_id[name].append(source)
-            for name in set(self._path_names(source)) if root else ():
-                self._by_path[name].append(source)
-            for name in {source.group, source.patient_hashes[0]} if source.patient else ():
-                self._by_patient[name].append(source)
+            if root:
+                for name in set(self._path_names(source)):
+                    self._by_path[name].append(source)
+            if source.patient:
+                for name in {source.group, source.patient_hashes[0]}:
+                    self._by_patient[name].append(source)
             own_name = self._own_name(source)
             for name in {_core(words(own_name)), _core(words(CHANNEL.sub("", own_name)))}:
                 self._by_core[name].append(source)
@@ -57,31 +64,30 @@ class ScanNames:
                 self._by_number[numbers[0].lstrip("0")].append(source)
         for pseudonym, source in self.pseudonyms.items():
             for name in (pseudonym, f"~{text_hash(pseudonym)[:8]}"):
-                self._by_id[name] += [] if source in self._by_id[name] else [source]
+                if source not in self._by_id[name]:
+                    self._by_id[name].append(source)
 
     def find(self, name: str) -> list[Source]:
         """Every scan that has exactly this name: more than one makes it ambiguous."""
         if found := self._by_id.get(_key(name)):
-            return [
-                source for source in found if source.scan_id == name or source is self.pseudonyms.get(name)
-            ] or found
+            exact = [source for source in found if source.scan_id == name or source is self.pseudonyms.get(name)]
+            return exact or found
         by_path = self._by_path.get(self._below_root(name), [])
-        return without_unreadable_files(list(dict.fromkeys([*by_path, *self._find_patient(name)])))
-
-    def _find_patient(self, name: str) -> list[Source]:
         patient = Source(name, Path(), patient=patient_hash(name))
-        return self._by_patient.get(patient.group) or self._by_patient.get(patient.patient_hashes[0], [])
+        by_patient = self._by_patient.get(patient.group) or self._by_patient.get(patient.patient_hashes[0], [])
+        return without_unreadable_files(list(dict.fromkeys(by_path + by_patient)))
 
     def find_series(self, uid: str) -> list[Source]:
         """The scans of a DICOM series. A converted LIDC-IDRI scan is known by its patient's name too."""
         return self.find(uid) or self._converted.get(text_hash(uid), [])
 
     @cached_property
-    def _converted(self) -> dict[str, list[Source]]:
+    def _converted(self) -> Index:
         found = defaultdict(list)
         for source in self.sources:
-            for identity in () if source.files else source.identities:
-                found[identity].append(source)
+            if not source.files:
+                for identity in source.identities:
+                    found[identity].append(source)
         return found
 
     def find_slice(self, uid: str) -> list[tuple[Source, Path]]:
@@ -93,17 +99,19 @@ class ScanNames:
         found = defaultdict(list)
         for source in self.sources:
             with suppress(LungdetError):  # reading the scan will raise it again
-                frames = read_frames(source) if source.files else []
-                for uid, file in {frame.uid: frame.path for frame in frames}.items():
+                for uid, file in {frame.uid: frame.path for frame in read_frames(source)}.items():
                     found[uid].append((source, file))
         return found
 
     def find_row(self, name: str) -> list[Source]:
         """As `find`, or else by the file's name in another format, or by number: 1 means LNDb-0001."""
+        found = self.find(name)
         bare = stem(_key(name))
-        if found := self.find(name) or (bare != _key(name) and self._find_file(bare)):
-            return found
-        return self.find(f"{name}_0000") or self.find_number(name)
+        if not found and bare != _key(name):
+            found = self.find(bare)
+            if not found and (_ABSOLUTE.match(bare) or not self.has_files):  # the scans may have lain elsewhere
+                found = self._by_id.get(bare.rpartition("/")[2], [])
+        return found or self.find(f"{name}_0000") or self.find_number(name)
 
     def find_retyped(self, cell: str) -> list[Source]:
         """Every scan whose id, folder or PatientID a spreadsheet may have turned into `cell`."""
@@ -119,10 +127,13 @@ class ScanNames:
 
     def _folder_names(self, source: Source) -> list[str]:
         """The folders between the root and the scan."""
-        parts = self._below_root(str(source.path.absolute())).split("/")[1:] if self.has_files else []
+        if not self.has_files:
+            return []
+        parts = self._path_parts(source)[1:]
         return parts if source.files else parts[:-1]
 
     def find_number(self, name: str) -> list[Source]:
+        """The scans whose name holds this number and no other, whatever its leading zeros."""
         number = re.fullmatch(r"'?0*(\d*)(\.0)?", name)
         return self._by_number.get(number[1], []) if number and name else []
 
@@ -132,43 +143,48 @@ class ScanNames:
         `extras` are names of classes and structures, which may follow the scan's name. `by_number` says whether a name
         that is only a number counts.
         """
-        name, parts = label_stem(file), [stem(part) for part in file.parent.relative_to(folder).parts]
+        name = label_stem(file)
         bare = re.sub(rf"[._ -]({MASK_WORDS.pattern})$", "", name, flags=re.IGNORECASE)
-        tails = [parts[start:] for start in range(len(parts) + 1)]
-        by_name = (self.find("/".join([*tail, own])) for tail in tails for own in (name, bare, f"{bare}_0000"))
         if PSEUDONYM.fullmatch(bare):  # its number is not that of a scan
             return self.find(bare)
-        named = next(filter(None, by_name), []) or self._by_id.get(name[-9:] if "~" in name else "", [])
-        if len(named) == 1 and (by_number or not name.isdecimal()):
+        parts = [stem(part) for part in file.parent.relative_to(folder).parts]
+        tails = [parts[start:] for start in range(len(parts) + 1)]
+        named = self._find_first("/".join([*tail, own]) for tail in tails for own in (name, bare, f"{bare}_0000"))
+        if not named and "~" in name:  # it may end with the hash of the scan's id
+            named = self._by_id.get(name[-9:], [])
+        name_counts = by_number or not name.isdecimal()
+        if len(named) == 1 and name_counts:
             return named
         runs = ("/".join(parts[start:stop]) for stop in range(len(parts), 0, -1) for start in range(stop))
-        in_folder = next(filter(None, map(self.find, runs)), [])
-        if name.isdecimal() and not by_number:
+        in_folder = self._find_first(runs)
+        if not name_counts:
             return in_folder
-        named = named or self._find_by_words(words(READER.sub(" ", name)), extras)
+        name_words = words(READER.sub(" ", name))
+        named = named or self._find_by_words(name_words, extras)
         if both := [source for source in named if source in in_folder]:
             return both
-        if len(in_folder) == 1 or named:
-            return in_folder if len(in_folder) == 1 else named
-        if in_folder or not _is_description(words(READER.sub(" ", name)), extras):
-            return in_folder or self.find_number(name)
+        if len(in_folder) == 1:
+            return in_folder
+        if named or in_folder:
+            return named or in_folder
+        if not _is_description(name_words, extras):
+            return self.find_number(name)
         # Only a word such as "mask": the given folder may be named after the scan, or there may be only one.
         if not _is_description(words(READER.sub(" ", " ".join(parts))), extras):
             return []
-        return self.find(folder.absolute().name) or (self.sources if self.has_files and len(self.sources) == 1 else [])
+        only_scan = self.sources if self.has_files and len(self.sources) == 1 else []
+        return self.find(folder.absolute().name) or only_scan
 
     def describes(self, file: Path, source: Source) -> str:
         """What a label file's name says beside the name of its scan: "gtv 1" for `a_mask_GTV-1.nii.gz`."""
-        own, rest = set(words(f"{source.scan_id} {self._own_name(source)}")), words(READER.sub(" ", label_stem(file)))
+        own = set(words(f"{source.scan_id} {self._own_name(source)}"))
+        rest = words(READER.sub(" ", label_stem(file)))
         while rest and (rest[0] in own or _is_role(rest[0])):
             del rest[0]
         return " ".join(word for word in rest if not _is_role(word)) if any(map(str.isalpha, rest)) else ""
 
-    def _find_file(self, path: str) -> list[Source]:
-        """A table may have been made where the scans lay in another folder."""
-        return self.find(path) or (
-            self._by_id.get(path.rpartition("/")[2], []) if _is_absolute(path) or not self.has_files else []
-        )
+    def _find_first(self, names: Iterable[str]) -> list[Source]:
+        return next(filter(None, map(self.find, names)), [])
 
     def _find_by_words(self, name: list[str], extras: Sequence[str]) -> list[Source]:
         """`label0001` is for `img0001`, `a_seg` for `a_ct`, and `a_nodule2` for `a`."""
@@ -182,7 +198,10 @@ class ScanNames:
         """The file's name or, for DICOM, that of the top folder: the others are named after dates and protocols."""
         if not (source.files and self.has_files):
             return plain_id(source.scan_id)
-        return stem(self._below_root(str(source.path.absolute())).split("/")[:2][-1])
+        return stem(self._path_parts(source)[:2][-1])
+
+    def _path_parts(self, source: Source) -> list[str]:
+        return self._below_root(str(source.path.absolute())).split("/")
 
     def _below_root(self, path: str) -> str:
         """A path from the folder that holds the root, so that the root's own name counts as a folder."""
@@ -190,7 +209,7 @@ class ScanNames:
 
     def _path_names(self, source: Source) -> Iterator[str]:
         """Every run of consecutive parts of the scan's path, and a slice's name, bare or from the root."""
-        parts = self._below_root(str(source.path.absolute())).split("/")
+        parts = self._path_parts(source)
         for start in range(len(parts)):
             for stop in range(start + 1, len(parts) + 1):
                 yield from ("/".join(parts[start:stop]), "/".join(map(stem, parts[start:stop])))
@@ -199,6 +218,7 @@ class ScanNames:
 
 
 def label_stem(file: Path) -> str:
+    """The name without its suffix, which may be double: .nii.gz or .mrk.json."""
     bare = stem(file.name)
     return bare if bare != file.name else LABEL_SUFFIX.sub("", file.name, count=1)
 
@@ -209,10 +229,6 @@ def scan_name(file: Path, folder: Path) -> str:
     if _is_description(words(name), ()) and file.parent != folder:
         return file.parent.name
     return re.sub(rf"([._ -]+({MASK_WORDS.pattern}))+$", "", name, flags=re.IGNORECASE) or label_stem(file)
-
-
-def _is_absolute(path: str) -> bool:
-    return re.match(r"/|[a-z]:/", path) is not None
 
 
 def _is_role(word: str) -> bool:

@@ -58,11 +58,11 @@ def _filled(polygon: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 def consensus(drawings: Sequence[Callable[[], Outline | None]]) -> Outline | None:
     """The voxels that most readers drew, as many as their mean volume, on the first reader's grid."""
-    from scipy import ndimage
-
     outlines = [outline for draw in drawings if (outline := draw()) is not None]
     if len(outlines) < 2:
         return next(iter(outlines), None)
+    from scipy import ndimage
+
     masks, affine = [(outline.fraction, outline.affine) for outline in outlines], outlines[0].affine
     corners = to_indices(np.vstack([grid_corners(mask.shape, own) for mask, own in masks]), affine)
     start, stop = np.round(corners.min(axis=0)).astype(int), np.round(corners.max(axis=0)).astype(int) + 1

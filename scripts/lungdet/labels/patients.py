@@ -29,11 +29,6 @@ _RECONSTRUCTION = re.compile(
 
 def with_true_patients(sources: Sequence[Source], labels: Mapping[str, Sequence[Labels]]) -> dict[str, Source]:
     """The scans by their ids. One whose PatientID tells nobody apart takes its table's patient, or else its study."""
-    stated = {
-        scan_id: patient_hash(names[0])
-        for scan_id, own in labels.items()
-        if (names := [one.patient for one in own if one.patient and not is_placeholder(one.patient)])
-    }
     # By the PatientID: whom a column beside the scan's name calls its patient.
     people: dict[str | None, set[str]] = defaultdict(set)
     for source in sources:
@@ -44,8 +39,9 @@ def with_true_patients(sources: Sequence[Source], labels: Mapping[str, Sequence[
     for source in sources:
         is_spoilt = source.patient is not None and (_has_placeholder(source) or len(people[source.patient]) > 1)
         if source.patient is None or is_spoilt:
-            by_study = patient_hash(source.study) if source.study else None
-            source = replace(source, patient=stated.get(source.scan_id) or by_study)
+            stated = [one.patient for one in labels.get(source.scan_id, ()) if one.patient]
+            name = next((one for one in stated if not is_placeholder(one)), source.study)
+            source = replace(source, patient=patient_hash(name) if name else None)
         true[source.scan_id] = source
         spoilt += is_spoilt
     if spoilt:
@@ -59,7 +55,9 @@ def with_true_patients(sources: Sequence[Source], labels: Mapping[str, Sequence[
 
 def _has_placeholder(source: Source) -> bool:
     """A data list may have named the patient in place of the header."""
-    header = read_header(source.files[0]) if source.files else None
+    if not source.files:
+        return False
+    header = read_header(source.files[0])
     return header is not None and header.has_placeholder and header.patient == source.patient
 
 

@@ -17,6 +17,8 @@ from lungdet.scans.formats import stem
 
 @dataclass(frozen=True)
 class Reference:
+    """The ground truth that detections are scored against."""
+
     cases: dict[str, Case]  # every scan that the annotations or the excluded findings name, by id
     annotated: list[str]  # the ids that the annotations name
     warnings: list[Event]
@@ -27,7 +29,8 @@ def read_reference(
     annotations: Path, excluded: Path | None, scan_ids: Iterable[str], options: LabelOptions
 ) -> Reference:
     """Labels take the id of the scan among `scan_ids` that they name. The others keep their own name."""
-    labeller, ids = Labeller(options, has_scans=False), list(scan_ids)
+    labeller = Labeller(options, has_scans=False)
+    ids = list(scan_ids)
     matches, ignored = split_off_excluded(_matches(annotations, ids, options, excluded), annotations)
     is_review = has_review(matches)
     matches, warnings = split_off_unreviewed(matches, annotations)
@@ -45,6 +48,7 @@ def read_reference(
 
 
 def names_of(scan_ids: Iterable[str]) -> ScanNames:
+    """A lookup of scans that are known by their ids alone."""
     return ScanNames([_case(name).source for name in dict.fromkeys(scan_ids)], None)
 
 
@@ -52,9 +56,8 @@ def _case(scan_id: str) -> Case:
     return Case(Source(scan_id, Path(scan_id)))
 
 
-def _matches(path: Path, ids: list[str], options: LabelOptions, other: Path | None) -> list[Match]:
-    skip = [other] if other else []
-    matches = find_labels(path, names_of(ids), options, skip)
+def _matches(path: Path, ids: list[str], options: LabelOptions, skip: Path | None) -> list[Match]:
+    matches = find_labels(path, names_of(ids), options, [skip])
     files = [m.labels for m in matches if not (m.candidates or m.labels.name or m.labels.rank == "companion")]
     if unreadable := [labels.error for labels in files if labels.error]:
         raise LungdetError(unreadable[0])
@@ -64,13 +67,12 @@ def _matches(path: Path, ids: list[str], options: LabelOptions, other: Path | No
             raise LungdetError(
                 f"{path} names none of the scans to score. Name the file after its scan, or add a column seriesuid."
             )
-        matches = find_labels(path, names_of([*ids, *new]), options, skip)
-    return [
-        match if match.candidates else Match(match.labels, [_case(_own_name(match, path)).source])
-        for match in matches
-        if match.candidates or match.labels.rank != "companion"
-    ]
-
-
-def _own_name(match: Match, folder: Path) -> str:
-    return stem(match.labels.name) or scan_name(match.labels.path, folder)
+        matches = find_labels(path, names_of([*ids, *new]), options, [skip])
+    found = []
+    for match in matches:
+        if match.candidates:
+            found.append(match)
+        elif match.labels.rank != "companion":
+            own_name = stem(match.labels.name) or scan_name(match.labels.path, path)
+            found.append(Match(match.labels, [_case(own_name).source]))
+    return found

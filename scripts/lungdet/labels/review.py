@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import get_args
 
 from lungdet.errors import LungdetError, suggest
 from lungdet.labels.common import Role
-from lungdet.labels.tables.reading import Table, plain
-from lungdet.records import Status
+from lungdet.labels.tables.reading import from_text, plain
+from lungdet.labels.tables.table import Table
+from lungdet.records import Cells, Status
 
 VERDICTS: dict[str, Role] = {
     **dict.fromkeys(["accept", "accepted", "confirmed", "approved", "keep", "tp"], "nodule"),
@@ -21,7 +23,7 @@ _OF_A_NODULE = ("finding", "probability", "side", "slice", "type", "diameter_mm"
 
 def verdict(table: Table, row: int) -> Role | None:
     """None if the cell is empty. Raises for a verdict that is not known."""
-    if not (cell := _cell(table, "verdict", row)):
+    if not (cell := table.cell("verdict", row)):
         return None
     word = plain(cell.removesuffix(".0"))
     if word not in _ANSWERS or "?" in cell or cell.startswith("-"):
@@ -46,7 +48,7 @@ def is_review(table: Table) -> bool:
 def why_unreviewed(table: Table, rows: Sequence[int], placed: Sequence[int]) -> str:
     """Why the `rows` of one scan say nothing about it; empty if they do. `placed` are those that have a position."""
     for row in rows:
-        if (status := _cell(table, "status", row).lower()) in ("degenerate", "failed"):
+        if (status := table.cell("status", row).lower()) in ("degenerate", "failed"):
             return f"status {status}"
     verdicts = {verdict(table, row) for row in rows}
     is_added = any(not _is_detection(table, row) for row in placed)
@@ -54,7 +56,9 @@ def why_unreviewed(table: Table, rows: Sequence[int], placed: Sequence[int]) -> 
         return ""
     if verdicts == {None}:
         return "no verdict"
-    return "no findings, and the verdict unsure" if not placed and verdicts == {"excluded"} else ""
+    if not placed and verdicts == {"excluded"}:
+        return "no findings, and the verdict unsure"
+    return ""
 
 
 def require_whole_review(table: Table, rows: Sequence[int], placed: Sequence[int]) -> None:
@@ -98,19 +102,28 @@ def are_added(table: Table, rows: Sequence[int], keys: Sequence[str]) -> bool:
     """Whether the reviewer typed these rows, or their scan's name, into a findings.csv. See `scan_keys`."""
     if "row_key" in table and any(table.cells["row_key"]):
         return not keys
-    return "status" in table and not any(_cell(table, "status", row) or _is_detection(table, row) for row in rows)
+    return "status" in table and not any(table.cell("status", row) or _is_detection(table, row) for row in rows)
+
+
+def whole_row(table: Table, row: int) -> Cells:
+    """Every cell by its heading. A column without a heading of its own is called by its number."""
+    cells: dict[str, str] = {}
+    typed = table.typed[table.lines[row]]
+    for number, (heading, cell) in enumerate(zip_longest(table.header, typed, fillvalue=""), 1):
+        name, text = from_text(heading.strip()), from_text(cell.strip())
+        if name and name not in cells:
+            cells[name] = text
+        elif name or text:
+            cells[f"{name} column {number}".strip()] = text
+    return cells
 
 
 def _is_detection(table: Table, row: int) -> bool:
     """Any other row with a position was added by the reviewer, and needs no verdict."""
-    if _cell(table, "finding", row) and _cell(table, "box_mm", row):  # its score may be hidden from the reviewer
+    if table.cell("finding", row) and table.cell("box_mm", row):  # its score may be hidden from the reviewer
         return True
-    return bool(_cell(table, "probability" if "probability" in table else "finding", row))
+    return bool(table.cell("probability" if "probability" in table else "finding", row))
 
 
 def _describes_nodule(table: Table, row: int) -> bool:
-    return any(_cell(table, column, row) for column in _OF_A_NODULE)
-
-
-def _cell(table: Table, column: str, row: int) -> str:
-    return table.cells[column][row] if column in table else ""
+    return any(table.cell(column, row) for column in _OF_A_NODULE)

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,10 +35,13 @@ NO_LABELS = re.compile(
 # These may be labels in a form that is not read. They are a problem only if their scan has no other labels.
 COMPANION_SUFFIXES = (".mrml", ".pdf", ".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff")
 MOST_MASK_VALUES = 64
+_SERIES_UID = re.compile(r"\d+(\.\d+){5,}")
 
 
 @dataclass(frozen=True, eq=False)
 class Match:
+    """Labels, and the scans that they may be for."""
+
     labels: Labels
     candidates: list[Source]  # more than one makes it ambiguous
     retyped: Sequence[Source] = ()  # the candidates, where they fit only if a spreadsheet has changed the name
@@ -46,6 +49,7 @@ class Match:
 
 
 def files_at(path: Path) -> list[Path]:
+    """All files in a folder or zip archive, or else the path itself."""
     if not is_folder(path) and archive_of(path) != path:
         return [path]
     return [file for files in walk(path, archives=True, special=True) for file in files]
@@ -72,12 +76,13 @@ def _is_mask(file: Path, root: Path) -> bool:
     if not (is_called_so or in_mask_folder or reader_in(name) or meaning(name) == "nodule"):
         return False
     with suppress(LungdetError):
-        if (sample := open_layers(file).sample) and (values := sample()).size:
+        sample = open_layers(file).sample
+        if sample and (values := sample()).size:
             return bool(values.min() >= 0 and len(np.unique(values)) <= MOST_MASK_VALUES)
     return is_called_so
 
 
-def find_labels(path: Path, names: ScanNames, options: LabelOptions, skip: Collection[Path] = ()) -> list[Match]:
+def find_labels(path: Path, names: ScanNames, options: LabelOptions, skip: Iterable[Path | None] = ()) -> list[Match]:
     """`path` is a label file, or a folder or zip archive of them. `skip` are paths that serve another purpose."""
     files = files_at(path)
     if files == [path]:
@@ -86,12 +91,12 @@ def find_labels(path: Path, names: ScanNames, options: LabelOptions, skip: Colle
         found = [replace(labels, rank="ordinary") for labels in open_labels(File(path), options)]
         return _with_lookalikes([_matched(labels, path.parent, names, options) for labels in found], names)
 
-    taken = (
-        {_real(file) for source in names.sources for file in (*source.files, source.path)} if names.has_files else set()
-    )
-    taken |= {_real(data) for file in files if format_suffix(file.name) for data in data_files(file)}
-    others = [_real(other) for other in skip if not _real(path).is_relative_to(_real(other))]
-    sidecars = {instance_file(file) for file in files if format_suffix(file.name)}
+    volumes = [file for file in files if format_suffix(file.name)]
+    taken = {_real(data) for volume in volumes for data in data_files(volume)}
+    if names.has_files:
+        taken |= {_real(file) for source in names.sources for file in (*source.files, source.path)}
+    others = [_real(other) for other in skip if other and not _real(path).is_relative_to(_real(other))]
+    sidecars = set(map(instance_file, volumes))
     found, skipped, images = [], [], 0
     for file in files:
         if (real := _real(file)) in taken or any(map(real.is_relative_to, others)):
@@ -99,21 +104,23 @@ def find_labels(path: Path, names: ScanNames, options: LabelOptions, skip: Colle
         try:
             is_note = NO_LABELS.fullmatch(file.name) and not (format_suffix(file.name) or names.find(label_stem(file)))
             if is_note or _holds_no_labels(known := File(file)):
-                skipped += [] if file in sidecars or file.name in (DATASET_FILE, DATASTORE_FILE) else [file.name]
+                if file not in sidecars and file.name not in (DATASET_FILE, DATASTORE_FILE):
+                    skipped.append(file.name)
             elif known.is_other_dicom:
                 images += 1
             else:
                 found += open_labels(known, described(file, options))
         except LungdetError as error:
             # 3D Slicer saves a schema beside each of its tables, such as that of segment statistics.
-            is_companion = file.suffix.lower() in COMPANION_SUFFIXES or exists(
-                file.with_suffix(f".schema{file.suffix}")
-            )
+            schema = file.with_suffix(f".schema{file.suffix}")
+            is_companion = file.suffix.lower() in COMPANION_SUFFIXES or exists(schema)
             found.append(Labels.unreadable(file, str(error), rank="companion" if is_companion else "ordinary"))
     matches = _with_lookalikes([_matched(_unless_proposal(labels), path, names, options) for labels in found], names)
     unused = [m for m in matches if m.labels.rank == "companion" and not m.labels.series and len(m.candidates) != 1]
     matches = [match for match in matches if match not in unused]
-    skipped += [match.labels.path.name for match in unused] + [f"{images} other DICOM file(s)"] * bool(images)
+    skipped += [match.labels.path.name for match in unused]
+    if images:
+        skipped.append(f"{images} other DICOM file(s)")
     if skipped:
         logger.info("Not read as labels in %s: %s.", path, listed(list(dict.fromkeys(skipped))))
     if not matches:
@@ -142,9 +149,9 @@ def _matched(labels: Labels, folder: Path, names: ScanNames, options: LabelOptio
     if labels.name:
         return _matched_rows(replace(labels, is_blind=labels.name in names.pseudonyms), names)
     if labels.names_slice and (slices := names.find_slice(labels.series[0])):
-        (scan, file), read = slices[0], labels.read
+        scan, file = slices[0]
         only_slice = Source(scan.scan_id, scan.path, (file,))  # so that the whole series is not read for each slice
-        return Match(replace(labels, read=lambda _: read(only_slice)), [source for source, _ in slices])
+        return Match(replace(labels, read=lambda _: labels.read(only_slice)), [source for source, _ in slices])
     candidates = [source for uid in labels.series for source in names.find_series(uid)]
     if not candidates:
         extras = (*(options.classes or ()), *(options.structures or ()))
@@ -153,9 +160,11 @@ def _matched(labels: Labels, folder: Path, names: ScanNames, options: LabelOptio
         if labels.patient and len(candidates) != 1:
             candidates = names.find(labels.patient) or candidates
         if labels.series:  # it is for a series that is not here, unless that was converted or the file is named so
-            candidates = _not_another_series(candidates, names.find(label_stem(labels.path)))
+            named = names.find(label_stem(labels.path))
+            candidates = [s for s in candidates if s in named or not (s.files or _SERIES_UID.fullmatch(s.scan_id))]
     if len(candidates) == 1 and not labels.series:
-        labels = with_file_name(labels, names.describes(labels.path, candidates[0]), labels.path.relative_to(folder))
+        name = names.describes(labels.path, candidates[0])
+        return Match(_with_file_name(labels, name, labels.path.relative_to(folder)), candidates)
     return Match(labels, candidates)
 
 
@@ -165,7 +174,9 @@ def _matched_rows(labels: Labels, names: ScanNames) -> Match:
     by_key = [source for key in labels.keys for source in names.find(key)]
     if by_key and (not exact + retyped or set(by_key) <= {*exact, *retyped}):
         return Match(labels, by_key, is_certain=True)
-    return Match(labels, exact) if exact else Match(labels, retyped or names.find_row(labels.name), retyped)
+    if exact:
+        return Match(labels, exact)
+    return Match(labels, retyped or names.find_row(labels.name), retyped)
 
 
 def _with_lookalikes(matches: list[Match], names: ScanNames) -> list[Match]:
@@ -180,30 +191,21 @@ def _with_lookalikes(matches: list[Match], names: ScanNames) -> list[Match]:
     return [replace(match, candidates=match.candidates + lost(match)) for match in matches]
 
 
-def _not_another_series(candidates: Iterable[Source], named: Collection[Source]) -> list[Source]:
-    return [s for s in candidates if s in named or not (s.files or re.fullmatch(r"\d+(\.\d+){5,}", s.scan_id))]
-
-
-def with_file_name(labels: Labels, name: str, path: Path) -> Labels:
+def _with_file_name(labels: Labels, name: str, path: Path) -> Labels:
     """A file's `path` may say who made it, and its `name` what it shows, where its content does not."""
     reader = reader_in(path.as_posix())
 
     def read(source: Source | None) -> Content:
         content = labels.read(source)
-        annotations = [
-            replace(
-                annotation,
-                reader=annotation.reader or reader,
-                names=(name, *annotation.names)
-                if name and meaning(*annotation.names) == "generic"
-                else annotation.names,
-            )
-            for annotation in content.annotations
-        ]
+        annotations = []
+        for annotation in content.annotations:
+            names = annotation.names
+            if name and meaning(*names) == "generic":
+                names = (name, *names)
+            annotations.append(replace(annotation, reader=annotation.reader or reader, names=names))
         # One mask for each structure is a segmentation in several files.
-        is_segment = content.naming == "values" and not content.names and meaning(name) != "generic"
-        return replace(
-            content, annotations=annotations, reader=reader, naming="segments" if is_segment else content.naming
-        )
+        if content.naming == "values" and not content.names and meaning(name) != "generic":
+            content = replace(content, naming="segments")
+        return replace(content, annotations=annotations, reader=reader)
 
     return replace(labels, read=read)

@@ -15,6 +15,8 @@ Record = tuple[tuple[str, ...], ...]  # the digests of the scans in each `Part`,
 
 
 class Part(IntEnum):
+    """The sets of a split. The values index a `Record`."""
+
     TRAINING, VALIDATION, TEST = range(3)
 
 
@@ -28,12 +30,14 @@ def known_parts(cases: Sequence[Case], record: Record) -> dict[Case, Part]:
     """The part of each case whose patient has a scan in `record`. A patient in several was trained on."""
     if not record:
         return {}
-    groups, parts = patient_groups([case.source for case in cases]), [set(digests) for digests in record]
+    groups = patient_groups([case.source for case in cases])
+    parts = [set(digests) for digests in record]
     by_patient: dict[str, Part] = {}
     for case, group in zip(cases, groups, strict=True):
         digest = content_digest(case.source)
-        for part in (part for part in Part if digest in parts[part]):
-            by_patient[group] = min(part, by_patient.get(group, part))
+        for part in Part:
+            if digest in parts[part]:
+                by_patient[group] = min(part, by_patient.get(group, part))
     return {case: by_patient[group] for case, group in zip(cases, groups, strict=True) if group in by_patient}
 
 
@@ -42,9 +46,11 @@ def hold_out(cases: Sequence[Case], share: float, seed: int) -> tuple[list[Case]
     groups = patient_groups([case.source for case in cases])
     positive, negative = _shuffled_patients(cases, groups, seed)
     patients = len(positive) + len(negative)
-    count = min(max(round(share * patients), 1), patients - 1) if share > 0 and patients > 1 else 0
+    if share <= 0 or patients < 2:
+        return list(cases), []
+    count = min(max(round(share * patients), 1), patients - 1)
     # Hold out at least one patient with a nodule, unless that would leave none for training.
-    proportional = max(round(count * len(positive) / max(patients, 1)), 1)
+    proportional = max(round(count * len(positive) / patients), 1)
     positives = min(proportional, max(len(positive) - 1, 0), count)
     return _split(cases, groups, {*positive[:positives], *negative[: count - positives]})
 

@@ -18,6 +18,7 @@ def matches(pattern: str, names: Iterable[str]) -> bool:
 
 
 def all_names(content: Content) -> list[tuple[str, ...]]:
+    """The names of each structure and each annotation, with repeats."""
     return [*content.names, *(annotation.names for annotation in content.annotations if annotation.names)]
 
 
@@ -47,12 +48,13 @@ def chosen(contents: Sequence[tuple[str, Content]], options: LabelOptions) -> tu
 
 def _class_named(names: Sequence[str], options: LabelOptions) -> int | None:
     """The class that a name begins with, as "solid 2: 6 mm" does with solid. The longest wins."""
-    classes = [(words(name), index) for index, name in enumerate(options.classes or ())]
+    classes = options.classes or ()
     for name in names:
-        fits = [(len(own), index) for own, index in classes if own and words(name)[: len(own)] == own]
-        exact = [index for index, other in enumerate(options.classes or ()) if plain(other) == plain(name)]
-        if exact or fits:
-            return exact[0] if exact else max(fits)[1]
+        if exact := [index for index, other in enumerate(classes) if plain(other) == plain(name)]:
+            return exact[0]
+        fits = [(len(own), i) for i, own in enumerate(map(words, classes)) if own and words(name)[: len(own)] == own]
+        if fits:
+            return max(fits)[1]
     return None
 
 
@@ -75,13 +77,9 @@ def _is_wanted(names: Sequence[str], content: Content, options: LabelOptions) ->
         if by_number and not any(pattern.strip().isdigit() for pattern in options.structures):
             return True
         return _structure_named(names, options) is not None
-    if content.naming == "notes" or (_names_classes(options) and _class_named(names, options) is not None):
+    if content.naming == "notes" or (options.has_classes and _class_named(names, options) is not None):
         return True
     return content.naming != "structures" and meaning(*names) != "anatomy"
-
-
-def _names_classes(options: LabelOptions) -> bool:
-    return len(options.classes or ()) > 1
 
 
 def _require_choice(contents: Sequence[tuple[str, Content]], options: LabelOptions) -> None:
@@ -91,8 +89,8 @@ def _require_choice(contents: Sequence[tuple[str, Content]], options: LabelOptio
     in_scan = {meaning(*names) for names in structures if _class_named(names, options) is None}
     for where, content in contents:
         names = all_names(content)
-        shown = [own[0] for own in (names if content.naming == "notes" else structures)]
-        has = listed([*map(repr, dict.fromkeys(shown))], 40) or "none with a contour"
+        shown = names if content.naming == "notes" else structures
+        has = listed(list(dict.fromkeys(repr(own[0]) for own in shown)), 40) or "none with a contour"
         meanings = {meaning(*own) for own in names if _class_named(own, options) is None}
         if options.structures:
             may_hold_one = content.naming == "structures" or (content.naming != "values" and meanings - {"anatomy"})
@@ -107,15 +105,16 @@ def _require_choice(contents: Sequence[tuple[str, Content]], options: LabelOptio
             or (content.naming != "notes" and "unknown" in meanings and in_scan & {"nodule", "anatomy"})
             or (names and not any_wanted)
         ):
-            where = where if len(contents) == 1 else f"{where}, with the scan's other label files,"
+            if len(contents) > 1:
+                where += ", with the scan's other label files,"
             raise LungdetError(f"{where} has these structures: {has}. Say which are nodules with --structures a,b.")
 
 
 def _class_of(annotation: Annotation, where: str, options: LabelOptions) -> int:
     classes, structures = options.classes or (), options.structures or ()
     structure = _structure_named(annotation.names, options)
-    if not _names_classes(options):
-        return 0 if structure is not None else annotation.label or 0
+    if not options.has_classes:
+        return (annotation.label or 0) if structure is None else 0
     if (named := _class_named(annotation.names, options)) is not None:
         return named
     if structure is not None and len(structures) == len(classes):

@@ -10,15 +10,8 @@ from typing import Any, Literal
 import numpy as np
 
 from lungdet.errors import LungdetError
-from lungdet.labels.assignment import (
-    assign,
-    by_scan,
-    has_review,
-    leftovers,
-    require_some_match,
-    split_off_excluded,
-    split_off_unreviewed,
-)
+from lungdet.labels import assignment
+from lungdet.labels.assignment import by_scan, leftovers
 from lungdet.labels.checks import class_problems
 from lungdet.labels.common import LabelOptions, Unlabelled, joined
 from lungdet.labels.datalist import NO_LABELS, SECTIONS, cases_from_entries, read_data_list, save_data_list
@@ -41,6 +34,8 @@ Sections = dict[str, list[Case]]
 
 @dataclass(frozen=True)
 class Study:
+    """A user's scans with their labels, and what went wrong in reading those."""
+
     training: list[Case]  # never `Unlabelled`
     validation: list[Case]  # may be `Unlabelled`. Without such a section, it is `testing` if that has labels
     listed: bool  # if not, the user gave no test set, and every case is in `training`
@@ -71,18 +66,18 @@ def load_study(
     if unlisted not in ("healthy", "unlabelled"):
         raise LungdetError(f"unlisted is '{unlisted}'. Choose from: healthy, unlabelled.")
     content: Any = read_json(data_list) if data_list else {}
-    root = dataset_dir or (data_list.parent if data_list else None)
+    root = dataset_dir
+    if data_list and not root:
+        root = data_list.parent
     labeller = Labeller(replace(options or LabelOptions(), value_names=value_names(content)))
-    given = [path for path in (annotations, excluded) if path]
-    if data_list and root and not (is_dataset(content) and not content.get("training") and dataset_folder(root)):
+    if data_list and root and not _unlisted_dataset(content, root):
         sections = _from_list(data_list, content, root, labeller, with_labels=annotations is None)
-        listed = not is_dataset(content) or any(
-            "box" in item for item in content.get("training") or () if isinstance(item, dict)
-        )
+        entries = content.get("training") or ()
+        listed = not is_dataset(content) or any("box" in entry for entry in entries if isinstance(entry, dict))
     elif root and (annotations or dataset_folder(root)):
         if annotations is None:
             root = annotations = dataset_folder(root) or root
-        skip = set().union(*(label_files_among_scans(path, root) for path in (annotations, *given)))
+        skip = set().union(*(label_files_among_scans(path, root) for path in (annotations, excluded) if path))
         cases: list[Case] = [Unlabelled(source, reason=NO_LABELS) for source in find_scans(root, skip)]
         sections, listed = {"training": cases, "validation": [], "testing": []}, False
     else:
@@ -95,26 +90,23 @@ def load_study(
     matches: list[Match] = []
     ignored: list[Match] = []
     if annotations is not None:
-        matches = find_labels(
-            annotations, names, labeller.options, [path for path in (excluded, data_list, visits) if path]
-        )
-        matches, ignored = split_off_excluded(matches, annotations)
-        require_some_match(matches, annotations, root)
-        unlisted = "unlabelled" if has_review(matches) else unlisted
-        matches, warnings = split_off_unreviewed(matches, annotations)
+        matches = find_labels(annotations, names, labeller.options, skip=(excluded, data_list, visits))
+        matches, ignored = assignment.split_off_excluded(matches, annotations)
+        assignment.require_some_match(matches, annotations, root)
+        if assignment.has_review(matches):
+            unlisted = "unlabelled"
+        matches, warnings = assignment.split_off_unreviewed(matches, annotations)
     sources = list(with_true_patients(sources, by_scan(matches)).values())
-    true = {one.scan_id: one for one in with_visits(sources, read_visits(visits, names), identify=identify)}
+    described = {one.scan_id: one for one in with_visits(sources, read_visits(visits, names), identify=identify)}
     for name, own in sections.items():
-        sections[name] = [replace(case, source=true[case.source.scan_id]) for case in own]
+        sections[name] = [replace(case, source=described[case.source.scan_id]) for case in own]
     if annotations is not None:
-        labelled = assign(list(chain(*sections.values())), matches, labeller, unlisted, root)
+        labelled = assignment.assign(list(chain(*sections.values())), matches, labeller, unlisted, root)
         problems += leftovers(matches, all_labelled=labelled.keys() <= by_scan(matches).keys())
         for name, own in sections.items():
             sections[name] = [labelled[case.source.scan_id] for case in own if case.source.scan_id in labelled]
     if excluded is not None:
-        matches = find_labels(
-            excluded, names, labeller.options, [path for path in (annotations, data_list, visits) if path]
-        )
+        matches = find_labels(excluded, names, labeller.options, skip=(annotations, data_list, visits))
         # LUNA16's file covers all its scans, so names without a scan are the rule.
         matched = sum(bool(match.candidates) for match in matches)
         logger.info("%d of the %d names in %s are scans here.", matched, len(matches), excluded)
@@ -130,17 +122,27 @@ def load_study(
 def listed_scans(data_list: Path, dataset_dir: Path | None = None) -> Sections:
     """The scans in each section of a data list, without their labels."""
     content, root = read_json(data_list), dataset_dir or data_list.parent
-    if is_dataset(content) and not content.get("training") and (folder := dataset_folder(root)):
+    if folder := _unlisted_dataset(content, root):
         tests = find_scans(folder / "imagesTs") if (folder / "imagesTs").is_dir() else []
         return {"training": [], "validation": [], "testing": [Case(source) for source in tests]}
     entries = read_data_list(data_list, content, root, LabelOptions())
     return {name: _merge_repeats([Case(entry.case.source) for entry in own]) for name, own in entries.items()}
 
 
+def _unlisted_dataset(content: Any, root: Path) -> Path | None:
+    """The folder with imagesTr and labelsTr, if `content` is a dataset.json that lists no scans for training."""
+    return dataset_folder(root) if is_dataset(content) and not content.get("training") else None
+
+
+def _states_labels(case: Case) -> bool:
+    """Whether the user gave it labels, usable or not."""
+    return not isinstance(case, Unlabelled) or case.reason != NO_LABELS
+
+
 def _from_list(path: Path, content: object, root: Path, labeller: Labeller, *, with_labels: bool) -> Sections:
     by_section = read_data_list(path, content, root, labeller.options)
     entries = list(chain(*by_section.values()))
-    if not with_labels and any(entry.files or getattr(entry.case, "reason", "") != NO_LABELS for entry in entries):
+    if not with_labels and any(entry.files or _states_labels(entry.case) for entry in entries):
         raise LungdetError(f"Both {path} and --annotations hold labels. Give only one of them.")
     labeller.used_coordinates = any(entry.used_coordinates for entry in entries)
     cases = iter(labeller.label([(entry.case, entry.labels(labeller.options)) for entry in entries]))
@@ -152,10 +154,10 @@ def _study(sections: Sections, listed: bool, problems: list[Event], warnings: li
     if not listed and any(not is_test_scan(case.source) for case in training):  # imagesTs has masks in labelsTs
         testing = testing + [case for case in training if is_test_scan(case.source)]
         training = [case for case in training if not is_test_scan(case.source)]
-    if not validation and any(getattr(case, "reason", "") != NO_LABELS for case in testing):
-        validation = testing
-    lost = [case for case in testing if getattr(case, "reason", "") != NO_LABELS and validation is not testing]
-    problems = problems + [case.problem for case in (*training, *validation, *lost) if isinstance(case, Unlabelled)]
+    labelled_tests = [case for case in testing if _states_labels(case)]
+    if labelled_tests and not validation:
+        validation, labelled_tests = testing, []
+    problems += [case.problem for case in (*training, *validation, *labelled_tests) if isinstance(case, Unlabelled)]
     set_aside = [case for case in training if isinstance(case, Unlabelled)]
     training = [case for case in training if not isinstance(case, Unlabelled)]
     warnings = warnings + labeller.conclude() + class_problems(training or validation, labeller.options.classes)

@@ -1,5 +1,6 @@
 """Opening the small files that users bring: what kind a file is, its text, and the limits on it."""
 
+import io
 import json
 import re
 import stat
@@ -15,7 +16,7 @@ from xml.etree import ElementTree
 from charset_normalizer import from_bytes
 
 from lungdet.errors import LungdetError
-from lungdet.scans.storage import archive_of, file_size, open_file
+from lungdet.scans.storage import access_error, archive_of, file_size, open_file
 
 LARGEST_FILE_MB = 500
 LARGEST_XML_MB, DEEPEST_XML = 50, 50
@@ -49,17 +50,14 @@ def opening(path: Path) -> Iterator[BinaryIO]:
             raise LungdetError(f"{path} is {what}, not a file. Give an ordinary file.")
         with open_file(path) as stream:
             yield stream
-    except PermissionError as error:
-        raise LungdetError(f"{path} cannot be opened: permission denied. Allow your user to read it.") from error
-    except OSError as error:
-        raise LungdetError(f"{path} cannot be read ({error.strerror or error}). Check the path.") from error
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise LungdetError(f"{path} is damaged ({error}). Copy it again.") from error
+    except (OSError, zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise access_error(path, error) from error
     except MemoryError as error:
         raise LungdetError(f"{path} does not fit in memory. Check that it is the right file, or split it.") from error
 
 
 def require_small(path: Path, limit_mb: int = LARGEST_FILE_MB) -> None:
+    """Call this before loading a file whole."""
     with opening(path):
         if (size_mb := file_size(path) / 1e6) > limit_mb:
             raise LungdetError(
@@ -79,6 +77,7 @@ def require_short_lines(path: Path) -> None:
 
 
 def first_bytes(path: Path) -> bytes:
+    """The first 64 KiB."""
     with opening(path) as stream:
         return stream.read(_START_BYTES)
 
@@ -91,8 +90,8 @@ def kind_of(path: Path) -> str:
         return _kind_of_zip(path)
     if kind:
         return kind
-    # Where the file goes on, its last character here may be cut in two.
-    text = decode(start.rstrip(_NOT_ASCII) if len(start) == _START_BYTES else start).lstrip()
+    is_cut = len(start) == _START_BYTES  # its last character may then be cut in two
+    text = decode(start.rstrip(_NOT_ASCII) if is_cut else start).lstrip()
     if len(re.findall(r"[\0-\x08\x0e-\x19]", text)) > len(text) / 20 or (len(start.strip()) > 4 and not text):
         return BINARY
     if re.match(r"""\{\s*(["'{},/]|$)|\[\s*([\[\]{"]|-?\d+(\.\d+)?\s*,|$)""", text):
@@ -119,6 +118,7 @@ def decode(content: bytes) -> str:
 
 
 def read_text(path: Path) -> str:
+    """The whole file, through `decode`. Raises if it is too large, damaged or in another encoding."""
     require_small(path)
     with opening(path) as stream:
         content = stream.read()
@@ -130,6 +130,8 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> Any:
+    """Unlike `json.load`, it refuses a repeated key, which would lose labels."""
+
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(content := dict(pairs)) < len(pairs):
             ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
@@ -153,19 +155,18 @@ def read_json(path: Path) -> Any:
 
 
 def read_xml(path: Path) -> ElementTree.Element:
+    """The root element. Entities and deep nesting are refused."""
     require_small(path, LARGEST_XML_MB)
-    text, depth = read_text(path).lstrip(), 0
+    text = read_text(path).lstrip()
     if "<!ENTITY" in text:
         raise LungdetError(f"{path} defines XML entities, which label files never do. Give the original file.")
-    parser: ElementTree.XMLPullParser = ElementTree.XMLPullParser(["start", "end"])
+    depth = 0
     try:
-        for start in range(0, len(text), 2**16):
-            parser.feed(text[start : start + 2**16])
-            for event, element in parser.read_events():  # type: ignore[misc]
-                depth, last = depth + (1 if event == "start" else -1), element
-                if depth > DEEPEST_XML:
-                    raise LungdetError(f"{path} is XML that is nested too deeply. Check that it is the right file.")
-        parser.close()
+        for event, element in ElementTree.iterparse(io.StringIO(text), ["start", "end"]):
+            depth += 1 if event == "start" else -1
+            root = element  # it ends last
+            if depth > DEEPEST_XML:
+                raise LungdetError(f"{path} is XML that is nested too deeply. Check that it is the right file.")
     except ElementTree.ParseError as error:
         raise LungdetError(f"{path} is damaged XML ({error}). Copy it again.") from error
-    return last  # type: ignore[return-value]  # the root ends last
+    return root

@@ -1,10 +1,12 @@
 """Giving each scan its record: from the user's table of visits, or else from its header."""
 
 import datetime
+import itertools
 import logging
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -14,8 +16,8 @@ from lungdet.identities import patient_hash
 from lungdet.labels.common import listed
 from lungdet.labels.names import ScanNames
 from lungdet.labels.tables import columns
-from lungdet.labels.tables.dates import read_dates
-from lungdet.labels.tables.reading import Table, from_text, read_table
+from lungdet.labels.tables.reading import from_text, read_table
+from lungdet.labels.tables.table import Table
 from lungdet.records import Source, patient_groups
 from lungdet.scans.tags import Tags, read_tags
 
@@ -28,6 +30,10 @@ _HEADINGS = {
     "date": ["StudyDate", "scan_date", "visit_date"],
     "day": ["days"],
 }
+_WITH_NAMES = ("%d-%b-%Y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y")
+_CERTAIN = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", *_WITH_NAMES)
+_DAY_FIRST, _MONTH_FIRST = ("%d/%m/%Y", "%d-%m-%Y"), ("%m/%d/%Y", "%m-%d-%Y")
+_TIME = re.compile(r"[ T]\d\d?:\d\d.*")
 
 
 class Visit(NamedTuple):
@@ -48,7 +54,7 @@ def read_visits(path: Path | None, names: ScanNames) -> dict[str, Visit]:
     )
     visits: dict[str, Visit] = {}
     unmatched = []
-    rows = zip(map(from_text, table.text("patient")), read_dates(table, "date"), _days(table), strict=True)
+    rows = zip(map(from_text, table.text("patient")), _dates(table), _days(table), strict=True)
     for row, visit in enumerate(map(Visit._make, rows)):
         scans = _scans_of(table, row, names)
         if not scans:
@@ -73,12 +79,13 @@ def with_visits(sources: Sequence[Source], visits: Mapping[str, Visit], *, ident
         by_patient[group].append(source)
 
     taken = {source.info.patient for source in sources}
-    numbers = (name for number in range(1, 2 * len(sources) + 1) if (name := f"patient-{number:05d}") not in taken)
+    numbered = (f"patient-{number:05d}" for number in itertools.count(1))
+    free_names = (name for name in numbered if name not in taken)
     described = {}
     for own in by_patient.values():
         tags = [read_tags(source) for source in own]
         rows = [visits.get(source.scan_id, Visit()) for source in own]
-        name = _name(own, tags, identify=identify) or next(numbers)
+        name = _name(own, tags, identify=identify) or next(free_names)
         for source, tag, row, day in zip(own, tags, rows, _days_since_first(rows, tags), strict=True):
             shown = row.date
             if shown is None and identify:
@@ -94,6 +101,33 @@ def _scans_of(table: Table, row: int, names: ScanNames) -> list[Source]:
     if len({source.study or source.scan_id for source in scans}) > 1:
         raise table.error(row, f"scan_id could mean {len(scans)} scans. Name one by its id or its path.")
     return scans
+
+
+def _dates(table: Table) -> list[datetime.date | None]:
+    """None for an empty cell. A date such as 01/02/2024 is read only if another in its column shows the order."""
+    rows = range(len(table))
+    cells = [_TIME.sub("", table.cell("date", row)) for row in rows]
+    day_first = [_parse_date(cell, _DAY_FIRST) for cell in cells]
+    month_first = [_parse_date(cell, _MONTH_FIRST) for cell in cells]
+    not_day_first = [row for row in rows if cells[row] and day_first[row] is None]
+    not_month_first = [row for row in rows if cells[row] and month_first[row] is None]
+    if not_day_first and not_month_first:
+        row = max(not_day_first[0], not_month_first[0])
+        raise table.error(row, "date is no date like the others. Write 2024-01-31.")
+    if not_day_first:
+        return month_first
+    if not not_month_first and day_first != month_first:
+        row = next(row for row in rows if day_first[row] != month_first[row])
+        raise table.error(row, "date could have its day or its month first. Write dates as 2024-01-31.")
+    return day_first
+
+
+def _parse_date(cell: str, order: tuple[str, ...]) -> datetime.date | None:
+    forms = ("%Y%m%d",) if len(cell) == 8 and cell.isdecimal() else (*_CERTAIN, *order)
+    for form in forms:
+        with suppress(ValueError):
+            return datetime.datetime.strptime(cell, form).date()
+    return None
 
 
 def _days(table: Table) -> list[int | None]:
@@ -135,9 +169,7 @@ def _name(scans: Sequence[Source], tags: Sequence[Tags], *, identify: bool) -> s
     """The user's name for the patient, or else the PatientID if it may be shown and is what grouped these scans."""
     names = [source.info.patient for source in scans if source.info.patient]
     if identify:
-        names += [
-            tag.patient_id for s, tag in zip(scans, tags, strict=True) if s.patient == patient_hash(tag.patient_id)
-        ]
+        names += [t.patient_id for s, t in zip(scans, tags, strict=True) if s.patient == patient_hash(t.patient_id)]
     return names[0] if names else ""
 
 

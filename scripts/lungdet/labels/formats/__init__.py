@@ -1,1 +1,1 @@
-"""One module for each format of label files. `registry.py` lists them."""
+"""One module for each family of label formats. `registry.py` lists them."""

@@ -12,37 +12,16 @@ import numpy as np
 
 from lungdet.errors import LungdetError
 from lungdet.geometry import from_corners
-from lungdet.labels.common import (
-    ASSUMED_DIAMETER_MM,
-    Annotation,
-    Content,
-    LabelOptions,
-    Labels,
-    Role,
-    diameter_of,
-    findings_of,
-    from_ras,
-    from_voxels,
-    listed,
-    require_scan,
-)
+from lungdet.labels import common, review
+from lungdet.labels.common import Annotation, Content, LabelOptions, Labels, Role, listed
 from lungdet.labels.formats.dicom_files import place_pixels
-from lungdet.labels.review import (
-    NO,
-    VERDICTS,
-    YES,
-    are_added,
-    is_review,
-    require_whole_review,
-    scan_keys,
-    verdict,
-    why_unreviewed,
-)
+from lungdet.labels.review import NO, VERDICTS, YES
 from lungdet.labels.tables import columns
-from lungdet.labels.tables.reading import Table, plain, read_table
+from lungdet.labels.tables.reading import plain, read_table
+from lungdet.labels.tables.table import Table
 from lungdet.labels.visits import NUMBERED
 from lungdet.labels.words import meaning
-from lungdet.records import Findings, Source
+from lungdet.records import Source
 from lungdet.scans.reading import open_scan
 from lungdet.scans.series import read_frames
 
@@ -50,12 +29,6 @@ logger = logging.getLogger(__name__)
 
 _OF_A_NODULE = re.compile(r"[1-9]\d*|left|right|[lr]|\w*solid|groundglass|gg[on]")
 _SIZE_HEADING = re.compile(r"diam|dia$|radius|volume|(?<!pixel)(?<!voxel)(?<!file)size")
-
-
-def read_annotations(path: Path) -> dict[str, Findings]:
-    """A table's nodules by the name of their scan, one for each row."""
-    contents = {labels.name: labels.read(None) for labels in open_table(path, LabelOptions())}
-    return {name: findings_of([a for a in c.annotations if a.role == "nodule"]) for name, c in contents.items()}
 
 
 def open_table(path: Path, options: LabelOptions) -> list[Labels]:
@@ -76,55 +49,48 @@ def open_table(path: Path, options: LabelOptions) -> list[Labels]:
             "coordZ (LPS millimetres), or slice, row and column (pixels). "
             f"Headings that are not known: {listed([repr(h[:40]) for h in table.other_headings if h]) or 'none'}."
         )
-    if (review := is_review(table)) and not len(table):
+    is_review = review.is_review(table)
+    if is_review and not len(table):
         raise LungdetError(f"{path} is a review without rows, so it says nothing about any scan. Give the whole file.")
     position = positions[0]
-    sizes = all_sizes = [names for names in columns.SIZES if all(name in table for name in names)]
-    if review:  # a reviewer who adds a row fills in only some of the columns
+    sizes = [names for names in columns.SIZES if all(name in table for name in names)]
+    if is_review:  # a reviewer who adds a row fills in only some of the columns
         table = _with_default_label(table, options)
-    else:
+        nodule_columns = list(position)
+    else:  # any position or size makes a row a nodule's, which must then be complete: it is no healthy scan's
+        nodule_columns = [name for names in (*positions, *sizes) for name in names]
         sizes = sizes[:1]
     for row in range(len(table)):
-        verdict(table, row)
+        review.verdict(table, row)  # raises for one that is not known
     if not sizes and position != columns.CORNERS:
         _require_nodules_without_size(table, options)
-    # Any position or size makes a row a nodule's, which must then be complete: it is no healthy scan's.
-    needed = position if review else [name for names in (*positions, *all_sizes) for name in names]
-    filled = [row for row in range(len(table)) if any(table.cells[name][row] for name in needed)]
+    filled = [row for row in range(len(table)) if any(table.cells[name][row] for name in nodule_columns)]
     annotations = dict(zip(filled, _annotations(table.take(filled), position, sizes, options), strict=True))
 
     name_column = next((name for name in columns.NAMES if name in table), None)
     names = table.text(name_column) if name_column else [""] * len(table)
     groups = defaultdict(list)
-    for row, name_and_keys in enumerate(zip(names, scan_keys(table, names), strict=True)):
+    for row, name_and_keys in enumerate(zip(names, review.scan_keys(table, names), strict=True)):
         groups[name_and_keys].append(row)
     if name_column is None:
         groups.setdefault(("", ()), [])
-    return [
-        Labels(
-            path,
-            partial(_content, table, rows, annotations, position, options.coordinates),
-            f"{path}, line {listed([str(table.lines[row]) for row in rows])}" if name_column else "",
-            name,
-            quotable=name_column in ("seriesuid", "file"),
-            patient=_patient(table, rows, review=review),
-            is_review=review,
-            unreviewed=why_unreviewed(table, rows, [row for row in rows if row in annotations]) if review else "",
-            keys=keys,
-            is_added=review and are_added(table, rows, keys),
-        )
-        for (name, keys), rows in groups.items()
-    ]
-
-
-def _patient(table: Table, rows: Sequence[int], *, review: bool) -> str:
-    """The numbers in our own tables are given anew in each run, so they tell nobody apart."""
-    name = table.cells["patient"][rows[0]] if "patient" in table and rows else ""
-    return "" if review and NUMBERED.fullmatch(name) else name
+    found = []
+    for (name, keys), rows in groups.items():
+        read = partial(_content, table, rows, annotations, position, options.coordinates)
+        where = f"{path}, line {listed([str(table.lines[row]) for row in rows])}" if name_column else ""
+        patient = table.cell("patient", rows[0]) if rows else ""
+        if is_review and NUMBERED.fullmatch(patient):  # each run gives our numbers anew, so they tell nobody apart
+            patient = ""
+        labels = Labels(path, read, where, name, name_column in ("seriesuid", "file"), patient=patient, keys=keys)
+        if is_review:
+            reason = review.why_unreviewed(table, rows, [row for row in rows if row in annotations])
+            labels = replace(labels, is_review=True, unreviewed=reason, is_added=review.are_added(table, rows, keys))
+        found.append(labels)
+    return found
 
 
 def _with_default_label(table: Table, options: LabelOptions) -> Table:
-    if "label" not in table or len(options.classes or ()) > 1 or not set(table.cells["label"]) <= {"", "0", "0.0"}:
+    if "label" not in table or options.has_classes or not set(table.cells["label"]) <= {"", "0", "0.0"}:
         return table
     return replace(table, cells=table.cells | {"label": ["0"] * len(table)})
 
@@ -136,13 +102,14 @@ def _require_nodules_without_size(table: Table, options: LabelOptions) -> None:
             f"{table.path} has scores and no sizes, so it holds detections, not labels. Give it as --predictions, or "
             "add a column verdict with accept, reject or unsure for each row."
         )
-    if "class" in table and set(table.cells["class"]) <= {"0", "1"} and len(options.classes or ()) < 2:
+    if "class" in table and set(table.cells["class"]) <= {"0", "1"} and not options.has_classes:
         raise LungdetError(
             f"{table.path} looks like LUNA16's list of candidates, where class 0 is no nodule. Give annotations.csv, "
             "or rename the column class to verdict."
         )
     unused = [name for names in columns.SIZES for name in names if name in table]
-    if unused := unused + [heading for heading in table.other_headings if _SIZE_HEADING.search(plain(heading))]:
+    unused += [heading for heading in table.other_headings if _SIZE_HEADING.search(plain(heading))]
+    if unused:
         raise LungdetError(
             f"{table.path} has the column '{unused[0]}', but no size that can be read. Name it diameter_mm or "
             "volume_mm3, give all of width, height and depth, or remove it."
@@ -162,7 +129,7 @@ def _annotations(
         for size in sizes:  # each row takes the first that it has
             sides = np.where((sides >= 0).all(axis=1, keepdims=True), sides, _sides(table, size))
         measured = np.asarray((sides >= 0).all(axis=1))  # not NaN either
-        boxes = np.hstack([values, np.where(measured[:, None], sides, ASSUMED_DIAMETER_MM)])
+        boxes = np.hstack([values, np.where(measured[:, None], sides, common.ASSUMED_DIAMETER_MM)])
     names, labels = _classes(table, position, options)
     readers, votes = _readers(table)
     return [
@@ -174,7 +141,7 @@ def _annotations(
 def _sides(table: Table, size: tuple[str, ...]) -> np.ndarray:
     values = np.column_stack([table.numbers_or_nan(name) for name in size]) * columns.SIZES[size]
     if size[0].startswith("volume"):
-        values = np.where(values > 0, diameter_of(values), np.nan)
+        values = np.where(values > 0, common.diameter_of(values), np.nan)
     return values if len(size) == 3 else np.repeat(values.mean(axis=1, keepdims=True), 3, axis=1)
 
 
@@ -182,16 +149,18 @@ def _classes(
     table: Table, position: Sequence[str], options: LabelOptions
 ) -> tuple[list[tuple[str, ...]], list[int | None]]:
     """Each row's names and class number."""
-    chosen = len(options.classes or ()) > 1 or options.structures
-    column = next((name for name in (("label", "class", "type") if chosen else ("label",)) if name in table), None)
+    chosen = options.has_classes or options.structures
+    candidates = ["label", "class", "type"] if chosen else ["label"]
+    column = next((name for name in candidates if name in table), None)
     if column == "label" and "AnnotationID" in table and not chosen:
         logger.info("%s has LUNA25's form, where label is malignancy. --classes benign,malignant uses it.", table.path)
         column = None
+    no_numbers: list[int | None] = [None] * len(table)
     if column is None:
-        return [()] * len(table), [None] * len(table)
+        return [()] * len(table), no_numbers
     cells = table.cells[column]
     if position in columns.SLICER:  # the points' names
-        return [(cell,) if cell else () for cell in cells], [None] * len(table)
+        return [(cell,) if cell else () for cell in cells], no_numbers
     if any(re.search(r"[^\W\d_eE]", cell) for cell in table.text(column)):
         if not chosen and (unknown := [cell for cell in cells if meaning(cell) == "unknown"]):
             raise table.error(
@@ -199,7 +168,7 @@ def _classes(
                 f"{column} is '{unknown[0]}'. Say which of {listed(sorted(set(cells)))} are nodules with --structures, "
                 "or name them all with --classes.",
             )
-        return [(cell,) for cell in cells], [None] * len(table)
+        return [(cell,) for cell in cells], no_numbers
     numbers = table.numbers(column)
     if len(wrong := np.flatnonzero((numbers < 0) | (numbers >= 2**31) | (numbers % 1 != 0))):
         raise table.error(wrong[0], f"{column} is not a class number. Count the classes from 0.")
@@ -213,14 +182,16 @@ def _readers(table: Table) -> tuple[list[str], list[int]]:
     if all(counts):  # elsewhere such a column is a share, or a word
         return [""] * len(table), [int(count[1] or 1) for count in counts if count]
     votes = [len(re.findall(r"\d+", cell)) if re.fullmatch(r"\d+([,;] ?\d+)+", cell) else 1 for cell in cells]
-    return ([""] * len(table) if max(votes, default=1) > 1 else [cell.casefold() for cell in cells]), votes
+    if max(votes, default=1) > 1:
+        return [""] * len(table), votes
+    return [cell.casefold() for cell in cells], votes
 
 
 def _role(table: Table, row: int) -> Role:
     def cell(column: str) -> str:
-        return plain(table.cells[column][row].removesuffix(".0")) if column in table else ""
+        return plain(table.cell(column, row).removesuffix(".0"))
 
-    if role := verdict(table, row):
+    if role := review.verdict(table, row):
         return role
     if cell("status") in VERDICTS:
         return VERDICTS[cell("status")]
@@ -229,7 +200,9 @@ def _role(table: Table, row: int) -> Role:
     if cell("visible") in NO:
         return "hidden"
     # Outside LNDb's tables, which have a FindingID, a column called Nodule may number the nodules from 0.
-    flag = cell("is_nodule") or (cell("Nodule") if "FindingID" in table or not cell("Nodule").isdigit() else "")
+    flag = cell("is_nodule")
+    if not flag and ("FindingID" in table or not cell("Nodule").isdigit()):
+        flag = cell("Nodule")
     return "excluded" if flag in NO else "nodule"
 
 
@@ -242,31 +215,36 @@ def _content(
     source: Source | None,
 ) -> Content:
     placed = [row for row in rows if row in by_row]
-    annotations, typed = [by_row[row] for row in placed], {}
-    if review := is_review(table):
-        require_whole_review(table, rows, placed)
-        typed = {row: table.whole_row(row) for row in rows}
+    annotations = [by_row[row] for row in placed]
+    typed = {}
+    default = coordinates
+    if review.is_review(table):
+        review.require_whole_review(table, rows, placed)
+        typed = {row: review.whole_row(table, row) for row in rows}
         annotations = [replace(by_row[row], rows=(typed[row],)) for row in placed]
+        if "finding" in table and "status" in table:  # our own findings.csv
+            default = "lps"
     else:
         _require_no_description(table, [row for row in rows if row not in by_row])
     boxes = np.array([annotation.box for annotation in annotations]).reshape(-1, 6)
-    is_ours = review and "finding" in table and "status" in table
-    convention = columns.POSITIONS[position] or (None if is_ours else coordinates) or "lps"
+    convention = columns.POSITIONS[position] or default or "lps"
     if convention == "ras":
-        boxes = from_ras(boxes)
+        boxes = common.from_ras(boxes)
     elif convention != "lps" and annotations:
-        scan = require_scan(source, table.path)
+        scan = common.require_scan(source, table.path)
         if position == columns.PIXELS and scan.files:
             boxes[:, :3] = _place_by_instance_number(boxes[:, :3], scan)
         elif position == columns.CORNERS:
-            boxes = from_voxels(boxes, open_scan(scan).grid)
+            boxes = common.from_voxels(boxes, open_scan(scan).grid)
         else:
             boxes[:, :3] = open_scan(scan).grid.to_world(boxes[:, :3])
-    one_reader_a_row = "reader" in table and all(annotation.reader for annotation in annotations)
+    readers = set()
+    if all(annotation.reader for annotation in annotations):  # each row is one reader's
+        readers = {table.cell("reader", row).casefold() for row in rows} - {""}
     return Content(
         [replace(annotation, box=box) for annotation, box in zip(annotations, boxes, strict=True)],
         "notes" if position in columns.SLICER else "values",
-        readers=len({table.cells["reader"][row].casefold() for row in rows} - {""}) if one_reader_a_row else 0,
+        readers=len(readers),
         used_coordinates=convention == coordinates,
         rows=tuple(typed.values()),
     )

@@ -21,6 +21,13 @@ if TYPE_CHECKING:
 LARGEST_MB = 2000  # a SEG of a whole chest with many segments
 UNDEFINED_LENGTH = 0xFFFFFFFF
 UID = r"\d+(\.\d+){3,}"
+_SERIES_REFERENCES = (
+    ("ReferencedSeriesSequence",),
+    ("ReferencedFrameOfReferenceSequence", "RTReferencedStudySequence", "RTReferencedSeriesSequence"),
+    ("CurrentRequestedProcedureEvidenceSequence", "ReferencedSeriesSequence"),
+    ("PertinentOtherEvidenceSequence", "ReferencedSeriesSequence"),
+    ("StudiesContainingOtherReferencedInstancesSequence", "ReferencedSeriesSequence"),
+)
 
 
 @contextmanager
@@ -59,22 +66,21 @@ def items(dataset: Any, *sequences: str) -> list[Any]:
 
 def references(dataset: "Dataset") -> dict[str, Any]:
     """The fields of `Labels` that say which scan a DICOM file is about."""
-    series = [
-        *items(dataset, "ReferencedSeriesSequence"),
-        *items(
-            dataset, "ReferencedFrameOfReferenceSequence", "RTReferencedStudySequence", "RTReferencedSeriesSequence"
-        ),
-        *items(dataset, "CurrentRequestedProcedureEvidenceSequence", "ReferencedSeriesSequence"),
-        *items(dataset, "PertinentOtherEvidenceSequence", "ReferencedSeriesSequence"),
-        *items(dataset, "StudiesContainingOtherReferencedInstancesSequence", "ReferencedSeriesSequence"),
-    ]
+    series = [item for sequences in _SERIES_REFERENCES for item in items(dataset, *sequences)]
     uids = dict.fromkeys(str(item.SeriesInstanceUID) for item in series if item.get("SeriesInstanceUID"))
     return {"series": tuple(uids), "patient": str(dataset.get("PatientID") or "").strip()}
 
 
 def frames_by_uid(source: Source) -> dict[tuple[str, int], Frame]:
-    """A series' slices by their SOPInstanceUID and their index in that file."""
+    """A series' slices by their SOPInstanceUID and their index in that file. Empty for a converted scan."""
     return {(frame.uid, frame.index): frame for frame in read_frames(source)}
+
+
+def find_frame(frames: dict[tuple[str, int], Frame], path: Path, uid: str, index: int = 0) -> Frame:
+    """The slice that the label file at `path` refers to."""
+    if (uid, index) not in frames:
+        raise LungdetError(f"{path} refers to a slice that its scan does not have. Give the original DICOM series.")
+    return frames[uid, index]
 
 
 def plane_affine(position: Any, orientation: Any, spacing: Any) -> np.ndarray:

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,10 +27,11 @@ Patch = tuple[np.ndarray, np.ndarray]  # a frame's pixels within their bounding 
 
 
 def open_seg(path: Path, options: LabelOptions) -> list[Labels]:
+    """Only the header is read now. Each connected region of a segment becomes one annotation."""
     with reading(path, WHAT) as dataset:
         is_lidc = any(LIDC_LABEL.fullmatch(str(item.get("SegmentLabel"))) for item in items(dataset, "SegmentSequence"))
-        labels = Labels(path, lambda _: _content(path), rank="copy" if is_lidc else "ordinary", **references(dataset))
-        return [replace(labels, is_export=dataset.get("Manufacturer") == "lungdet")]
+        fields = references(dataset) | {"is_export": dataset.get("Manufacturer") == "lungdet"}
+        return [Labels(path, lambda _: _content(path), rank="copy" if is_lidc else "ordinary", **fields)]
 
 
 def _content(path: Path) -> Content:
@@ -42,10 +42,12 @@ def _content(path: Path) -> Content:
         grid, starts = _geometry(dataset, path)
         segments = {int(item.SegmentNumber): _names(item) for item in dataset.SegmentSequence}
         for number, patches in sorted(_patches(dataset, starts, path).items()):
-            names, (inside, start) = segments[number], _assemble(patches, path)
+            names = segments[number]
+            inside, start = _assemble(patches, path)
             if lidc := LIDC_LABEL.fullmatch(names[0]):
                 centre = grid.to_world(np.argwhere(inside).mean(axis=0) + start)
-                box, readers = cube(centre, diameter_of(inside.sum() * grid.spacing.prod())), READERS
+                box = cube(centre, diameter_of(inside.sum() * grid.spacing.prod()))
+                readers = READERS
                 whole = partial(from_mask, inside, grid.affine, start)
                 annotations.append(Annotation(box, names=names, reader=names[0], nodule=lidc[1], draw=whole))
                 continue
@@ -70,9 +72,8 @@ def _group(dataset: Any, frame: Any, sequence: str) -> Any:
 def _geometry(dataset: Any, path: Path) -> tuple[Grid, np.ndarray]:
     """A grid that holds all frames, and the index in it of each frame's first pixel. Empty frames may be left out."""
     frames = dataset.PerFrameFunctionalGroupsSequence
-    if not items(frames[0], "PlanePositionSequence") and not items(
-        dataset, "SharedFunctionalGroupsSequence", "PlanePositionSequence"
-    ):
+    shared = items(dataset, "SharedFunctionalGroupsSequence")
+    if not any(items(group, "PlanePositionSequence") for group in (frames[0], *shared)):
         raise LungdetError(f"{path} is {WHAT} whose frames have no position in the patient. Give that of a CT.")
     positions = np.array([_group(dataset, f, "PlanePositionSequence").ImagePositionPatient for f in frames], np.float64)
     orientation = _group(dataset, frames[0], "PlaneOrientationSequence").ImageOrientationPatient
@@ -116,9 +117,8 @@ def _patches(dataset: Any, starts: np.ndarray, path: Path) -> dict[int, list[Pat
     """Each segment's part of each frame."""
     kind, patches = dataset.SegmentationType, defaultdict(list)
     least = float(dataset.MaximumFractionalValue) / 2 if kind == "FRACTIONAL" else 1
-    for frame, start, pixels in zip(
-        dataset.PerFrameFunctionalGroupsSequence, starts, _pixels(dataset, path), strict=True
-    ):
+    frames = dataset.PerFrameFunctionalGroupsSequence
+    for frame, start, pixels in zip(frames, starts, _pixels(dataset, path), strict=True):
         if kind == "LABELMAP":
             parts = {int(number): pixels == number for number in np.unique(pixels) if number}
         else:

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from lungdet.errors import LungdetError
 from lungdet.labels.common import Annotation, Content, LabelOptions, Labels, cube, require_scan
 from lungdet.labels.contours import outlined
-from lungdet.labels.formats.dicom_files import frames_by_uid, items, place_pixels, reading, references
+from lungdet.labels.formats.dicom_files import find_frame, frames_by_uid, items, place_pixels, reading, references
 from lungdet.labels.formats.markups import line
 from lungdet.records import Source
 
@@ -22,12 +21,13 @@ TO_MM = {"mm": 1.0, "cm": 10.0}
 
 
 def open_report(path: Path, options: LabelOptions) -> list[Labels]:
+    """Each measurement group with coordinates becomes one annotation."""
     with reading(path, WHAT) as dataset:
         if "ContentSequence" not in dataset:
             raise EOFError
-        groups, fields = _groups(dataset), references(dataset)
-        has_regions, unreviewed = any(map(_regions, groups)), ""
-        fields["is_export"] = dataset.get("Manufacturer") == "lungdet"
+        groups = _groups(dataset)
+        has_regions = any(map(_regions, groups))
+        fields = references(dataset) | {"is_export": dataset.get("Manufacturer") == "lungdet"}
         if fields["is_export"]:
             if dataset.get("CompletionFlag") != "COMPLETE":
                 error = f"{path} is the report of a scan without a usable result. Label the scan, or leave it out."
@@ -35,11 +35,11 @@ def open_report(path: Path, options: LabelOptions) -> list[Labels]:
             if not groups:
                 raise ValueError("it lacks even its summary")
             if not has_regions and dataset.get("VerificationFlag") != "VERIFIED":
-                unreviewed = "a report without findings, which no one has verified"
+                fields["unreviewed"] = "a report without findings, which no one has verified"
         elif not has_regions:  # such as LIDC-IDRI's, which rate the outline in a SEG
             error = f"{path} is {WHAT} without coordinates. Give the segmentation that it refers to, or other labels."
             return [Labels.unreadable(path, error, rank="companion", **fields)]
-    return [Labels(path, lambda source: _content(path, source), unreviewed=unreviewed, **fields)]
+    return [Labels(path, lambda source: _content(path, source), **fields)]
 
 
 def _below(item: Any) -> Iterator[Any]:
@@ -69,11 +69,10 @@ def _content(path: Path, source: Source | None) -> Content:
         if region.ValueType == "SCOORD3D":
             return np.reshape(region.GraphicData, (-1, 3))
         image = items(region, "ContentSequence", "ReferencedSOPSequence")[0]
-        key = str(image.ReferencedSOPInstanceUID), int(image.get("ReferencedFrameNumber") or 1) - 1
-        if key not in frames():
-            raise LungdetError(f"{path} refers to a slice that its scan does not have. Give the original DICOM series.")
+        index = int(image.get("ReferencedFrameNumber") or 1) - 1
+        frame = find_frame(frames(), path, str(image.ReferencedSOPInstanceUID), index)
         pixels = np.reshape(region.GraphicData, (-1, 2)) - 0.5  # a report counts from the first pixel's corner
-        return place_pixels(pixels, frames()[key])
+        return place_pixels(pixels, frame)
 
     annotations = []
     with reading(path, WHAT) as dataset:

@@ -28,7 +28,7 @@ SLICE_SHAPE = (512, 512)  # of every scan
 
 
 def open_lidc(path: Path, options: LabelOptions) -> list[Labels]:
-    # The header is searched and not parsed, so that a damaged file still says which scan has lost its labels.
+    """The header is searched and not parsed, so that a damaged file still says which scan has lost its labels."""
     series = re.findall(r"<(?:\w+:)?(?:CT)?SeriesInstanceUid>\s*([\d.]+)", decode(first_bytes(path)), re.IGNORECASE)
     return [Labels(path, lambda source: _content(path, source), series=tuple(series[:1]), rank="original")]
 
@@ -39,13 +39,13 @@ def _content(path: Path, source: Source | None) -> Content:
         raise LungdetError(f"{path} is LIDC XML without a reading session. Give the file with the readers' outlines.")
     scan = require_scan(source, path)
     grid = _original_grid(scan, path)
-    height, annotations = _height_finder(scan, grid, path), []
+    height = _height_finder(scan, grid, path)
+    annotations = []
     try:
         for number, session in enumerate(sessions, 1):
             for nodule in session.findall("{*}unblindedReadNodule") or session.findall("{*}blindedReadNodule"):
-                if rois := [
-                    (height(roi), _pixels(roi, "edgeMap"), _is_included(roi)) for roi in nodule.findall("{*}roi")
-                ]:
+                rois = [(height(roi), _pixels(roi, "edgeMap"), _is_included(roi)) for roi in nodule.findall("{*}roi")]
+                if rois:
                     annotations.append(_nodule(rois, grid, f"session {number}"))
             for other in session.findall("{*}nonNodule"):
                 centre = _placed(_pixels(other, "locus"), height(other), grid)[0]
@@ -74,7 +74,7 @@ def _original_grid(source: Source, path: Path) -> Grid:
 
 def _height_finder(source: Source, grid: Grid, path: Path) -> Callable[[Element], float]:
     """An outline's z. In a few files the stated one is not that of the series, and the slice's UID decides."""
-    frames = cache(lambda: frames_by_uid(source) if source.files else {})
+    frames = cache(lambda: frames_by_uid(source))
     heights = grid.to_world(np.outer(np.arange(grid.shape[2]), (0, 0, 1)))[:, 2]
 
     def height(element: Element) -> float:
@@ -126,7 +126,10 @@ def _nodule(rois: list[tuple[float, np.ndarray, bool]], grid: Grid, reader: str)
         return Annotation(cube(edges.mean(axis=0)), role="excluded")
     slices: dict[float, set[tuple[int, ...]]] = defaultdict(set)
     for height, pixels, included in sorted(rois, key=lambda roi: not roi[2]):  # holes last
-        slices[height] = slices[height] | _enclosed(pixels) if included else slices[height] - _enclosed(pixels)
+        if included:
+            slices[height] = slices[height] | _enclosed(pixels)
+        else:
+            slices[height] = slices[height] - _enclosed(pixels)
     inside = [_placed(np.array(list(pixels)), height, grid) for height, pixels in slices.items() if pixels]
     points = np.vstack(inside) if inside else edges
     box = cube(points.mean(axis=0), diameter_of(len(points) * grid.spacing.prod()))

@@ -3,24 +3,16 @@
 import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from lungdet.errors import LungdetError
-from lungdet.geometry import voxel_extent
-from lungdet.labels.common import (
-    MOST_ANNOTATIONS,
-    Annotation,
-    Content,
-    LabelOptions,
-    Labels,
-    box_around,
-    findings_of,
-    require_complete,
-)
+from lungdet.geometry import corners, voxel_extent
+from lungdet.labels import common
+from lungdet.labels.common import MOST_ANNOTATIONS, Annotation, Content, LabelOptions, Labels, box_around
 from lungdet.labels.outlines import from_mask
 from lungdet.labels.text import first_bytes, read_json
 from lungdet.labels.words import reader_in
@@ -33,20 +25,18 @@ EXPORTED_MASK = rb"\x1f\x8b\x08\x10.{6}lungdet\x00"  # a gzip comment, which is 
 EXPORT_DESCRIPTION = "lungdet finding numbers"  # ends its description, which most programs keep
 _NIFTI_DESCRIPTION = slice(148, 228)
 
-
-class Region(NamedTuple):
-    box: np.ndarray
-    draw: Callable[[], Outline]
+Region = tuple[np.ndarray, Callable[[], Outline]]  # its box in LPS mm, and the function that draws its outline
 
 
 def read_mask(path: Path) -> Findings:
-    return findings_of(_content(path, {}).annotations)
+    """A box for each connected region, without the choice of structures or classes."""
+    return common.findings_of(_content(path, {}).annotations)
 
 
 def open_mask(path: Path, options: LabelOptions) -> list[Labels]:
-    return [
-        Labels(path, lambda _: _content(path, options.value_names), is_export=EXPORT_DESCRIPTION in _description(path))
-    ]
+    """Only the header is read now. Each connected region of one value becomes one annotation."""
+    is_export = EXPORT_DESCRIPTION in _description(path)
+    return [Labels(path, lambda _: _content(path, options.value_names), is_export=is_export)]
 
 
 def _description(path: Path) -> str:
@@ -79,7 +69,7 @@ def connected_regions(inside: np.ndarray, grid: Grid, start: np.ndarray, path: P
         corner = start + np.array([side.start for side in part])
         ends = np.vstack([np.column_stack([i, j, k]) for k in (first, last)]) + corner
         box = box_around(grid.to_world(ends), voxel_extent(grid.affine))
-        regions.append(Region(box, partial(from_mask, own, grid.affine, corner)))
+        regions.append((box, partial(from_mask, own, grid.affine, corner)))
     return regions
 
 
@@ -96,9 +86,10 @@ def _regions(mask: np.ndarray, grid: Grid, path: Path, whole: bool = False) -> I
             inside, start = mask[part] == value, np.array([side.start for side in part])
             regions = connected_regions(inside, grid, start, path)
             if whole:
-                box = box_around(np.array([one[:3] + side * one[3:] for one, _ in regions for side in (-0.5, 0.5)]))
-                regions = [Region(box, partial(from_mask, inside, grid.affine, start))]
-            if (count := count + len(regions)) > MOST_ANNOTATIONS:
+                box = box_around(corners(np.array([one for one, _ in regions])).reshape(-1, 3))
+                regions = [(box, partial(from_mask, inside, grid.affine, start))]
+            count += len(regions)
+            if count > MOST_ANNOTATIONS:
                 raise LungdetError(f"{path} has over {MOST_ANNOTATIONS} regions, so it is not a mask of nodules.")
             yield from ((value, region) for region in regions)
 
@@ -108,7 +99,7 @@ def _content(path: Path, value_names: Mapping[int, str]) -> Content:
     if broken := [event.message for event in image.events if event.is_error]:
         raise LungdetError(broken[0])
     if re.match(EXPORTED_MASK, first_bytes(path), re.DOTALL):
-        require_complete(_description(path), path)
+        common.require_complete(_description(path), path)
     if any(re.match(r"Segment\d+_", key) for key in image.fields):
         return _segmentation(path, image)
     layers, instances = image.read(), _instances(path)
@@ -120,9 +111,11 @@ def _content(path: Path, value_names: Mapping[int, str]) -> Content:
         value_names = {number + 1: name for number, name in value_names.items()}
     annotations = []
     for value, (box, draw) in _regions(layers[0], image.grid, path, whole=instances is not None):
-        if instances is not None and value not in instances:
-            raise LungdetError(f"{instance_file(path)} gives no class for the value {value} of its mask. Add it.")
-        number = value if instances is None else instances[value] + 1
+        number = value
+        if instances is not None:
+            if value not in instances:
+                raise LungdetError(f"{instance_file(path)} gives no class for the value {value} of its mask. Add it.")
+            number = instances[value] + 1
         names = (value_names[number], str(number)) if number in value_names else (str(number),)
         annotations.append(Annotation(box, names=names, value=number, layer=str(path), draw=draw))
     return Content(annotations, "values", [(name, str(value)) for value, name in value_names.items() if value])
@@ -141,8 +134,10 @@ def _instances(mask: Path) -> dict[int, int] | None:
 
 def _segmentation(path: Path, image: Image) -> Content:
     """Slicer keeps segments that overlap in separate layers."""
-    header, layers, segments = image.fields, image.read(), {}
-    for index in (int(found[1]) for key in header if (found := re.fullmatch(r"Segment(\d+)_Name", key))):
+    header, layers = image.fields, image.read()
+    segments = {}
+    for found in filter(None, map(re.compile(r"Segment(\d+)_Name").fullmatch, header)):
+        index = int(found[1])
         # Before Slicer 4.11 each segment had a layer of its own, and the header did not say so.
         layer = header.get(f"Segment{index}_Layer", str(index if len(layers) > 1 else 0))
         stated = header.get(f"Segment{index}_LabelValue", "")
@@ -153,6 +148,6 @@ def _segmentation(path: Path, image: Image) -> Content:
             listed = segments.get((str(depth), str(value))) or segments.get((str(depth), ""))
             index, name = listed or (depth, f"Segment_{value}")
             number = value if len(layers) == 1 else index + 1
-            names, reader, layer = (name, str(number)), reader_in(name), f"{path} {depth}"
-            annotations.append(Annotation(box, names=names, value=number, reader=reader, layer=layer, draw=draw))
+            annotation = Annotation(box, names=(name, str(number)), value=number, draw=draw)
+            annotations.append(replace(annotation, reader=reader_in(name), layer=f"{path} {depth}"))
     return Content(annotations, "segments", [(name,) for _, name in segments.values()])

@@ -15,11 +15,9 @@ from lungdet.labels.formats.dicom_files import reading, references
 from lungdet.labels.formats.dicom_seg import open_seg
 from lungdet.labels.formats.dicom_sr import open_report
 from lungdet.labels.formats.lidc import open_lidc
-from lungdet.labels.formats.markups import open_markups
+from lungdet.labels.formats.markups import open_markups, open_point_list, open_scene
 from lungdet.labels.formats.masks import open_mask
-from lungdet.labels.formats.point_lists import open_point_list
 from lungdet.labels.formats.rtstruct import open_rtstruct
-from lungdet.labels.formats.scenes import open_scene
 from lungdet.labels.formats.slice_boxes import is_sybil, open_sybil, open_voc
 from lungdet.scans.formats import format_suffix
 
@@ -36,6 +34,7 @@ class File:
 
     @cached_property
     def modality(self) -> str:
+        """Of a DICOM file, by its SOP class where that says more. Empty for any other file."""
         if self.kind != text.DICOM:
             return ""
         with reading(self.path, text.DICOM, tags=["SOPClassUID", "Modality"]) as dataset:
@@ -46,12 +45,17 @@ class File:
 
     @cached_property
     def json(self) -> Any:
+        """The content of a JSON file. None for any other file."""
         return text.read_json(self.path) if self.kind == text.JSON or self.suffix == ".json" else None
 
     @cached_property
     def xml_root(self) -> str:
-        start = re.sub(r"(?s)<!--.*?-->", "", text.decode(text.first_bytes(self.path))) if self.kind == text.XML else ""
-        return found[1] if (found := re.search(r"<(?:\w+:)?(\w+)", start)) else ""
+        """The name of an XML file's root element. Empty for any other file."""
+        if self.kind != text.XML:
+            return ""
+        start = re.sub(r"(?s)<!--.*?-->", "", text.decode(text.first_bytes(self.path)))
+        found = re.search(r"<(?:\w+:)?(\w+)", start)
+        return found[1] if found else ""
 
     def has(self, *keys: str) -> bool:
         """Whether it is a JSON object with one of these keys."""
@@ -65,6 +69,8 @@ class File:
 
 @dataclass(frozen=True)
 class Format:
+    """A format's name for messages, the test for its files, and the function that opens one."""
+
     name: str
     recognises: Callable[[File], Any]
     open: Callable[[Path, LabelOptions], list[Labels]]
@@ -98,18 +104,18 @@ def open_labels(file: File, options: LabelOptions) -> list[Labels]:
     if file.modality in _MAY_ANNOTATE:
         with reading(file.path, text.DICOM) as dataset:
             draws = file.modality != "PR" or "GraphicAnnotationSequence" in dataset
-            return [
-                Labels.unreadable(file.path, error, rank="ordinary" if draws else "companion", **references(dataset))
-            ]
+            labels = Labels.unreadable(file.path, error, **references(dataset))
+            return [labels if draws else replace(labels, rank="companion")]
     raise LungdetError(error)
 
 
 def _describe(file: File) -> str:
     if file.modality:
         return f"a DICOM file of the modality {file.modality}, from which no labels can be read"
+    if file.xml_root == "MRML":
+        return "XML with a Slicer scene without its data"
     if file.xml_root:
-        what = "a Slicer scene without its data" if file.xml_root == "MRML" else f"the root <{file.xml_root}>"
-        return f"XML with {what}"
+        return f"XML with the root <{file.xml_root}>"
     if file.has("images", "categories"):
         return "JSON with COCO's boxes on single pictures"
     return "JSON, but neither Slicer markups nor a data list" if file.kind == text.JSON else file.kind

@@ -17,6 +17,7 @@ WHAT = "an RT structure set"
 
 
 def open_rtstruct(path: Path, options: LabelOptions) -> list[Labels]:
+    """Each point, and each stack of contours that overlap, becomes one annotation."""
     with reading(path, WHAT, tags=["PatientID", "ReferencedFrameOfReferenceSequence"]) as dataset:
         return [Labels(path, lambda _: _content(path), **references(dataset))]
 

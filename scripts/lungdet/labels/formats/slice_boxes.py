@@ -11,7 +11,7 @@ import numpy as np
 from lungdet.errors import LungdetError
 from lungdet.labels.common import Annotation, Content, LabelOptions, Labels, require_scan
 from lungdet.labels.contours import outlined
-from lungdet.labels.formats.dicom_files import UID, frames_by_uid, place_pixels
+from lungdet.labels.formats.dicom_files import UID, find_frame, frames_by_uid, place_pixels
 from lungdet.labels.text import read_json, read_xml
 from lungdet.records import Source
 from lungdet.scans.dicom import Frame
@@ -29,7 +29,7 @@ def open_voc(path: Path, options: LabelOptions) -> list[Labels]:
         )
 
     def read(source: Source | None) -> Content:
-        frame = _frame(_frames(source, path), uid, path)
+        frame = find_frame(frames_by_uid(require_scan(source, path)), path, uid)
         try:
             size = tuple(float(root.findtext(f"size/{side}") or 0) for side in ("width", "height"))
             if all(size) and size != frame.shape:
@@ -47,37 +47,29 @@ def open_voc(path: Path, options: LabelOptions) -> list[Labels]:
 
 def is_sybil(content: Any) -> bool:
     """Boxes by SeriesInstanceUID and then by SOPInstanceUID, in shares of the slice's width and height."""
-    pairs = content.items() if isinstance(content, dict) else ()
-    return bool(pairs) and all(re.fullmatch(UID, key) and isinstance(value, dict) for key, value in pairs)
+    if not isinstance(content, dict) or not content:
+        return False
+    return all(re.fullmatch(UID, key) and isinstance(value, dict) for key, value in content.items())
 
 
 def open_sybil(path: Path, options: LabelOptions) -> list[Labels]:
+    """One `Labels` for each series in the file."""
     return [Labels(path, partial(_sybil, path, own), series=(series,)) for series, own in read_json(path).items()]
 
 
 def _sybil(path: Path, slices: Mapping[str, Any], source: Source | None) -> Content:
-    frames, annotations = _frames(source, path), []
+    frames = frames_by_uid(require_scan(source, path))
+    annotations = []
     try:
         for uid, box in ((uid, box) for uid, boxes in slices.items() for box in boxes):
             corners = np.cumsum([[box["x"], box["y"]], [box["width"], box["height"]]], axis=0, dtype=np.float64)
             if np.abs(corners).max() > 1.5:
                 raise ValueError("it is in pixels")
-            frame = _frame(frames, uid, path)
+            frame = find_frame(frames, path, uid)
             annotations.append(_rectangle(corners * frame.shape, frame))
     except (LookupError, TypeError, ValueError, OverflowError) as error:
         raise LungdetError(f"{path}: each box needs x, y, width and height, from 0 to 1 ({error!r}).") from error
     return Content(annotations)
-
-
-def _frames(source: Source | None, path: Path) -> dict[tuple[str, int], Frame]:
-    scan = require_scan(source, path)
-    return frames_by_uid(scan) if scan.files else {}
-
-
-def _frame(frames: Mapping[tuple[str, int], Frame], uid: str, path: Path) -> Frame:
-    if (uid, 0) not in frames:
-        raise LungdetError(f"{path} refers to a slice that its scan does not have. Give the original DICOM series.")
-    return frames[uid, 0]
 
 
 def _rectangle(corners: np.ndarray, frame: Frame, name: str = "") -> Annotation:

@@ -9,19 +9,7 @@ from lungdet.records import Source
 
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?(e[-+]?\d{1,2})?", re.IGNORECASE)
 _DATE = re.compile(r"(\d{1,4})[-/.](\d{1,2})[-/.](\d{1,4})( 00:00:00)?")
-_MONTHS: tuple[str, ...] = (
-    "january",
-    "february",
-    "march",
-    "april",
-    "may",
-    "june",
-    "july",
-    "august",
-    "september",
-    "october",
-)
-_MONTHS += ("november", "december")
+_MONTHS = "january february march april may june july august september october november december"
 _MONTH_AND_NUMBER = re.compile(r"([a-z]{3,9})[-/ .]*(\d{1,4})|(\d{1,4})[-/ .]*([a-z]{3,9})", re.IGNORECASE)
 _TWO_NUMBERS = re.compile(r"(\d{1,4})[-/](\d{1,4})")
 _STORED_PRECISION = 1e-14  # a spreadsheet keeps 15 digits, and shows 6 of a large number
@@ -73,10 +61,10 @@ def _key(text: str) -> str:
     if pair := _TWO_NUMBERS.fullmatch(text):
         return _day_key(int(pair[1]), int(pair[2]))
     if found := _MONTH_AND_NUMBER.fullmatch(text):
-        word, digits = (found[1] or found[4]).lower(), found[2] or found[3]
-        for month, name in enumerate(_MONTHS, 1):
+        word = (found[1] or found[4]).lower()
+        for month, name in enumerate(_MONTHS.split(), 1):
             if name.startswith(word):
-                return _day_key(month, int(digits))
+                return _day_key(month, int(found[2] or found[3]))
     return text
 
 

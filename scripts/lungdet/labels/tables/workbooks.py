@@ -29,10 +29,8 @@ def read_sheets(path: Path) -> dict[str, Rows]:
             if sum(member.file_size for member in archive.infolist()) > LARGEST_UNPACKED_MB * 1e6:
                 raise _too_large(path)
             is_stale = b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml")
-            values, formulas = (
-                openpyxl.load_workbook(stream, read_only=True, data_only=only, keep_links=False)
-                for only in (True, False)
-            )
+            values = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
+            formulas = openpyxl.load_workbook(stream, read_only=True, data_only=False, keep_links=False)
             visible = [sheet for sheet in values.worksheets if sheet.sheet_state == "visible"]
             return {sheet.title: _rows(path, sheet, formulas[sheet.title], is_stale) for sheet in visible}
         except (LungdetError, MemoryError):
@@ -59,13 +57,15 @@ def _rows(path: Path, values: Any, formulas: Any, is_stale: bool) -> Rows:
 def _cell(saved: Any, typed: Any, is_stale: bool) -> str:
     """`is_stale` says that the workbook asks to be worked out again. Its writer may have put 0 for every formula."""
     is_absent = (saved.value is None and saved.data_type != "str") or (is_stale and saved.value == 0)
-    return UnsavedFormula(typed.value) if typed.data_type == "f" and is_absent else _text(saved.value)
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, float):  # with a fourth decimal, 1.125 is not taken for a number with a thousands separator
-        return str(int(value)) if value.is_integer() else re.sub(r"(\.\d{3})$", r"\g<1>0", repr(value))
-    return "" if value is None else str(value)
+    if typed.data_type == "f" and is_absent:
+        return UnsavedFormula(typed.value)
+    value = saved.value
+    if not isinstance(value, float):
+        return "" if value is None else str(value)
+    if value.is_integer():
+        return str(int(value))
+    # With a fourth decimal, 1.125 is not taken for a number with a thousands separator.
+    return re.sub(r"(\.\d{3})$", r"\g<1>0", repr(value))
 
 
 def _too_large(path: Path) -> LungdetError:
