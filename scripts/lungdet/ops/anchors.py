@@ -46,11 +46,13 @@ def geometry(grids: tuple[AnchorGrid, ...], device: torch.device | str | None) -
 
 
 def corners(centre: Tensor, size: Tensor) -> Tensor:
+    """Boxes (..., 6) from centres and sizes (..., 3), which broadcast."""
     half = size / 2
     return torch.cat([centre - half, centre + half], dim=-1)
 
 
 def centre_and_size(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """The inverse of `corners`."""
     low, high = boxes[..., :3], boxes[..., 3:]
     return (low + high) / 2, high - low
 

@@ -22,12 +22,14 @@ def check_shape(name: str, tensor: Tensor, *shape: int | str) -> None:
 
 
 def check_range(name: str, value: float, low: float, high: float = torch.inf) -> None:
+    """Raise unless `low <= value <= high`, which NaN never is."""
     if not low <= value <= high:
         allowed = f"at least {low}" if high == torch.inf else f"between {low} and {high}"
         raise ArgumentError(f"{name} must be {allowed}, not {value}.")
 
 
 def check_same_device(**tensors: Tensor) -> None:
+    """The error names each tensor by its keyword."""
     if len({tensor.device for tensor in tensors.values()}) > 1:
         places = ", ".join(f"{name} on {tensor.device}" for name, tensor in tensors.items())
         raise ArgumentError(f"Found {places}. Move them to one device.")

@@ -10,6 +10,7 @@ from lungdet.devices import is_out_of_memory
 
 
 def uses_kernels(tensor: Tensor) -> bool:
+    """True on a GPU where Triton works."""
     return tensor.is_cuda and kernels_work(tensor.device)
 
 

@@ -13,6 +13,8 @@ from lungdet.ops.arguments import ArgumentError, check_range, check_same_device,
 
 
 class Selection(NamedTuple):
+    """The K best detections of one pyramid level."""
+
     boxes: Tensor  # (K, 6) float32, clipped to the image, so a box may be empty
     scores: Tensor  # (K,) float32, best first
     labels: Tensor  # (K,) int64

@@ -33,6 +33,7 @@ def atss_kernel(
     SLOTS: tl.constexpr,  # one for each level, cell and size, in that order, and then padding
     LANES: tl.constexpr,  # one for each cell of the cube that is searched, and then padding
 ):
+    """One program for each box: it writes that box's row of `positives` and `overlaps`."""
     row = tl.program_id(0).to(tl.int64)
     box = load_box(boxes, row, box_is_finite(load_box(boxes, row, True)))
     slot, lane = tl.arange(0, SLOTS), tl.arange(0, LANES)

@@ -33,18 +33,21 @@ def load_box(boxes, row, mask):
 
 @triton.jit
 def is_finite(value):
+    """False for NaN too, as every comparison with it is."""
     return tl.abs(value) < INF
 
 
 @triton.jit
 def box_is_finite(box):
+    """Whether all six coordinates are."""
     low = is_finite(box[0]) & is_finite(box[1]) & is_finite(box[2])
     return low & is_finite(box[3]) & is_finite(box[4]) & is_finite(box[5])
 
 
 @triton.jit
 def divide(a, b):
-    if a.dtype == tl.float32:  # noqa: SIM108 - decided at compile time
+    """Correctly rounded, as torch divides."""
+    if a.dtype == tl.float32:  # decided at compile time
         quotient = tl.div_rn(a, b)  # `/` is approximate in float32
     else:
         quotient = a / b
@@ -53,17 +56,20 @@ def divide(a, b):
 
 @triton.jit
 def side(box, axis: tl.constexpr):
+    """The length along an axis; 0 for an inverted box."""
     length = box[axis + 3] - box[axis]
     return tl.where(length < 0, 0.0, length)  # NaN stays NaN
 
 
 @triton.jit
 def volume(box):
+    """Multiplied in the same order as in torch, so the bits are equal."""
     return side(box, 0) * side(box, 1) * side(box, 2)
 
 
 @triton.jit
 def intersection(a, b):
+    """The box that two boxes share; inverted if they do not overlap."""
     return (
         tl.maximum(a[0], b[0]),
         tl.maximum(a[1], b[1]),
@@ -76,6 +82,7 @@ def intersection(a, b):
 
 @triton.jit
 def iou(a, b):
+    """0 if either box is flat, inverted or not finite."""
     shared = volume(intersection(a, b))
     ratio = divide(shared, volume(a) + volume(b) - shared)
     return tl.where(ratio > 0, ratio, 0.0)  # a NaN coordinate makes the volume NaN, and so gives 0

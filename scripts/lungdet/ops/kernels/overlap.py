@@ -15,6 +15,7 @@ BLOCK = 128
 
 
 def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
+    """(N, 6) and (M, 6) give (N, M)."""
     result = a.new_empty(len(a), len(b))
     tiles = triton.cdiv(len(a), TILE) * triton.cdiv(len(b), TILE)
     launch(iou_kernel, tiles, a.contiguous(), b.contiguous(), result, len(a), len(b), TILE=TILE)
@@ -22,8 +23,11 @@ def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
 
 
 class GiouLoss(torch.autograd.Function):
+    """`giou_loss` with a fused gradient. It has no second derivative."""
+
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, epsilon: float) -> Tensor:
+        """(N, 6) and (N, 6) give (N,)."""
         a, b, loss = a.contiguous(), b.contiguous(), a.new_empty(len(a))
         launch(giou_kernel, triton.cdiv(len(a), BLOCK), a, b, loss, len(a), EPSILON=epsilon, BLOCK=BLOCK)
         ctx.save_for_backward(a, b)
@@ -33,6 +37,8 @@ class GiouLoss(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        """Computes only the gradients that are needed."""
+
         def gradient(own: Tensor, other: Tensor) -> Tensor:
             result = torch.empty_like(own)
             arguments = own, other, upstream.contiguous(), result, len(own)
@@ -45,6 +51,7 @@ class GiouLoss(torch.autograd.Function):
 
 @triton.jit
 def iou_kernel(a, b, result, rows, columns, TILE: tl.constexpr):
+    """One program for each square tile of the result."""
     across = tl.cdiv(columns, TILE)
     row = tl.program_id(0) // across * TILE + tl.arange(0, TILE)[:, None]
     column = tl.program_id(0) % across * TILE + tl.arange(0, TILE)[None, :]
@@ -54,6 +61,7 @@ def iou_kernel(a, b, result, rows, columns, TILE: tl.constexpr):
 
 @triton.jit
 def giou_kernel(first, second, result, rows, EPSILON: tl.constexpr, BLOCK: tl.constexpr):
+    """The loss of each pair of boxes; NaN if a coordinate is not finite."""
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     a, b = load_box(first, row, row < rows), load_box(second, row, row < rows)
     shared, hull = volume(intersection(a, b)), volume(_hull(a, b))
@@ -64,6 +72,7 @@ def giou_kernel(first, second, result, rows, EPSILON: tl.constexpr, BLOCK: tl.co
 
 @triton.jit
 def giou_gradient_kernel(own, other, upstream, result, rows, EPSILON: tl.constexpr, BLOCK: tl.constexpr):
+    """The gradient of the loss with respect to `own`, times `upstream`."""
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     a, b = load_box(own, row, row < rows), load_box(other, row, row < rows)
     scale = tl.where(box_is_finite(a) & box_is_finite(b), tl.load(upstream + row, row < rows, 0.0), float("nan"))

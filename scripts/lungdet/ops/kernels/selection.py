@@ -42,6 +42,7 @@ def decode_passing(
 def count_kernel(
     logits, deltas, shape, logit_strides, delta_strides, threshold, passing, nonfinite, BLOCK: tl.constexpr
 ):
+    """First pass: the number of selected logits and of non-finite anchors in each block."""
     position = _position(shape, BLOCK)
     _, passes, nonfinite_anchor = _score(logits, deltas, shape, logit_strides, delta_strides, threshold, position)
     tl.store(passing + tl.program_id(0), tl.sum(passes.to(tl.int32)))
@@ -66,6 +67,7 @@ def decode_kernel(
     MAX_LOG_SCALE: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
+    """Second pass: each block writes its boxes, in the rows that `ends` gives it."""
     count = tl.load(passing + tl.program_id(0))
     if count > 0:  # most of a scan is background
         position = _position(shape, BLOCK)

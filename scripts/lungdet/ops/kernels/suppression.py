@@ -36,6 +36,7 @@ def suppress(boxes: Tensor, labels: Tensor, valid: Tensor, threshold: float, lim
 def remove_kernel(
     boxes, labels, valid, threshold, kept, counts, rows, limit, chunk, CHUNK: tl.constexpr, TILE: tl.constexpr
 ):
+    """Clears `valid` for the boxes of this chunk that a box kept earlier suppresses."""
     row = chunk * CHUNK + tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
     box, label = load_box(boxes, row, row < rows), tl.load(labels + row, row < rows, 0)
     count, largest = tl.load(counts + chunk), tl.load(threshold)
@@ -52,6 +53,7 @@ def remove_kernel(
 
 @triton.jit(do_not_specialize=["rows", "limit", "chunk"])
 def scan_kernel(boxes, labels, valid, threshold, kept, counts, rows, limit, chunk, CHUNK: tl.constexpr):
+    """Greedy suppression within one chunk. Appends to `kept`."""
     row = chunk * CHUNK + tl.arange(0, CHUNK)
     box, label = load_box(boxes, row, row < rows), tl.load(labels + row, row < rows, 0)
     count, largest = tl.load(counts + chunk), tl.load(threshold)
