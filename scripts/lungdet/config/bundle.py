@@ -1,8 +1,6 @@
 """Building the parts of a task's config."""
 
 import copy
-from functools import cached_property
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +9,7 @@ from monai.bundle import ConfigParser
 from monai.handlers import CheckpointLoader
 
 from lungdet.cohort.evaluator import DetectionEvaluator
-from lungdet.config.checks import check_given_keys, check_ids, unused_keys
+from lungdet.config.checks import check_given_keys, check_ids
 from lungdet.config.digests import describe_parts
 from lungdet.config.ids import ConfigIds, components, used_by
 from lungdet.config.keys import given_keys, literal
@@ -23,9 +21,12 @@ from lungdet.settings import KEYS, Settings
 
 
 class BundleConfig(ConfigIds):
+    """A task's parsed config. Each part is built when it is first asked for."""
+
     def __init__(self, parser: ConfigParser, task: str) -> None:
         super().__init__(parser.get(), task)
-        self.parser, self.given_keys = parser, given_keys(parser)
+        self.parser = parser
+        self.given_keys = given_keys(parser)
         self.warnings: list[str] = []
         self._completed: DetectionNetwork | None = None
 
@@ -43,14 +44,12 @@ class BundleConfig(ConfigIds):
         self.warnings += check_given_keys(self, settings, self.given_keys)
         return settings
 
-    @cached_property
-    def unused_keys(self) -> set[str]:
-        return unused_keys(self)
-
     def describe_parts(self) -> dict[str, Any]:
+        """A digest of each part that shapes the result, and the names of the overridden ones."""
         return describe_parts(self, self.parser)
 
     def build(self, name: str) -> Any:
+        """The part with this id. A second call returns the same object."""
         return self.parser.get_parsed_content(name)
 
     def build_network(self) -> DetectionNetwork:
@@ -76,6 +75,7 @@ class BundleConfig(ConfigIds):
         return self.build(self.engine)
 
     def build_evaluator(self) -> DetectionEvaluator:
+        """`build_engine`, with checks that the evaluator runs the weights that the results will name."""
         network = self.build_network()
         evaluator = self.build_engine()
         if not isinstance(evaluator, DetectionEvaluator):
@@ -89,24 +89,23 @@ class BundleConfig(ConfigIds):
         return evaluator
 
     def for_fold(self, index: int, ckpt_dir: Path, output_dir: Path) -> "BundleConfig":
+        """A copy for one fold of a cross-validation, with no part built yet."""
         parser = ConfigParser(copy.deepcopy(self.parser.get()))
         parser.update({"split#fold_index": index, "ckpt_dir": literal(ckpt_dir), "output_dir": literal(output_dir)})
         return BundleConfig(parser, self.task)
 
     def _setup_steps(self) -> list[str]:
         """The entries of `initialize`, and of `run` before ours, that refer to a part."""
-        steps: dict[str, Any] = {}
+        ids = {name: content for name, content in self.ids.items() if name not in ("initialize", "run")}
+        steps = []
         for name in ("initialize", "run"):
             content = self.ids.get(name, [])
-            entries = (
-                {f"{name}#{n}": entry for n, entry in enumerate(content)}
-                if isinstance(content, list)
-                else {name: content}
-            )
-            steps |= dict(takewhile(lambda entry: not _is_our_run(entry[1]), entries.items()))
-        ids = {name: content for name, content in self.ids.items() if name not in ("initialize", "run")}
-        return [name for name, step in steps.items() if used_by(ids | {"step": step}, ["step"], skip=KEYS) != {"step"}]
-
-
-def _is_our_run(entry: Any) -> bool:
-    return any(part["_target_"] == "lungdet.run" for _, part in components(entry))
+            entries = {name: content}
+            if isinstance(content, list):
+                entries = {f"{name}#{number}": entry for number, entry in enumerate(content)}
+            for path, entry in entries.items():
+                if any(part["_target_"] == "lungdet.run" for _, part in components(entry)):
+                    break
+                if used_by(ids | {"step": entry}, ["step"], skip=KEYS) != {"step"}:
+                    steps.append(path)
+        return steps

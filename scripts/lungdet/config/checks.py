@@ -1,13 +1,12 @@
 """Refusing the ids, arguments and keys of a config that would have no effect."""
 
 import inspect
-from contextlib import suppress
 from pydoc import ErrorDuringImport, locate
 from typing import Any
 
 from monai.bundle import ComponentLocator, ConfigComponent
 
-from lungdet.config.ids import KEYS_OF_TARGET, ConfigIds, components, keys_read_by, subtrees, used_by
+from lungdet.config.ids import KEYS_OF_TARGET, ConfigIds, components, subtrees, used_by
 from lungdet.errors import LungdetError, suggest
 from lungdet.parts import PARTS
 from lungdet.settings import KEYS, PART_IDS, TRACKING_IDS, Settings, not_a_key
@@ -15,8 +14,6 @@ from lungdet.settings import KEYS, PART_IDS, TRACKING_IDS, Settings, not_a_key
 _MONAI = ComponentLocator()  # finds the classes that a config names without their module
 _READ_BY_MONAI = ("imports", "initialize", "run", "finalize", "_desc_", *TRACKING_IDS)
 _FOR_MONAI_LABEL = ("detector", "detector_ops")
-_READ_BY_TASKS = {"seed", "device", "resume", "epochs"}
-_READ_BY_TASKS |= {"bundle_root", "output_dir", "ckpt_dir", "dataset_dir", "cache_dir"}
 # Presets and hosts set these beside overlays that replace their part, so an unused one is only a warning.
 _MINOR_KEYS = {"val_interval", "mining_interval", "checkpoint_minutes", "skip_patience", "min_loss_scale"}
 _MINOR_KEYS |= {"max_rollbacks", "rollback_factor", "crop_to_lungs"}.union(*KEYS_OF_TARGET.values())
@@ -36,20 +33,12 @@ def check_ids(config: ConfigIds, given_keys: list[str]) -> None:
             _check_component(path, component)
 
 
-def unused_keys(config: ConfigIds) -> set[str]:
-    """The keys that only a part reads which has been replaced."""
-    by_default, now = (
-        set().union(*(keys_read_by(ids[name]) for name in used_by(ids, [config.engine])))
-        for ids in (config.defaults, config.ids)
-    )
-    return by_default - now - _READ_BY_TASKS
-
-
 def check_given_keys(config: ConfigIds, settings: Settings, given_keys: list[str]) -> list[str]:
     """Refuse a key that would have no effect, or return a warning about it."""
-    warnings, unused = [], unused_keys(config)
+    warnings = []
     for name in given_keys:
-        if name in unused and (value := getattr(settings, name)) and value != KEYS[name].default:
+        value = getattr(settings, name)
+        if name in config.unused_keys and value and value != KEYS[name].default:
             message = f"{name} would have no effect, as the part that reads it was replaced."
             if name not in _MINOR_KEYS:
                 raise LungdetError(f'{message} Refer to it as "@{name}" in your part, or leave it out.')
@@ -100,29 +89,31 @@ def _may_be_macro(config: ConfigIds, name: str) -> bool:
     if not content or suggest(name, KEYS):
         return False
     others = [other for other in config.ids if other != name and other not in KEYS and config.overrides(other)]
-    copies = [
-        (path, part)
-        for other in others
-        for path, part in subtrees(config.ids[other])
-        if type(part) is type(content) and (path, part) not in list(subtrees(config.defaults.get(other)))
-    ]
-    return any(part == content for _, part in copies)
+    for other in others:
+        for path, part in subtrees(config.ids[other]):
+            is_copy = type(part) is type(content) and part == content
+            if is_copy and (path, part) not in subtrees(config.defaults.get(other)):
+                return True
+    return False
 
 
 def _check_component(path: str, component: dict[str, Any]) -> None:
-    target, parameters = locate_target(path, component), None
-    if getattr(target, "__name__", "").startswith("AnchorGenerator"):
+    target = locate_target(path, component)
+    class_name = getattr(target, "__name__", "")
+    if class_name.startswith("AnchorGenerator"):
         raise LungdetError(
             f"{path} would have no effect: the anchors come from the weights, or from the key anchors. "
             "Leave it out, and give num_anchors as a number."
         )
-    if getattr(target, "__name__", "") == "EarlyStopHandler" and component.get("trainer") == "@train::trainer":
+    if class_name == "EarlyStopHandler" and component.get("trainer") == "@train::trainer":
         raise LungdetError(
             f"{path}: the trainer cannot be built before its handlers. Leave out trainer: it is set later."
         )
-    with suppress(TypeError, ValueError):  # not callable, or built in C
+    try:
         parameters = inspect.signature(target).parameters
-    if parameters is None or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+    except (TypeError, ValueError):  # not callable, or built in C
+        return
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return
     for name in component.keys() - parameters.keys() - ConfigComponent.non_arg_keys - {"_debug_"}:
         raise LungdetError(

@@ -20,6 +20,7 @@ _LIBRARIES = ("lungdet", "monai", "torch", "ignite", "numpy", "builtins")
 
 
 def describe_parts(config: ConfigIds, parser: ConfigParser) -> dict[str, Any]:
+    """`digests` has a hash for each part and for the user's source files. `overridden` lists the changed parts."""
     plumbing = [name for name in _PLUMBING if config.uses(name)]
     roots = [config.engine, "initialize", *(name.replace("dataloader", "dataset") for name in plumbing)]
     if "validate#handlers" in plumbing:
@@ -33,10 +34,13 @@ def describe_parts(config: ConfigIds, parser: ConfigParser) -> dict[str, Any]:
 
     digests = {name: _digest(content) for name, content in contents.items()}
     digests["source files"] = _digest([_digest(path.read_bytes()) for path in _source_files(contents, parser)])
-    readers = overridden
-    if config.task == "train":
+    if config.task != "train":
+        readers = overridden
+    elif "lr_scheduler" in overridden:
         # A resume applies other changed keys, but restores a torch schedule and its learning rates as they were.
-        readers = ["optimizer", "lr_scheduler"] if "lr_scheduler" in overridden else []
+        readers = ["optimizer", "lr_scheduler"]
+    else:
+        readers = []
     for name in readers:
         for key in keys_read_by(contents.get(name)):
             digests[f"{key} for {name}"] = _digest(parser.get_parsed_content(key))
@@ -54,9 +58,12 @@ def _source_files(contents: dict[str, Any], parser: ConfigParser) -> list[Path]:
 
 
 def _without_incidentals(content: Any) -> Any:
-    return {k: v for k, v in content.items() if k not in _NOT_OF_THE_PART} if isinstance(content, dict) else content
+    if not isinstance(content, dict):
+        return content
+    return {name: value for name, value in content.items() if name not in _NOT_OF_THE_PART}
 
 
 def _digest(content: Any) -> str:
-    data = content if isinstance(content, bytes) else json.dumps(content, sort_keys=True, default=repr).encode()
-    return hashlib.sha256(data).hexdigest()[:16]
+    if not isinstance(content, bytes):
+        content = json.dumps(content, sort_keys=True, default=repr).encode()
+    return hashlib.sha256(content).hexdigest()[:16]

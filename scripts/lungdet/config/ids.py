@@ -1,7 +1,7 @@
 """The ids of a parsed config: which of them a task uses, and which a user has overridden."""
 
 from collections.abc import Collection, Iterable, Iterator
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from monai.bundle import ConfigParser, ReferenceResolver
@@ -22,6 +22,8 @@ KEYS_OF_TARGET = {
     "lungdet.detection_cases": ("input", "data_list_file_path", "visits", "identify"),
     "lungdet.Split": ("val_share", "test_share"),
 }
+_READ_BY_TASKS = {"seed", "device", "resume", "epochs"}
+_READ_BY_TASKS |= {"bundle_root", "output_dir", "ckpt_dir", "dataset_dir", "cache_dir"}
 _SECTIONS = ("train", "validate")
 
 
@@ -29,17 +31,29 @@ class ConfigIds:
     """The ids of a task's config, and those of the bundle's own files for that task."""
 
     def __init__(self, config: dict[str, Any], task: str) -> None:
-        self.task, self.engine = task, TASKS[task].engine or "settings"
-        self.ids, self.defaults = split_ids(config), default_ids(TASKS[task].configs)
+        self.task = task
+        self.engine = TASKS[task].engine or "settings"
+        self.ids = split_ids(config)
+        self.defaults = default_ids(TASKS[task].configs)
 
     def uses(self, name: str, by: str | None = None) -> bool:
+        """Whether the id `by` refers to `name`, directly or not. By default `by` is the task's engine."""
         return name in used_by(self.ids, [by or self.engine])
 
     def overrides(self, name: str) -> bool:
+        """Whether the user has added this id, or changed it from the bundle's own."""
         content = self.ids.get(name)
         if name.endswith("handlers") and "tracking_uri" in self.ids and isinstance(content, list):
             content = content[:-1]  # --tracking has appended a handler to each list
         return name in self.ids and (name not in self.defaults or content != self.defaults[name])
+
+    @cached_property
+    def unused_keys(self) -> set[str]:
+        """The keys whose only reader is a part that has been replaced."""
+        return self._keys_read(self.defaults) - self._keys_read(self.ids) - _READ_BY_TASKS
+
+    def _keys_read(self, ids: dict[str, Any]) -> set[str]:
+        return {key for name in used_by(ids, [self.engine]) for key in keys_read_by(ids[name])}
 
 
 def split_ids(config: dict[str, Any]) -> dict[str, Any]:
@@ -71,12 +85,15 @@ def used_by(ids: dict[str, Any], roots: Iterable[str], skip: Collection[str] = (
 def subtrees(content: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """`content` and everything inside it, each with its id."""
     yield path, content
-    if isinstance(content, dict | list):
-        for name, inner in content.items() if isinstance(content, dict) else enumerate(content):
+    if isinstance(content, list):
+        content = dict(enumerate(content))
+    if isinstance(content, dict):
+        for name, inner in content.items():
             yield from subtrees(inner, f"{path}#{name}")
 
 
 def components(content: Any, path: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    """The `subtrees` that have a `_target_`."""
     return ((name, part) for name, part in subtrees(content, path) if isinstance(part, dict) and "_target_" in part)
 
 
@@ -87,7 +104,8 @@ def keys_read_by(content: Any) -> set[str]:
     for text in (leaf for _, leaf in subtrees(content) if isinstance(leaf, str)):
         keys.update(KEYS_OF_TARGET.get(text, ()))
         for attribute, names in attributes.items():
-            keys.update(names if f"@settings.{attribute}" in text or f"@plan.{attribute}" in text else ())
+            if f"@settings.{attribute}" in text or f"@plan.{attribute}" in text:
+                keys.update(names)
     return keys & KEYS.keys()
 
 

@@ -28,6 +28,7 @@ DERIVED: dict[str, Any] = {
     **{name: f"$@plan.{name}" for name in _PLANNED},
     **{name: f"$@recipe.{field}" for name, field in _OF_RECIPE.items()},
 }
+_DERIVED_FROM = dict.fromkeys(_PLANNED, "plan") | dict.fromkeys(_OF_RECIPE, "recipe")  # the others: bundle_root
 
 
 def literal(text: str | Path) -> str:
@@ -36,16 +37,18 @@ def literal(text: str | Path) -> str:
 
 
 def given_keys(parser: ConfigParser) -> list[str]:
+    """The keys that have a value in the config, other than their entry in `DERIVED`."""
     config = parser.get()
     return [name for name in KEYS if name in config and (name not in DERIVED or config[name] != DERIVED[name])]
 
 
 def resolve_keys(parser: ConfigParser) -> Settings:
     """Check every key, and make each reference to one give the value in use."""
-    config, values, computed = parser.get(), {}, []
+    config = parser.get()
     if not parser.ref_resolver.items:
         parser.parse()
     typed = _command_line()
+    values, computed = {}, []
     for name in given_keys(parser):
         value = _as_typed(name, config[name], typed.get(name))
         if _is_computed(parser, name, value):
@@ -64,7 +67,8 @@ def resolve_keys(parser: ConfigParser) -> Settings:
                 f"{name} is {config[name]}, which MONAI could not evaluate ({root_cause(error)}). "
                 "If it is a path, put ./ before it."
             ) from None
-        value = restore_hashes(value) if isinstance(value, str) and "::" in str(config[name]) else value
+        if isinstance(value, str) and "::" in str(config[name]):
+            value = restore_hashes(value)
         values[name] = check_value(name, value)
         _publish(parser, name, values[name])
 
@@ -81,14 +85,16 @@ def resolve_keys(parser: ConfigParser) -> Settings:
 
 
 def _publish(parser: ConfigParser, name: str, value: Any) -> None:
-    source = "plan" if name in _PLANNED else "recipe" if name in _OF_RECIPE else "bundle_root"
-    if (value is None or (name in _OF_RECIPE and value == AUTO)) and name in DERIVED and source in parser:
+    is_open = value is None or (name in _OF_RECIPE and value == AUTO)
+    if is_open and name in DERIVED and _DERIVED_FROM.get(name, "bundle_root") in parser:
         _defer(parser, name)
         return
     if name == "device":
         value = choose_device(value)
-    elif isinstance(value, Path | tuple):  # as the zoo's configs have them
-        value = str(value) if isinstance(value, Path) else list(value)
+    elif isinstance(value, Path):  # the zoo's configs have strings and lists
+        value = str(value)
+    elif isinstance(value, tuple):
+        value = list(value)
     parser.ref_resolver.resolved_content[name] = value
 
 
@@ -118,8 +124,12 @@ def _as_typed(name: str, value: Any, typed: str | None) -> Any:
         return value
     if typed and typed[0] not in "'\"[":
         parsed = DefaultParseValue(typed)
-        if value == (ConfigParser.resolve_relative_ids(name, parsed) if isinstance(parsed, str) else parsed):
+        if isinstance(parsed, str):
+            parsed = ConfigParser.resolve_relative_ids(name, parsed)
+        if value == parsed:
             return typed
     if isinstance(value, list | tuple):
         return [_as_typed(name, item, None) for item in value]
-    return restore_hashes(value) if isinstance(value, str) and not value.startswith(("$", "@")) else value
+    if isinstance(value, str) and not value.startswith(("$", "@")):
+        return restore_hashes(value)
+    return value

@@ -11,14 +11,19 @@ from typing import Any, NamedTuple
 from monai.bundle import ConfigParser, ConfigWorkflow
 from yaml import YAMLError
 
+from lungdet.cohort.cases import with_classes
+from lungdet.cohort.inputs import label_options
+from lungdet.cohort.loading import as_cases
 from lungdet.config.bundle import BundleConfig
+from lungdet.config.ids import components, used_by
 from lungdet.config.keys import literal, resolve_keys
-from lungdet.config.planning import recipe_for
 from lungdet.detector.recipe import Recipe
 from lungdet.detector.weights import Weights, load_network, read_weights
 from lungdet.errors import LungdetError, exit_on_error, require_choice, suggest
+from lungdet.labels.split import training_and_test
 from lungdet.pipeline.networks import find_weights
-from lungdet.pipeline.recipes import make_recipe
+from lungdet.pipeline.recipes import make_recipe, starting_recipe, training_recipe
+from lungdet.records import Case
 from lungdet.settings import BUNDLE, KEYS, PART_IDS, WEIGHTS_FILE, Settings
 from lungdet.task_table import TASKS
 from lungdet.tasks.running import run_task
@@ -32,12 +37,15 @@ class _Caller(NamedTuple):
 
 def _find_caller() -> _Caller:
     """MONAI tells a part nothing of the config around it, so its parser is looked up on the stack."""
-    parser, requested_id, workflow, frame = None, "", None, inspect.currentframe()
+    parser, requested_id, workflow = None, "", None
+    frame = inspect.currentframe()
     while frame is not None and workflow is None:
         owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
         if isinstance(owner, ConfigParser) and (parser is None or owner is parser):
             parser, requested_id = owner, frame.f_locals.get("id", "")
-        workflow, frame = owner if isinstance(owner, ConfigWorkflow) else None, frame.f_back
+        if isinstance(owner, ConfigWorkflow):
+            workflow = owner
+        frame = frame.f_back
     if parser is None:
         raise RuntimeError("This is for a MONAI config to call, as a _target_.")
     return _Caller(parser, requested_id, workflow)
@@ -78,7 +86,35 @@ def plan_recipe(settings: Settings, weights: Weights | None, for_training: bool 
     is_bundles_own = caller.requested_id == "network_def" and weights is not None and not settings.weights  # for a host
     if is_bundles_own or not for_training:
         return make_recipe(settings, weights)
-    return recipe_for(BundleConfig(caller.parser, "train"), settings, weights)
+    return _recipe_for(BundleConfig(caller.parser, "train"), settings, weights)
+
+
+def _recipe_for(config: BundleConfig, settings: Settings, weights: Weights | None) -> Recipe:
+    """The training recipe, planned from the training side of our split, or else from the dataset's own list."""
+    split = config.ids.get("split")
+    has_our_split = isinstance(split, dict) and split.get("_target_") == "lungdet.Split"
+    if has_our_split and config.uses("split", by="train#dataset") and not config.uses("recipe", by="study"):
+        fold_index = config.build("split#fold_index") if "fold_index" in split else None  # type: ignore[operator]
+        cases, _ = training_and_test(config.build("split#study"), settings, fold_index)
+        return training_recipe(settings, weights, cases, automatic=weights is None and not _loads_weights(config))
+    # Hosts bring scans in this way, and then weights. The sites of a federation must also share one plan.
+    return training_recipe(settings, weights, _listed_cases(config, settings, weights))
+
+
+def _loads_weights(config: BundleConfig) -> bool:
+    targets = (str(part["_target_"]) for content in config.ids.values() for _, part in components(content))
+    return any(target.endswith("CheckpointLoader") for target in targets)
+
+
+def _listed_cases(config: BundleConfig, settings: Settings, weights: Weights | None) -> list[Case]:
+    dataset = config.ids.get("train#dataset")
+    if not isinstance(dataset, dict) or dataset.get("_target_") != "lungdet.PatchDataset":
+        return []
+    if "recipe" in used_by(config.ids | {"data": dataset.get("data")}, ["data"]):
+        return []
+    options = label_options(with_classes(settings, starting_recipe(settings, weights)))
+    folder = config.build("train#dataset#dataset_dir") if "dataset_dir" in dataset else None
+    return as_cases(config.build("train#dataset#data"), folder, options)
 
 
 def _bundle_weights(settings: Settings, caller: _Caller) -> Weights | None:
@@ -87,7 +123,8 @@ def _bundle_weights(settings: Settings, caller: _Caller) -> Weights | None:
         folder = caller.workflow.config_root_path.parent / "models"
     for path in (folder / WEIGHTS_FILE, BUNDLE / "models" / WEIGHTS_FILE):
         if path.exists():
-            recipe = (weights := read_weights(path)).recipe
+            weights = read_weights(path)
+            recipe = weights.recipe
             if recipe is None or (
                 settings.architecture in (None, recipe.architecture) and settings.classes in (None, recipe.classes)
             ):
@@ -125,11 +162,12 @@ def run(task: str, multi_gpu: bool = False) -> None:
 
 def make_workflow(task: str, presets: Sequence[str], keys: dict[str, Any], *, set_logging: bool) -> ConfigWorkflow:
     """The bundle's configs for `task`, with overlays and overrides, initialized."""
-    files = [BUNDLE / "configs" / name for name in TASKS[task].configs] + [_preset_file(name) for name in presets]
-    for folder in (Path.cwd(), *(file.parent for file in files[len(TASKS[task].configs) :])):
+    overlays = [_preset_file(name) for name in presets]
+    files = [BUNDLE / "configs" / name for name in TASKS[task].configs] + overlays
+    for folder in (Path.cwd(), *(file.parent for file in overlays)):
         if str(folder) not in sys.path:  # for the modules that an overlay names
             sys.path.append(str(folder))
-    values = {name: literal(value) if _is_literal(name, value) else value for name, value in keys.items()}
+    values = keys | {name: literal(value) for name, value in keys.items() if _is_literal(name, value)}
     # MONAI warns of each overlay outside configs/, and of `logging_file=False`. Both are meant here.
     monai_log = logging.getLogger("monai.bundle.workflows")
     monai_log.addFilter(_is_error)
