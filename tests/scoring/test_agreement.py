@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from lungdet.report.agreement import write_agreement
 
+from lungdet.output.results import write_evaluation
 from lungdet.records import Measurement, Outline
+from lungdet.report.pages import write_evaluation_report
 from lungdet.scoring.agreement import dice
 from lungdet.scoring.evaluation import evaluate, summary
 from tests.output.outlined import ball, measured
@@ -14,6 +15,11 @@ from tests.scoring.cohorts import case, result
 
 pytestmark = pytest.mark.filterwarnings("error")
 CUBE = Outline(np.ones((10, 10, 5), np.float32), np.diag([1.0, 1, 2, 1]))  # 1,000 mm³
+
+
+def write_agreement(folder, evaluation):
+    write_evaluation(folder, evaluation, {})
+    write_evaluation_report(folder, evaluation, [], {}, None)
 
 
 @pytest.mark.parametrize(("shift", "expected"), [(0, 1), (5, 5 / 16), (-5, 5 / 16), (30, 0)])
@@ -80,4 +86,5 @@ def test_another_tools_boxes_are_not_counted_as_failed_outlines():
 def test_without_reference_outlines_nothing_is_written(tmp_path):
     evaluation = evaluate([measured(result("a", (0, 0.9)))], [case("a", (0, 10))])
     write_agreement(tmp_path, evaluation)
-    assert evaluation.metrics["outlines"] is None and not list(tmp_path.iterdir())
+    assert evaluation.metrics["outlines"] is None
+    assert {path.name for path in tmp_path.iterdir()} == {"metrics.json", "outcomes.csv", "froc.pdf", "report.html"}

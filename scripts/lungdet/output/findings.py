@@ -24,7 +24,8 @@ def write_findings(folder: Path, results: Sequence[Result]) -> Path:
         log.warning("%s was saved during this run, and is left as it is. The new findings are in %s.", FINDINGS, path)
     names = scan_names([result.source for result in results])
     rows = [row for result in results for row in result.rows(names[result.source.scan_id])]
-    columns = list(dict.fromkeys(name for row in (*Result(Source("", Path())).rows(), *rows) for name in row))
+    blank_rows = Result(Source("", Path())).rows()  # so that a table without scans has its headings too
+    columns = list(dict.fromkeys(name for row in blank_rows + rows for name in row))
     with csv_table(path, columns) as add:
         for row in rows:
             add(map(row.get, columns))

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from lungdet.errors import LungdetError, WriteError
 from lungdet.files import unused_name, write_text
-from lungdet.labels.common import read_json
+from lungdet.labels.text import read_json
 from lungdet.output.ownership import written_by_lungdet
 
 log = logging.getLogger(__name__)
@@ -129,7 +129,9 @@ def archive(
     `check_overwrites` runs first, on `writes` or by default on the files in `names`.
     """
     names = list(dict.fromkeys(names))
-    check_overwrites(folder, [name for name in names if name not in EXPORTS] if writes is None else writes, inputs)
+    if writes is None:
+        writes = [name for name in names if name not in EXPORTS]
+    check_overwrites(folder, writes, inputs)
     given = _GivenPaths(folder, inputs or {})
     files = [file for name in names for file in _files(folder / name)]
     earlier = [file for file in files if not given.key_of(file) and written_by_lungdet(folder, file)]
@@ -162,16 +164,16 @@ class _GivenPaths:
     """Tells which files in the output folder are inputs of the run."""
 
     def __init__(self, folder: Path, inputs: Inputs) -> None:
-        self._folder, self._inputs = _real(folder), inputs
+        self._folder = _real(folder)
+        self._inputs = inputs
         self._keys = {_real(path): key for key, path in inputs.items() if path and key not in _OUTPUT_KEYS}
 
     def key_of(self, file: Path) -> str | None:
         """The key that names `file` or a folder that it is read from."""
-        is_export = file.parent.name in EXPORTS and _real(file.parent) != self._folder
         real = _real(file)
         if real in self._keys:
             return self._keys[real]
-        if not is_export:
+        if file.parent.name not in EXPORTS or _real(file.parent) == self._folder:  # not an export
             return None
         if real.parent in self._keys:
             return self._keys[real.parent]
@@ -194,8 +196,10 @@ class _GivenPaths:
 def _strings(content: Any) -> Iterator[str]:
     if isinstance(content, str):
         yield content
-    elif isinstance(content, list | dict):
-        for item in content.values() if isinstance(content, dict) else content:
+    elif isinstance(content, dict):
+        yield from _strings(list(content.values()))
+    elif isinstance(content, list):
+        for item in content:
             yield from _strings(item)
 
 

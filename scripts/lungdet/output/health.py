@@ -4,7 +4,7 @@ import json
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ _FEW = 2  # warnings of one kind that are still logged one by one
 
 
 def health_record(event: Event, **context: Any) -> dict[str, Any]:
+    """One line of health.jsonl. `context` says where the event happened, such as a step or a scan_id."""
     fixed = {"format_version": FORMAT_VERSION, "kind": event.kind, "status": event.status, "message": event.message}
     return fixed | context | event.details
 
@@ -63,14 +64,15 @@ class HealthLog:
             log.warning("%s could not be written: %s", self.path, error.strerror)
 
     def replace(self, records: Iterable[dict[str, Any]]) -> None:
+        """Write the whole file anew, atomically."""
         write_text(self.path, "".join(json.dumps(record) + "\n" for record in records))
 
     def read(self) -> list[dict[str, Any]]:
         """Every whole line. A killed run may have left a partial one."""
+        if not self.path.exists():
+            return []
         records = []
-        for line in self.path.read_text().splitlines() if self.path.exists() else []:
-            try:
+        for line in self.path.read_text().splitlines():
+            with suppress(ValueError):
                 records.append(json.loads(line))
-            except ValueError:
-                continue
         return records

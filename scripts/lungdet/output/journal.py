@@ -22,15 +22,18 @@ class Journal:
     folder: Path
 
     def save(self, name: str, result: Result) -> None:
-        findings = {field: values.tolist() for field, values in vars(result.findings).items()}
-        entry = {"scan_id": result.source.scan_id, "findings": findings, "events": list(map(asdict, result.events))}
-        entry["measurements"] = [
-            {field.name: _stored(getattr(one, field.name)) for field in fields(Measurement)}
-            for one in result.measurements
-        ]
-        write_json(self.folder / f"{name}.json", {"format_version": FORMAT_VERSION, **entry})
+        """Write the entry atomically, with its outlines compressed."""
+        entry = {
+            "format_version": FORMAT_VERSION,
+            "scan_id": result.source.scan_id,
+            "findings": _stored(result.findings),
+            "events": [asdict(event) for event in result.events],
+            "measurements": [_stored(measurement) for measurement in result.measurements],
+        }
+        write_json(self.folder / f"{name}.json", entry)
 
     def load(self, name: str, source: Source) -> Result | None:
+        """None if the entry is absent or damaged. The scan is then run again."""
         try:
             entry = json.loads((self.folder / f"{name}.json").read_text())
             events = tuple(Event(**event) for event in entry["events"])
@@ -40,10 +43,12 @@ class Journal:
             )
             return Result(source, Findings.of(**entry["findings"]), events, measurements)
         except (OSError, ValueError, KeyError, TypeError, AttributeError, zlib.error):
-            return None  # absent or damaged: the scan is run again
+            return None
 
 
 def _stored(value: Any) -> Any:
+    if isinstance(value, Findings | Measurement):
+        return {field.name: _stored(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, Outline):
         packed = value if isinstance(value, PackedOutline) else PackedOutline(value.fraction, value.affine)
         return {"shape": packed.shape, "affine": packed.affine.tolist(), "data": base64.b64encode(packed.data).decode()}

@@ -24,28 +24,23 @@ _MEASURED_ROI_KEYS = {*_ROI_KEYS, "measurements"}
 def written_by_lungdet(folder: Path, path: Path) -> bool:
     """Whether `path`, in the output folder `folder`, is a result file. A file that another program saved is not."""
     first, *rest = path.relative_to(folder).parts
-    # Any other name is an output_filename.
-    recognise = (_EXPORTS.get(first) if rest else None) or _RESULTS.get(path.name, _is_detections_json)
+    recognise = _RESULTS.get(path.name, _is_detections_json)  # any other name is an output_filename
+    if rest and first in _EXPORTS:
+        recognise = _EXPORTS[first]
     try:
         return path.is_file() and not path.is_symlink() and recognise(path)
     except OSError:
         return False
 
 
-def _starts_with(pattern: bytes) -> Callable[[Path], bool]:
+def _starts_with(pattern: bytes, *siblings: str) -> Callable[[Path], bool]:
+    """A standard format that other programs write too is ours only beside one of the `siblings` that we write."""
+
     def recognise(path: Path) -> bool:
+        if siblings and not any(written_by_lungdet(path.parent, path.with_name(name)) for name in siblings):
+            return False
         with path.open("rb") as stream:
             return re.match(pattern, stream.read(_HEAD_BYTES), re.DOTALL) is not None
-
-    return recognise
-
-
-def _starts_with_and_is_beside(pattern: bytes, *siblings: str) -> Callable[[Path], bool]:
-    """For a standard format that other programs write too: it is ours only beside a file that we write with it."""
-
-    def recognise(path: Path) -> bool:
-        beside = any(written_by_lungdet(path.parent, path.with_name(name)) for name in siblings)
-        return beside and _starts_with(pattern)(path)
 
     return recognise
 
@@ -109,7 +104,7 @@ _RESULTS = {
     "scans.csv": _starts_with(
         rb"scan_id,path,status,error(,warnings(,patient,day,date,series_number,slice_mm,kernel)?)?\r\n"
     ),
-    "detections.csv": _starts_with_and_is_beside(
+    "detections.csv": _starts_with(
         rb"seriesuid,coordX,coordY,coordZ,probability\r\n", "scans.csv", "run.json", "detections.json"
     ),
     "findings.csv": _is_unreviewed_findings,
@@ -117,9 +112,9 @@ _RESULTS = {
     "health.jsonl": _starts_with(rb'\Z|\{"format_version": \d+, "kind"'),
     "metrics.json": _starts_with(rb'\{\n  "format_version": \d+,\n  "cpm": '),
     "outcomes.csv": _starts_with(rb"scan_id,status,kind,index,coordX,[\w,]+,outcome,hit_by\r\n"),
-    "froc.pdf": _starts_with_and_is_beside(rb"%PDF-", "metrics.json", "outcomes.csv"),
+    "froc.pdf": _starts_with(rb"%PDF-", "metrics.json", "outcomes.csv"),
     "outlines.csv": _starts_with(rb"scan_id,nodule,finding,dice,reference_mm3,"),
-    "bland_altman.pdf": _starts_with_and_is_beside(rb"%PDF-", "outlines.csv"),
+    "bland_altman.pdf": _starts_with(rb"%PDF-", "outlines.csv"),
     "report.html": _starts_with(rb"<!doctype html>.*<title>[^<]* \xc2\xb7 lungdet</title>"),
 }
 _EXPORTS: dict[str, Callable[[Path], bool]] = {

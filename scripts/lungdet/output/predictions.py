@@ -27,6 +27,8 @@ _FIRST_CELL = re.compile(r'^[ \t]*+(?:"(.*?)"|(?!# |sep=|```)([^,;\t\n]*))', re.
 
 @dataclass(frozen=True)
 class Predictions:
+    """The content of one result file, with each scan's detections in order of score."""
+
     results: list[Result]
     complete: bool  # whether scans without a detection are named too, which LUNA16's CSV alone cannot do
     assumed: frozenset[str] = frozenset()  # the scans that only the scans.csv of another file names
@@ -47,7 +49,7 @@ def read_predictions(path: Path) -> Predictions:
         listed = {scan_id: row for scan_id, row in listed.items() if scan_id in results}
     foreign = results.keys() - listed.keys()
     is_borrowed = path.name not in ("detections.csv", "findings.csv") and path.with_name("detections.csv").exists()
-    assumed = frozenset(listed.keys() - results.keys() if is_borrowed else ())
+    assumed = frozenset(scan_id for scan_id in listed if is_borrowed and scan_id not in results)
     for scan_id, row in listed.items():
         own = results.setdefault(scan_id, row)
         if own.status != row.status or not own.events:  # the worse status holds
@@ -93,8 +95,10 @@ def _read_csv(path: Path) -> dict[str, Result]:
     detections = Findings.of(np.column_stack([*centre, np.zeros((len(table), 3))]), scores=scores)
     for row, scan_id in enumerate(map(from_text, table.text("seriesuid"))):
         rows[scan_id].append(row)
-    found = {name: _best_first(detections[np.array(own, int)]) for name, own in rows.items()}
-    return {name: Result(Source(name, Path(name)), own, broken.get(name, ())) for name, own in found.items()}
+    return {
+        name: Result(Source(name, Path(name)), _best_first(detections[np.array(own, int)]), broken.get(name, ()))
+        for name, own in rows.items()
+    }
 
 
 def _read_json(path: Path) -> dict[str, Result]:
@@ -124,9 +128,11 @@ def _result(entry: Any, where: str) -> Result:
     image = str(entry.get("image", ""))
     scan_id = str(entry.get("scan_id") or stem(PureWindowsPath(image).name))  # which splits at either slash
     warnings = entry.get("warnings") or []
+    if not isinstance(warnings, list):
+        warnings = [warnings]
     error = str(entry.get("error") or "")
     status = str(entry.get("status", "failed" if error else "ok"))
-    events = _events(status, error, [*map(str, warnings)] if isinstance(warnings, list) else [str(warnings)], where)
+    events = _events(status, error, list(map(str, warnings)), where)
     return Result(Source(scan_id, Path(image)), _findings(entry, where), events)
 
 
@@ -159,9 +165,11 @@ def _read_statuses(path: Path) -> dict[str, Result] | None:
         return None
     table = read_table(path, ["scan_id", "status"], optional=["error", "warnings"], aliases={"scan_id": ID_HEADINGS})
     logger.info("Taking the scans' statuses from %s", path)
+    blank = [""] * len(table)
+    errors, warnings = table.cells.get("error", blank), table.cells.get("warnings", blank)
     results = {}
     for row, (name, status) in enumerate(zip(map(from_text, table.text("scan_id")), table.text("status"), strict=True)):
-        error, warning = (from_text(table.cells[key][row]) if key in table else "" for key in ("error", "warnings"))
+        error, warning = from_text(errors[row]), from_text(warnings[row])
         events = _events(status, error, [warning] if warning else [], f"{path}, line {table.lines[row]}")
         results[name] = Result(Source(name, Path(name)), events=events)
     return results

@@ -59,6 +59,7 @@ def write_evaluation(output_dir: Path, evaluation: Evaluation, provenance: Mappi
 
 @contextmanager
 def csv_table(path: Path, columns: Sequence[str]) -> Iterator[Callable[[Iterable[Any]], Any]]:
+    """Yields a function that adds a row. Text is escaped so that no spreadsheet runs it as a formula."""
     with atomic(path) as stream:
         writer = csv.writer(codecs.getwriter("utf-8")(stream, "backslashreplace"))
         writer.writerow(map(as_text, columns))
@@ -83,8 +84,11 @@ def _outcomes(match: Match) -> Iterator[list[Any]]:
     nodules, detections = match.case.nodules, match.result.findings
     sizes, scores = diameters(nodules).tolist(), detections.scores.tolist()
     for index, hit in enumerate(match.hits.tolist()):
-        fields = [scores[hit], "found", hit] if hit >= 0 else [None, "missed", None]
-        yield ["nodule", index, *nodules.centres[index].tolist(), sizes[index], nodules.labels[index], *fields]
+        nodule = ["nodule", index, *nodules.centres[index].tolist(), sizes[index], nodules.labels[index]]
+        if hit >= 0:
+            yield [*nodule, scores[hit], "found", hit]
+        else:
+            yield [*nodule, None, "missed", None]
     sizes = detections.diameters.tolist()
     for index, centre in enumerate(detections.centres.tolist()):
         outcome = Outcome(match.outcomes[index]).name.lower()

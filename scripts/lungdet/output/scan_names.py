@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
 
@@ -29,10 +29,14 @@ def scan_names(sources: Sequence[Source]) -> dict[str, str]:
     levels = zip(*(folder.parts for folder in folders), strict=False)
     shared = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
     names = {source.scan_id: _name(source, folder, shared) for source, folder in zip(sources, folders, strict=True)}
+    names |= {scan_id: f"{names[scan_id]} (…{scan_id[-_LAST_DIGITS:]})" for scan_id in ambiguous(names)}
+    return names | {scan_id: scan_id for scan_id in ambiguous(names)}
+
+
+def ambiguous(names: Mapping[str, str]) -> list[str]:
+    """The scan ids whose name another scan has too."""
     counts = Counter(names.values())
-    names = {id_: f"{name} (…{id_[-_LAST_DIGITS:]})" if counts[name] > 1 else name for id_, name in names.items()}
-    counts = Counter(names.values())
-    return {scan_id: name if counts[name] == 1 else scan_id for scan_id, name in names.items()}
+    return [scan_id for scan_id, name in names.items() if counts[name] > 1]
 
 
 def _folder(source: Source) -> Path:
@@ -48,7 +52,7 @@ def _name(source: Source, folder: Path, shared: int) -> str:
         return source.scan_id
     parts = folder.parts[1:]
     of_patient = [index for index, part in enumerate(parts) if text_hash(part) in source.patient_hashes]
-    first = of_patient[-1] if of_patient else shared - 1
+    first = max(of_patient, default=shared - 1)
     own = [part for part in parts[first:] if not _GENERATED.fullmatch(part)]
     above = [part for part in parts[:first] if not _GENERATED.fullmatch(part)]
     return "/".join(own or above[-1:]) or source.scan_id

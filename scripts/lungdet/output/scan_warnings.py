@@ -35,7 +35,9 @@ def warning_groups(results: Iterable[Result]) -> list[WarningGroup]:
 
 def shareable_warnings(result: Result) -> list[str]:
     """The warnings of one scan without this computer's paths, for files that are sent elsewhere."""
-    files = stored_files(result.source) if result.warnings else []
+    if not result.warnings:
+        return []
+    files = stored_files(result.source)
     return [_about_this_scan(message, result.source, files) for message in result.warnings]
 
 

@@ -24,14 +24,17 @@ BINS = 500  # more steps than this are drawn as means with their range
 
 
 def svg(figure: Figure) -> bytes:
+    """For the page, without a date."""
     return _save(figure, "svg", {"Date": None})
 
 
 def pdf(figure: Figure) -> bytes:
+    """For print, without a date."""
     return _save(figure, "pdf", {"CreationDate": None})
 
 
 def froc(evaluation: Evaluation) -> Figure:
+    """Sensitivity against false positives per scan, with the 95% band and any second set of results."""
     m, curve = evaluation.metrics, evaluation.curve
     figure = Figure(figsize=(6.2, 4.6), layout="constrained")
     axes = _styled(figure.add_subplot(), "Sensitivity")
@@ -62,7 +65,8 @@ def froc(evaluation: Evaluation) -> Figure:
     if evaluation.compared_curve is not None:
         label = f"Second set{subset}: {with_interval(m['comparison'], 'cpm')}"
         axes.plot(CURVE_RATES, evaluation.compared_curve, "--", color=ORANGE, label=label)
-    if (point := m["operating_point"]) and RATES[0] <= point["false_positives_per_scan"] <= RATES[-1]:
+    point = m["operating_point"]
+    if point and RATES[0] <= point["false_positives_per_scan"] <= RATES[-1]:
         place = point["false_positives_per_scan"], point["sensitivity"]
         axes.plot(*place, "D", color="black", markersize=5, clip_on=False, label="Operating threshold")
     axes.legend(loc="lower right" if m["sensitivity"][3] > 0.4 else "upper left", edgecolor="none", fontsize=9)
@@ -79,8 +83,9 @@ def bland_altman(evaluation: Evaluation) -> Figure:
     figure.suptitle(title, x=0.01, ha="left", fontsize=9, color=GREY)
     means = np.array([pair.mean_mm3 for pair in pairs])
     seen = np.array([pair.trained_on for pair in pairs], bool)
-    for axes, key, unit in zip(figure.subplots(1, 2), ("mm3", "percent"), (" mm³", "%"), strict=True):
-        _styled(axes, "Difference (mm³)" if key == "mm3" else "Difference (% of the mean)")
+    panels = [("mm3", " mm³", "Difference (mm³)"), ("percent", "%", "Difference (% of the mean)")]
+    for axes, (key, unit, axis_label) in zip(figure.subplots(1, 2), panels, strict=True):
+        _styled(axes, axis_label)
         axes.set(xscale="log", xlabel="Mean of the two volumes (mm³)")
         if not pairs:
             axes.text(0.5, 0.5, "No nodule has both outlines", ha="center", color=GREY, transform=axes.transAxes)
@@ -110,8 +115,9 @@ def training(steps: Sequence[Mapping[str, Any]], validations: Sequence[Mapping[s
     names = ("loss", "loss_scale", "gradient_norm", "learning_rate")
     series = {key: np.array([step[key] for step in steps], np.float64) for key in ("step", *names)}
     scored = [v for v in validations if v["cpm"] is not None]
-    layout = ["loss", *["cpm"] * bool(scored), *(key for key in names[1:] if np.isfinite(series[key]).any())]
-    heights = [2.6 if key == "loss" else 1.4 for key in layout]
+    layout = ["loss", "cpm"] if scored else ["loss"]
+    layout += [key for key in names[1:] if np.isfinite(series[key]).any()]
+    heights = [2.6] + [1.4] * (len(layout) - 1)
     figure = Figure(figsize=(10, sum(heights) + 0.5), layout="constrained")
     column = figure.subplots(len(layout), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     panels = dict(zip(layout, column, strict=True))
@@ -120,12 +126,12 @@ def training(steps: Sequence[Mapping[str, Any]], validations: Sequence[Mapping[s
         if key == "cpm":
             _validations(_styled(axes, "Validation CPM"), scored)
         else:
-            _plot_series(
-                _styled(axes, key.replace("_", " ").capitalize()), series["step"], series[key], LOG_BASES.get(key)
-            )
+            _styled(axes, key.replace("_", " ").capitalize())
+            _plot_series(axes, series["step"], series[key], LOG_BASES.get(key))
     if skipped := [step["step"] for step in steps if step["skipped"]]:
         width = max(1, series["step"].max() // BINS)
-        loss, places = panels["loss"], np.unique(np.array(skipped) // width * width)
+        places = np.unique(np.array(skipped) // width * width)
+        loss = panels["loss"]
         loss.vlines(places, 0, 0.06, transform=loss.get_xaxis_transform(), color=RED, label="Skipped steps")
         loss.legend(loc="upper right", frameon=False, fontsize=9)
     column[-1].set_xlabel("Step")
@@ -153,7 +159,7 @@ def _plot_series(axes: Axes, steps: np.ndarray, values: np.ndarray, base: int | 
 
 def _validations(axes: Axes, scored: Sequence[Mapping[str, Any]]) -> None:
     axes.plot([v["step"] for v in scored], [v["cpm"] for v in scored], ".-", color=BLUE, linewidth=1.2)
-    for best in [v for v in scored if v["best"]][-1:]:
+    if best := next((v for v in reversed(scored) if v["best"]), None):
         axes.plot(best["step"], best["cpm"], "o", color=ORANGE, label="Best weights")
         axes.legend(loc="lower right" if best["cpm"] > 0.5 else "upper right", frameon=False, fontsize=9)
     axes.set_ylim(-0.05, 1.05)

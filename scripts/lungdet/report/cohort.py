@@ -14,11 +14,14 @@ from lungdet.report.store import STORED_FINDINGS
 from lungdet.scoring.matching import Match, Outcome
 
 FINDINGS_PER_PAGE = 6000  # shared among the scans, so that a large cohort's page still opens quickly
-_OUTCOMES = {Outcome.OVER_LIMIT: "over the limit", Outcome.UNUSABLE: "not counted"}
+_OUTCOMES = {outcome: outcome.name.lower().replace("_", " ") for outcome in Outcome}
+_OUTCOMES |= {Outcome.OVER_LIMIT: "over the limit", Outcome.UNUSABLE: "not counted"}
 
 
 @dataclass(frozen=True, eq=False)
 class ScanEntry:
+    """What the page shows of one scan."""
+
     result: Result
     count: int  # of all its findings
     findings: list[Location]  # those that the page lists
@@ -29,16 +32,20 @@ class ScanEntry:
 
     @property
     def locations(self) -> list[Location]:
+        """Every place that may get a picture, in the page's order."""
         return [*self.places, *self.findings, *self.best]
 
     @property
     def kinds(self) -> list[str]:
+        """The badges for its warnings."""
         return warning_kinds(self.result)
 
     @property
     def tone(self) -> str:
         """How it stands out on the page."""
-        return "unusable" if not self.result.usable else "warned" if self.result.warnings else ""
+        if not self.result.usable:
+            return "unusable"
+        return "warned" if self.result.warnings else ""
 
 
 def scan_entries(
@@ -46,18 +53,22 @@ def scan_entries(
 ) -> list[ScanEntry]:
     """Unusable scans first, then those where a warning points at a place, then by their highest score."""
     counts = [finding_count(result, threshold) for result in results]
-    limit = STORED_FINDINGS if threshold is None and not annotated else max(counts, default=0)
+    limit = max(counts, default=0)
+    if threshold is None and not annotated:
+        limit = STORED_FINDINGS
     while limit > 1 and np.minimum(counts, limit).sum() > FINDINGS_PER_PAGE:
         limit -= 1
+    scan_matches: Sequence[Match | None] = matches or [None] * len(results)
     entries = []
-    for index, (result, count) in enumerate(zip(results, counts, strict=True)):
-        match = matches[index] if matches else None
+    for result, count, match in zip(results, counts, scan_matches, strict=True):
         findings = locations.findings(result, min(count, limit), match)
-        best = [] if count or match or annotated else locations.best_detection(result)
-        outcomes = [Outcome(outcome) for outcome in match.outcomes[: len(findings)]] if match else []
-        words = [_OUTCOMES.get(outcome, outcome.name.lower().replace("_", " ")) for outcome in outcomes]
-        missed = int(((match.hits < 0) | (match.hits >= count)).sum()) if match else 0
-        entries.append(ScanEntry(result, count, findings, locations.warned_places(result), best, words, missed))
+        best, outcomes, missed = [], [], 0
+        if match:
+            outcomes = [_OUTCOMES[Outcome(outcome)] for outcome in match.outcomes[: len(findings)]]
+            missed = int(((match.hits < 0) | (match.hits >= count)).sum())
+        elif not count and not annotated:
+            best = locations.best_detection(result)
+        entries.append(ScanEntry(result, count, findings, locations.warned_places(result), best, outcomes, missed))
 
     def order(entry: ScanEntry) -> tuple[int, bool, float]:
         best = 0 if annotated else entry.result.findings.scores.max(initial=-np.inf)
@@ -84,4 +95,5 @@ def warning_kinds(result: Result) -> list[str]:
 
 
 def severity(result: Result) -> int:
+    """A sort key that puts the worst status first."""
     return ("failed", "degenerate", "recovered", "ok").index(result.status)

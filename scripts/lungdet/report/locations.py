@@ -32,6 +32,7 @@ class Location:
 
     @property
     def boxes(self) -> dict[str, np.ndarray]:
+        """Those that it has, by kind. The kind is a CSS class of the page."""
         boxes = {"nodule": self.nodule, "detection": self.detection, "warning": self.warning}
         return {kind: box for kind, box in boxes.items() if box is not None}
 
@@ -42,6 +43,7 @@ class Location:
 
     @property
     def outlines(self) -> dict[str, Outline]:
+        """Those that it has, by the same kinds as `boxes`."""
         outlines = {"nodule": self.reference, "detection": self.measurement.outline if self.measurement else None}
         return {kind: outline for kind, outline in outlines.items() if outline is not None}
 
@@ -52,7 +54,8 @@ class Location:
         centre = self.box[:3] if axis is None else np.mean(axis, axis=0)
         points = [corners(box[None]).reshape(2, 3) for box in self.boxes.values()]
         points += map(_bounds, self.outlines.values())
-        zoom = _TINY_ZOOM if 0 < max(box[3:].max() for box in self.boxes.values()) < _TINY_MM else 1
+        longest_side = max(box[3:].max() for box in self.boxes.values())
+        zoom = _TINY_ZOOM if 0 < longest_side < _TINY_MM else 1
         width = zoom * 2.2 * np.abs(np.vstack(points) - centre).max() + 2 * _MARGIN_MM
         x, y, z = np.round(centre.astype(np.float64), 2).tolist()
         return x, y, z, max(_NARROWEST_MM, 10 * math.ceil(width / 10)) / zoom
@@ -61,7 +64,9 @@ class Location:
 def findings(result: Result, count: int, match: Match | None = None) -> list[Location]:
     """The first `count` findings. With a `match`, each has the nodule that it hit."""
     locations = [replace(_detection(result, index), number=result.numbers[index]) for index in range(count)]
-    for nodule, hit in zip(nodules(match.case), match.hits, strict=True) if match else ():
+    if match is None:
+        return locations
+    for nodule, hit in zip(nodules(match.case), match.hits, strict=True):
         if 0 <= hit < count:
             locations[hit] = replace(locations[hit], nodule=nodule.nodule, reference=nodule.reference)
     return locations
@@ -79,12 +84,15 @@ def warned_places(result: Result) -> list[Location]:
         if np.shape(event.details.get("centre_mm", ())) == (3,):
             volume_ml = event.details.get("volume_ml", 0)
             diameter = 10 * (6 * volume_ml / math.pi) ** (1 / 3)
-            note = event.kind.replace("_", " ").capitalize() + (f", about {volume_ml:,g} ml" if volume_ml else "")
+            note = event.kind.replace("_", " ").capitalize()
+            if volume_ml:
+                note += f", about {volume_ml:,g} ml"
             places.append(Location(result.source, warning=np.r_[event.details["centre_mm"], [diameter] * 3], note=note))
     return places
 
 
 def nodules(case: Case) -> list[Location]:
+    """The reference nodules, each with its outline if the labels have one."""
     return [Location(case.source, box, reference=case.outline(index)) for index, box in enumerate(case.nodules.boxes)]
 
 
@@ -120,5 +128,7 @@ def _detection(result: Result, index: int) -> Location:
 def _bounds(outline: Outline) -> np.ndarray:
     """The lowest and the highest corner around an outline in LPS mm; no rows if it is empty."""
     points = transform_points(np.argwhere(outline.fraction > 0.5), outline.affine)
+    if not len(points):
+        return points
     margin = voxel_extent(outline.affine) / 2
-    return np.array([points.min(axis=0) - margin, points.max(axis=0) + margin]) if len(points) else points
+    return np.array([points.min(axis=0) - margin, points.max(axis=0) + margin])

@@ -1,9 +1,12 @@
 """report.html: what each kind of page shows. The templates lay it out."""
 
 import base64
+import re
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +14,20 @@ import jinja2
 import numpy as np
 
 from lungdet.files import write_bytes, write_text
+from lungdet.output.scan_names import ambiguous, scan_names
 from lungdet.output.scan_warnings import warning_groups
 from lungdet.phrases import counted, score_text
-from lungdet.records import Case, Column, Event, Measurement, Result
+from lungdet.records import Case, Column, Event, Measurement, Result, Source
 from lungdet.report import locations
 from lungdet.report.cohort import by_priority, round_robin, scan_entries, severity, warning_kinds
-from lungdet.report.locations import GALLERY, Location
-from lungdet.report.names import headings, with_headings
+from lungdet.report.locations import GALLERY
 from lungdet.report.pictures import LUNG_WINDOW, SIDE, picture_window
 from lungdet.report.store import PictureStore, Reader, draw
+from lungdet.scans.dicom import read_dataset
 from lungdet.scoring.evaluation import Evaluation
+
+_LONG_UID = re.compile(r"\d+(?:\.\d+){5,}")
+_UID_END = 12
 
 
 def write_evaluation_report(
@@ -38,24 +45,26 @@ def write_evaluation_report(
     write_bytes(output_dir / "froc.pdf", charts.pdf(charts.froc(evaluation)))
     if evaluation.metrics["outlines"] is not None:
         write_bytes(output_dir / "bland_altman.pdf", charts.pdf(charts.bland_altman(evaluation)))
-    matches, point = evaluation.matches, evaluation.metrics["operating_point"]
-    threshold = point["threshold"] if point else None
-    by_scan = [locations.hits_and_misses(match, threshold) for match in matches]
-    hits: list[Location] = sorted((hit for own, _ in by_scan for hit in own), key=lambda hit: -(hit.score or 0))
-    misses = [miss for _, own in by_scan for miss in own]
+    matches = evaluation.matches
+    threshold = (evaluation.metrics["operating_point"] or {}).get("threshold")
+    hits, misses, false = [], [], []
+    for match in matches:
+        own_hits, own_misses = locations.hits_and_misses(match, threshold)
+        hits += own_hits
+        misses += own_misses
+        false += locations.false_positives(match)
+    hits.sort(key=lambda location: -(location.score or 0))
+    false.sort(key=lambda location: -(location.score or 0))
     misses.sort(key=lambda location: (location.score is not None, -location.box[3:].mean()))
-    false = [location for match in matches for location in locations.false_positives(match)]
-    galleries = {
-        "misses": misses[:GALLERY],
-        "false": sorted(false, key=lambda location: -(location.score or 0))[:GALLERY],
-        "hits": [hits[i] for i in np.linspace(0, len(hits) - 1, min(GALLERY, len(hits))).round().astype(int)],
-    }
-    listed = {match.case.source.scan_id for match in matches}
-    results = [result for result in results if result.source.scan_id in listed]
-    has_findings = store is not None or any(result.measurements for result in results)
-    scans = scan_entries([match.result for match in matches], threshold, matches=matches) if has_findings else []
-    names = headings([match.case.source for match in matches])
-    shown = [*(one for gallery in galleries.values() for one in gallery), *by_priority(scans)]
+    evenly_spaced = np.linspace(0, len(hits) - 1, min(GALLERY, len(hits))).round().astype(int)
+    galleries = {"misses": misses[:GALLERY], "false": false[:GALLERY], "hits": [hits[i] for i in evenly_spaced]}
+
+    names = _headings([match.case.source for match in matches])
+    results = [result for result in results if result.source.scan_id in names]
+    scans = []
+    if store is not None or any(result.measurements for result in results):
+        scans = scan_entries([match.result for match in matches], threshold, matches=matches)
+    shown = chain(*galleries.values(), by_priority(scans))
     _write(
         output_dir,
         "evaluation",
@@ -68,12 +77,12 @@ def write_evaluation_report(
         totals={"hits": len(hits), "misses": len(misses), "false": evaluation.metrics["false_positives"]},
         scans=scans,
         names=names,
-        warnings=[with_headings(warning, names) for warning in evaluation.metrics["warnings"]],
+        warnings=[_with_headings(warning, names) for warning in evaluation.metrics["warnings"]],
         pictures=draw(shown, read, store, picture_window(provenance)),
         unusable=sorted((result for result in results if not result.usable), key=severity),
         warning_groups=warning_groups(results),
         warned={result.source.scan_id: warning_kinds(result) for result in results},
-        noun="detection" if threshold is None else "finding",
+        noun=_noun(threshold),
     )
 
 
@@ -95,9 +104,9 @@ def write_detection_report(
         provenance=provenance,
         threshold=threshold,
         annotated=annotated,
-        noun="annotation" if annotated else "detection" if threshold is None else "finding",
+        noun="annotation" if annotated else _noun(threshold),
         scans=scans,
-        names=headings([result.source for result in results]),
+        names=_headings([result.source for result in results]),
         statuses=Counter(result.status for result in results),
         warning_groups=warning_groups(results),
         pictures=draw(by_priority(scans), read, store, picture_window(provenance)),
@@ -147,13 +156,14 @@ def write_label_report(
     plan: Mapping[str, Any] | None = None,
 ) -> None:
     """`problems` holds each scan's events. Warnings of the `failing_kinds` count as problems too."""
-    by_id, provenance = {case.source.scan_id: case for case in cases}, {"plan": plan} if plan else {}
+    provenance = {"plan": plan}
+    by_id = {case.source.scan_id: case for case in cases}
     scans: list[dict[str, Any]] = []
     for scan_id in dict.fromkeys([*by_id, *filter(None, problems)]):  # a scan that was not found has only problems
         case, events = by_id.get(scan_id), problems.get(scan_id, ())
         nodules = locations.nodules(case) if case else []
-        scans.append({"scan_id": scan_id, "case": case, "events": events, "locations": nodules})
-        scans[-1]["problems"] = sum(e.is_error or e.kind in failing_kinds for e in events)
+        errors = sum(event.is_error or event.kind in failing_kinds for event in events)
+        scans.append({"scan_id": scan_id, "case": case, "events": events, "locations": nodules, "problems": errors})
     scans.sort(key=lambda scan: (not scan["problems"], not scan["events"]))
     _write(
         output_dir,
@@ -166,9 +176,50 @@ def write_label_report(
             Result(scan["case"].source, events=tuple(scan["events"])) for scan in scans if scan["case"]
         ),
         diameters=sorted(size for case in cases for size in case.nodules.diameters.tolist()),
-        names=headings([case.source for case in cases]),
+        names=_headings([case.source for case in cases]),
         pictures=draw(round_robin([scan["locations"] for scan in scans]), read, None, picture_window(provenance)),
     )
+
+
+def _headings(sources: Sequence[Source]) -> dict[str, str]:
+    """Each scan's name in findings.csv, with a UID cut to its end. Series that share a folder are described."""
+    full = scan_names(sources)
+    names = {scan_id: _LONG_UID.sub(_shortened, name) for scan_id, name in full.items()}
+    names |= {scan_id: full[scan_id] for scan_id in ambiguous(names)}
+    sharing = Counter(source.path for source in sources)
+    for source in sources:
+        if source.files and sharing[source.path] > 1 and (series := _series(source)):
+            names[source.scan_id] += f" · {series}"
+    return names
+
+
+def _with_headings(message: str, names: Mapping[str, str]) -> str:
+    """A message of an evaluation, with each quoted scan id replaced by its heading."""
+    return re.sub(r"(?<= ')[^']+(?=')", lambda quoted: names.get(quoted[0], quoted[0]), message)
+
+
+def _shortened(uid: re.Match[str]) -> str:
+    return f"…{uid[0][-_UID_END:]}" if len(uid[0]) > 2 * _UID_END else uid[0]
+
+
+def _series(source: Source) -> str:
+    """Its number and description. No tag that identifies the patient may reach a report."""
+    from pydicom import config
+
+    try:
+        with warnings.catch_warnings(action="ignore"), config.disable_value_validation():
+            header = read_dataset(source.files[0])
+            number, description = header.get("SeriesNumber"), header.get("SeriesDescription")
+    except Exception:  # a damaged file raises almost any type, and the scan's own status says so
+        return ""
+    parts = [f"series {number}"] if number else []
+    if description:
+        parts.append(str(description))
+    return ", ".join(parts)
+
+
+def _noun(threshold: float | None) -> str:
+    return "detection" if threshold is None else "finding"
 
 
 def _cell(value: Any, column: Column) -> str:
@@ -177,7 +228,9 @@ def _cell(value: Any, column: Column) -> str:
         return "\N{EN DASH}"
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return str(value) if column.decimals is None else f"{value:z,.{max(column.decimals - 1, 0)}f}"
+    if column.decimals is None:
+        return str(value)
+    return f"{value:z,.{max(column.decimals - 1, 0)}f}"
 
 
 def _write(output_dir: Path, page: str, **content: Any) -> None:

@@ -23,6 +23,7 @@ PLANES = {
 }
 _PIXEL_MM, _PIXELS = 0.3, (128, 288)  # the browser enlarges a close-up, which is finer than its scan anyway
 _CONTOUR_SAMPLES = 80
+_SCALE_BARS_MM = {25: 1, 150: 10, np.inf: 50}  # a view that is narrower than the key gets a bar of this length
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Picture:
 
 @dataclass(frozen=True)
 class Panel:
+    """One slice as the page draws it. Positions and `scale_length` are in the units of `SIDE`."""
+
     name: str
     edges: str
     jpeg: bytes
@@ -68,10 +71,13 @@ class _View:
 def picture_window(provenance: Mapping[str, Any]) -> Sequence[float]:
     """Lesions that are not lung nodules may be invisible in the lung window, so they are shown in the network's."""
     plan = provenance.get("plan")
-    return plan["window_hu"] if plan and plan["domain"] != "lung_nodules" else LUNG_WINDOW
+    if plan and plan["domain"] != "lung_nodules":
+        return plan["window_hu"]
+    return LUNG_WINDOW
 
 
 def picture(scan: Scan, location: Location, window_hu: Sequence[float] = LUNG_WINDOW) -> Picture:
+    """Sample the scan at a location, as JPEGs with nothing drawn on them."""
     centre = np.array(location.view[:3])
     extent = np.vstack([grid_corners(scan.hu.shape, scan.affine, 0.5), centre])[:, :2]
     overview = [*((extent.min(axis=0) + extent.max(axis=0)) / 2), centre[2], np.ptp(extent, axis=0).max()]
@@ -82,9 +88,10 @@ def picture(scan: Scan, location: Location, window_hu: Sequence[float] = LUNG_WI
 
 
 def panels(picture: Picture, location: Location, *, axial_only: bool = False) -> list[Panel]:
-    views = list(enumerate(_views(location, picture.overview)))
-    chosen = views[1:2] if axial_only else views
-    return [_panel(location, view, picture.jpegs[index], is_overview=index == 0) for index, view in chosen]
+    """Add the markers and outlines, which needs no scan. With `axial_only`, only the axial close-up."""
+    views = _views(location, picture.overview)
+    chosen = [1] if axial_only else range(len(views))
+    return [_panel(location, views[index], picture.jpegs[index], is_overview=index == 0) for index in chosen]
 
 
 def _views(location: Location, overview: list[float]) -> list[_View]:
@@ -119,7 +126,7 @@ def _panel(location: Location, view: _View, jpeg: bytes, *, is_overview: bool) -
     if (measured := location.measurement) and view.plane == "Axial" and not is_overview:
         ends = (measured.long_axis_points_mm, measured.short_axis_points_mm)
         axes = "".join(_path(view.project(points)) for points in ends if points is not None)
-    scale_mm = 1 if view.width_mm < 25 else 10 if view.width_mm < 150 else 50
+    scale_mm = next(length for below_mm, length in _SCALE_BARS_MM.items() if view.width_mm < below_mm)
     name = "Overview" if is_overview else view.plane
     return Panel(name, edges, jpeg, scale_mm, round(scale_mm * zoom, 1), boxes, contours, axes)
 

@@ -4,6 +4,7 @@ import base64
 import heapq
 import json
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,32 +39,36 @@ class PictureStore:
     def take(self, result: Result, scan: Scan | None, case: Case | None = None) -> None:
         """Keep the pictures that a report may show of this result. With a `case` it is an evaluation's."""
         wanted = {location.view: location for location in self._wanted(result, case)}
-        taken = {} if scan is None else {view: picture(scan, one, self.window_hu) for view, one in wanted.items()}
-        entries = [
-            {"view": view, **vars(one), "jpegs": [base64.b64encode(jpeg).decode() for jpeg in one.jpegs]}
-            for view, one in taken.items()
-        ]
+        entries = []
+        if scan is not None:
+            for view, location in wanted.items():
+                taken = picture(scan, location, self.window_hu)
+                jpegs = [base64.b64encode(jpeg).decode() for jpeg in taken.jpegs]
+                entries.append({"view": view, **vars(taken), "jpegs": jpegs})
         path = self._path(result.source)
         if entries or path.exists():  # an earlier run's pictures may be of another scan with this id
             write_text(path, json.dumps({"format_version": FORMAT_VERSION, "pictures": entries}))
 
     def load(self, source: Source) -> dict[tuple[float, ...], Picture]:
+        """A scan's pictures by view. Empty if the file is absent or damaged, and the scan is then read again."""
         try:
             return {
                 tuple(one["view"]): Picture(list(map(base64.b64decode, one["jpegs"])), one["overview"], one["outside"])
                 for one in json.loads(self._path(source).read_text())["pictures"]
             }
-        except (OSError, ValueError, KeyError, TypeError):  # absent or damaged: the scan is read again
+        except (OSError, ValueError, KeyError, TypeError):
             return {}
 
     def _path(self, source: Source) -> Path:
         return self.folder / f"{text_hash(repr(source.scan_id))}.pictures"
 
     def _wanted(self, result: Result, case: Case | None) -> list[Location]:
-        matched = match(case, result) if case else None
-        wanted = locations.findings(result, min(len(result.measurements), STORED_FINDINGS), matched)
-        if matched is None:
-            return [*(wanted or locations.best_detection(result)), *locations.warned_places(result)]
+        count = min(len(result.measurements), STORED_FINDINGS)
+        if case is None:
+            wanted = locations.findings(result, count) or locations.best_detection(result)
+            return wanted + locations.warned_places(result)
+        matched = match(case, result)
+        wanted = locations.findings(result, count, matched)
         hits, misses = locations.hits_and_misses(matched, None)
         wanted += [*hits[:STORED_FINDINGS], *misses[:STORED_FINDINGS], *locations.warned_places(result)]
         return wanted + [one for one in locations.false_positives(matched) if self._is_among_worst(one.score or 0)]
@@ -91,22 +96,21 @@ def draw(
     window_hu: Sequence[float] = LUNG_WINDOW,
 ) -> dict[Location, Drawing]:
     """Draw the first locations, up to the limits. A scan is read only for pictures that the store lacks."""
-    by_scan: dict[Source, list[tuple[int, Location]]] = {}
-    for rank, location in enumerate(dict.fromkeys(wanted)):
-        if rank < MAX_PICTURES and (read or store):
-            by_scan.setdefault(location.source, []).append((rank, location))
-
+    ranks = {location: rank for rank, location in enumerate(list(dict.fromkeys(wanted))[:MAX_PICTURES])}
     drawings: dict[Location, Drawing] = {}
-    lacking: list[tuple[int, Location]] = []
-    for source, ranked in by_scan.items():
-        stored = store.load(source) if store else {}
-        for rank, location in ranked:
-            if found := stored.get(location.view):
-                drawings[location] = Drawing(panels(found, location, axial_only=rank >= FULL_PICTURES), found.outside)
-            else:
-                lacking.append((rank, location))
-    lacking.sort(key=lambda pair: pair[0])
-    return drawings | (_draw_from_scans([location for _, location in lacking], read, window_hu) if read else {})
+    if store:
+        by_scan = defaultdict(list)
+        for location in ranks:
+            by_scan[location.source].append(location)
+        for source, own in by_scan.items():
+            stored = store.load(source)
+            for location in own:
+                if found := stored.get(location.view):
+                    axial_only = ranks[location] >= FULL_PICTURES
+                    drawings[location] = Drawing(panels(found, location, axial_only=axial_only), found.outside)
+    if read:
+        drawings |= _draw_from_scans([location for location in ranks if location not in drawings], read, window_hu)
+    return drawings
 
 
 def _draw_from_scans(wanted: Iterable[Location], read: Reader, window_hu: Sequence[float]) -> dict[Location, Drawing]:

@@ -29,14 +29,17 @@ class OutlinePair:
 
     @property
     def mean_mm3(self) -> float:
+        """Of the two volumes: the x axis of a Bland-Altman plot."""
         return (self.volume_mm3 + self.reference_mm3) / 2
 
     @property
     def difference_mm3(self) -> float:
+        """Measured minus reference."""
         return self.volume_mm3 - self.reference_mm3
 
     @property
     def difference_percent(self) -> float:
+        """In percent of the mean of the two volumes, not of the reference."""
         return 100 * self.difference_mm3 / self.mean_mm3
 
 
@@ -81,13 +84,16 @@ def outline_agreement(
     return {
         "compared": len(pairs),
         **left_out,
-        "dice": float(mean.value) if pairs else None,
-        "dice_ci": mean.interval.tolist() if np.isfinite(mean.interval).all() else None,
-        "median_dice": float(np.median([pair.dice for pair in pairs])) if pairs else None,
-        "median_volume_error_percent": float(np.median(errors)) if pairs else None,
+        **mean.fields("dice"),
+        "median_dice": _median([pair.dice for pair in pairs]),
+        "median_volume_error_percent": _median(errors),
         "volume_difference_mm3": _bland_altman([pair.difference_mm3 for pair in pairs]),
         "volume_difference_percent": _bland_altman([pair.difference_percent for pair in pairs]),
     }, pairs
+
+
+def _median(values: Sequence[float]) -> float | None:
+    return float(np.median(values)) if values else None
 
 
 def _bland_altman(differences: Sequence[float]) -> dict[str, Any]:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 
 @dataclass(frozen=True, eq=False)
@@ -12,6 +14,21 @@ class Estimate:
 
     value: np.ndarray
     interval: np.ndarray  # value.shape + (2,)
+
+    def fields(self, name: str) -> dict[str, Any]:
+        """`name` and `name_ci` for metrics.json, with None for what is undefined."""
+        return {name: to_json(self.value), f"{name}_ci": _bounds(self.interval)}
+
+
+def to_json(values: ArrayLike) -> Any:
+    """Python numbers, with None for what is not finite."""
+    return np.where(np.isfinite(values), np.asarray(values, object), np.array(None)).tolist()
+
+
+def _bounds(interval: np.ndarray) -> Any:
+    if interval.ndim > 1:
+        return [_bounds(row) for row in interval]
+    return interval.tolist() if np.isfinite(interval).all() else None
 
 
 @dataclass(frozen=True)
@@ -26,9 +43,11 @@ class Bootstrap:
         """`statistic` takes how many times each scan was drawn. Resamples for which it is NaN are left out."""
         value = np.asarray(statistic(np.ones(len(self.groups))))
         names, group_of_scan = np.unique(self.groups, return_inverse=True)  # sorted: independent of the scans' order
-        random, count = np.random.default_rng(self.seed), len(names)
+        count = len(names)
+        resamples = self.resamples if count > 1 else 0  # those of a single patient would all be the same
+        random = np.random.default_rng(self.seed)
         samples = []
-        for _ in range(self.resamples if count > 1 else 0):
+        for _ in range(resamples):
             drawn = np.bincount(random.integers(count, size=count), minlength=count)
             sample = statistic(drawn[group_of_scan].astype(np.float64))
             if np.isfinite(sample).all():

@@ -7,14 +7,14 @@ from itertools import pairwise
 from typing import Any, get_args
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from lungdet.errors import LungdetError
 from lungdet.labels.leakage import has_foreign_secret, seen_in
+from lungdet.phrases import named
 from lungdet.records import Case, Result, Source, Status, patient_groups
 from lungdet.scoring import wording
 from lungdet.scoring.agreement import OutlinePair, outline_agreement
-from lungdet.scoring.bootstrap import Bootstrap, Estimate
+from lungdet.scoring.bootstrap import Bootstrap, Estimate, to_json
 from lungdet.scoring.coco import KEYS, coco_by_class
 from lungdet.scoring.froc import RATES, Froc
 from lungdet.scoring.matching import Match, Outcome, diameters, match
@@ -27,6 +27,8 @@ SIZE_EDGES_MM = (0.0, 6.0, 8.0, 15.0, np.inf)
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
+    """The metrics, and what the report needs to draw them."""
+
     metrics: dict[str, Any]  # JSON-ready
     matches: list[Match]  # one for each listed scan
     curve: Estimate  # the sensitivity at CURVE_RATES
@@ -72,7 +74,9 @@ def evaluate(
     undefined = _why_no_curve(matches)
 
     def curve_and_cpm(weights: np.ndarray) -> np.ndarray:
-        curve = np.full(len(CURVE_RATES), np.nan) if undefined else froc.sensitivity(CURVE_RATES, weights)
+        if undefined:
+            return np.full(len(CURVE_RATES) + 1, np.nan)
+        curve = froc.sensitivity(CURVE_RATES, weights)
         return np.append(curve, curve[::40].mean())
 
     both = bootstrap.estimate(curve_and_cpm)
@@ -82,15 +86,17 @@ def evaluate(
     outcomes = np.bincount(np.concatenate([m.outcomes for m in matches]), minlength=len(Outcome))
     outlined = [case.source for case in cases if any(outline is not None for outline in case.outlines)]
     outline_leakage = _leakage(outlined, measurement_trained_on)
-    outlines, pairs = outline_agreement(matches, bootstrap, set(outline_leakage["scans"] if outline_leakage else ()))
+    leaked_ids = set(outline_leakage["scans"]) if outline_leakage else set()
+    outlines, pairs = outline_agreement(matches, bootstrap, leaked_ids)
+    if outlines:
+        outlines["leakage"] = outline_leakage
     comparison = _Comparison() if compare is None else _comparison(results, compare, cases, seed, resamples)
     metrics = {
         "format_version": FORMAT_VERSION,
-        **_field("cpm", cpm),
+        **cpm.fields("cpm"),
         "rates": list(RATES),
-        "sensitivity": _to_json(curve.value[::40]),
-        "sensitivity_ci": [_interval(bounds) for bounds in curve.interval[::40]],
-        "thresholds": _to_json(froc.thresholds),
+        **Estimate(curve.value[::40], curve.interval[::40]).fields("sensitivity"),
+        "thresholds": to_json(froc.thresholds),
         "scans": len(cases),
         "patients": len(set(groups)),
         "statuses": _statuses(matches),
@@ -108,7 +114,7 @@ def evaluate(
         "unmatched": _unmatched(results, cases),
         "bootstrap": {"seed": seed, "resamples": resamples},
         "scans_with_warnings": sum(m.usable and bool(m.result.warnings) for m in matches),
-        "outlines": outlines and {**outlines, "leakage": outline_leakage},
+        "outlines": outlines,
     }
     unmeasured = all((m.case.nodules.diameters[m.hits >= 0] < 0).all() for m in matches)
     positive_patients = len({group for group, case in zip(groups, cases, strict=True) if len(case.nodules)})
@@ -133,9 +139,9 @@ def _match_all(results: Sequence[Result], cases: Sequence[Case]) -> list[Match]:
     if not cases:
         raise LungdetError("There is no scan to score. List at least one.")
     if twice := [name for name, count in Counter(case.source.scan_id for case in cases).items() if count > 1]:
-        raise LungdetError(f"Scans are listed more than once: {wording.named(twice)}. Give each its own name.")
+        raise LungdetError(f"Scans are listed more than once: {named(twice)}. Give each its own name.")
     if twice := [name for name, count in Counter(result.source.scan_id for result in results).items() if count > 1]:
-        raise LungdetError(f"Scans have more than one result: {wording.named(twice)}. Keep one result for each.")
+        raise LungdetError(f"Scans have more than one result: {named(twice)}. Keep one result for each.")
     by_id = {result.source.scan_id: result for result in results}
     return [match(case, by_id.get(case.source.scan_id) or Result(case.source)) for case in cases]
 
@@ -177,10 +183,10 @@ def _operating_point(
         "found": sum(found),
         "false_positives": sum(false),
         "scans_with_nodules": sum(n > 0 for n in nodules),
-        **_field("sensitivity", bootstrap.ratio(found, nodules)),
-        **_field("false_positives_per_scan", bootstrap.ratio(false, shares.tolist())),
-        **_field("scan_sensitivity", bootstrap.ratio([n > 0 for n in found], [n > 0 for n in nodules])),
-        **_field("scan_specificity", bootstrap.ratio(true_negatives, [n == 0 for n in nodules])),
+        **bootstrap.ratio(found, nodules).fields("sensitivity"),
+        **bootstrap.ratio(false, shares.tolist()).fields("false_positives_per_scan"),
+        **bootstrap.ratio([n > 0 for n in found], [n > 0 for n in nodules]).fields("scan_sensitivity"),
+        **bootstrap.ratio(true_negatives, [n == 0 for n in nodules]).fields("scan_specificity"),
     }
 
 
@@ -202,12 +208,12 @@ def _by_size(
         rows.append(
             {
                 "from_mm": low,
-                "below_mm": _to_json(high),
+                "below_mm": to_json(high),
                 "nodules": sum(nodules),
                 "found": sum(found),
                 "found_at_threshold": None if threshold is None else sum(int((s >= threshold).sum()) for s in scores),
-                **_field("sensitivity", bootstrap.ratio(found, nodules)),
-                "sensitivity_at_rates": _to_json(froc.sensitivity(RATES, np.ones(len(matches)), np.concatenate(among))),
+                **bootstrap.ratio(found, nodules).fields("sensitivity"),
+                "sensitivity_at_rates": to_json(froc.sensitivity(RATES, np.ones(len(matches)), np.concatenate(among))),
             }
         )
     return rows
@@ -215,14 +221,13 @@ def _by_size(
 
 def _errors(matches: Sequence[Match]) -> dict[str, Any]:
     """The centre and diameter errors of each found nodule's best detection. Unknown sizes are left out."""
-    pairs = [(m.result.findings[m.hits[m.hits >= 0]], m.case.nodules[m.hits >= 0]) for m in matches]
-    distances = np.concatenate([np.linalg.norm(hits.centres - nodules.centres, axis=1) for hits, nodules in pairs])
-    excess = np.concatenate(
-        [
-            (hits.diameters - nodules.diameters)[(hits.diameters > 0) & (nodules.diameters > 0)]
-            for hits, nodules in pairs
-        ]
-    )
+    distances, excesses = [], []
+    for m in matches:
+        found = m.hits >= 0
+        hits, nodules = m.result.findings[m.hits[found]], m.case.nodules[found]
+        distances.append(np.linalg.norm(hits.centres - nodules.centres, axis=1))
+        both_sized = (hits.diameters > 0) & (nodules.diameters > 0)
+        excesses.append((hits.diameters - nodules.diameters)[both_sized])
 
     def spread(errors: np.ndarray) -> dict[str, float] | None:
         if not len(errors):
@@ -230,16 +235,17 @@ def _errors(matches: Sequence[Match]) -> dict[str, Any]:
         median, p95 = np.percentile(abs(errors), [50, 95]).tolist()
         return {"mean": float(errors.mean()), "median_absolute": median, "p95_absolute": p95}
 
-    return {"centre_error_mm": spread(distances), "diameter_error_mm": spread(excess)}
+    return {"centre_error_mm": spread(np.concatenate(distances)), "diameter_error_mm": spread(np.concatenate(excesses))}
 
 
 def _coco(matches: Sequence[Match]) -> dict[str, Any]:
     sizes = np.concatenate([m.result.findings.diameters for m in matches])
-    by_class = {} if len(sizes) and not sizes.any() else coco_by_class(matches)
+    only_points = len(sizes) > 0 and not sizes.any()
+    by_class = {} if only_points else coco_by_class(matches)
     mean = np.mean(list(by_class.values()), axis=0) if by_class else np.full(len(KEYS), np.nan)
     return {
-        "coco": dict(zip(KEYS, _to_json(mean), strict=True)),
-        "coco_by_class": {str(label): dict(zip(KEYS, _to_json(row), strict=True)) for label, row in by_class.items()},
+        "coco": dict(zip(KEYS, to_json(mean), strict=True)),
+        "coco_by_class": {str(label): dict(zip(KEYS, to_json(row), strict=True)) for label, row in by_class.items()},
     }
 
 
@@ -249,7 +255,9 @@ def _comparison(
     """A paired comparison. If the sets mention different scans, only those in both count: a tool may not have run."""
     in_first, in_second = ({result.source.scan_id for result in results} for results in (first, second))
     listed = {case.source.scan_id for case in cases}
-    left_out = set() if in_first & listed == in_second & listed else listed - (in_first & in_second)
+    left_out: set[str] = set()
+    if in_first & listed != in_second & listed:
+        left_out = listed - (in_first & in_second)
     shared = [case for case in cases if case.source.scan_id not in left_out]
     if not shared and in_first and in_second:
         raise LungdetError(
@@ -263,7 +271,8 @@ def _comparison(
     crops = crop_shares(*matches)  # another tool does not say which scans are crops
     frocs = []
     for why, one in zip(reasons, matches, strict=True):
-        exclude_uncounted(one, shares := shares_of(one, crops))
+        shares = shares_of(one, crops)
+        exclude_uncounted(one, shares)
         frocs.append(None if why else Froc(one, shares))
     first_froc, second_froc = frocs
     bootstrap = Bootstrap(patient_groups([case.source for case in shared]), seed, resamples)
@@ -276,29 +285,20 @@ def _comparison(
 
     difference = bootstrap.estimate(lambda weights: cpm(first_froc, weights) - cpm(second_froc, weights))
     fields = {
-        **_field("cpm", bootstrap.estimate(lambda weights: cpm(second_froc, weights))),
-        **_field("difference", difference),
+        **bootstrap.estimate(lambda weights: cpm(second_froc, weights)).fields("cpm"),
+        **difference.fields("difference"),
         "statuses": _statuses(matches[1]),
         "unmatched": _unmatched(second, cases),
         "scans": len(shared),
         "nodules": sum(len(case.nodules) for case in shared),
         "left_out": [case.source.scan_id for case in cases if case.source.scan_id in left_out],
-        **_field("first_cpm", bootstrap.estimate(lambda weights: cpm(first_froc, weights))),
+        **bootstrap.estimate(lambda weights: cpm(first_froc, weights)).fields("first_cpm"),
     }
-    why_undefined = reasons[0] or ("the second set is empty" if reasons[1] else None)
-    if reasons[0] and fields["left_out"]:
-        why_undefined = reasons[0].replace("listed", "shared")
-    return _Comparison(fields, curve(first_froc) if fields["left_out"] else None, curve(second_froc), why_undefined)
-
-
-def _field(name: str, estimate: Estimate) -> dict[str, Any]:
-    return {name: _to_json(estimate.value), f"{name}_ci": _interval(estimate.interval)}
-
-
-def _interval(bounds: np.ndarray) -> list[float] | None:
-    return bounds.tolist() if np.isfinite(bounds).all() else None
-
-
-def _to_json(values: ArrayLike) -> Any:
-    """Python numbers, with None for what is not finite."""
-    return np.where(np.isfinite(values), np.asarray(values, object), np.array(None)).tolist()
+    why_undefined, first_curve = reasons[0], None
+    if left_out:
+        first_curve = curve(first_froc)
+        if why_undefined:
+            why_undefined = why_undefined.replace("listed", "shared")
+    if reasons[1] and not why_undefined:
+        why_undefined = "the second set is empty"
+    return _Comparison(fields, first_curve, curve(second_froc), why_undefined)

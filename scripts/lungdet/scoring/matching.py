@@ -33,6 +33,7 @@ class Match:
 
     @property
     def usable(self) -> bool:
+        """False for a degenerate or failed scan, whose nodules all count as missed."""
         return self.result.usable
 
     @property
@@ -42,6 +43,7 @@ class Match:
 
     @property
     def false_scores(self) -> np.ndarray:
+        """The score of each false positive."""
         return self.result.findings.scores[self.outcomes == Outcome.FALSE_POSITIVE]
 
 
@@ -51,6 +53,7 @@ def diameters(reference: Findings) -> np.ndarray:
 
 
 def match(case: Case, result: Result) -> Match:
+    """A detection hits a nodule if its centre lies within the nodule's radius."""
     detections = result.findings
     ranked = np.argsort(-detections.scores, kind="stable")
     if len(ranked) > MAX_DETECTIONS:
@@ -65,11 +68,10 @@ def match(case: Case, result: Result) -> Match:
     hits = np.array([ranked[row.argmax()] if row.any() else -1 for row in on_nodule], np.int64)
     outcomes[hits[hits >= 0]] = Outcome.HIT
 
-    matched = Match(case, result, outcomes, hits)
-    if not matched.usable:  # no hit counts, but the false positives do: otherwise such a scan could raise the score
+    if not result.usable:  # no hit counts, but the false positives do: otherwise such a scan could raise the score
         outcomes[ranked[on_nodule.any(axis=0)]] = Outcome.UNUSABLE
         hits[:] = -1
-    return matched
+    return Match(case, result, outcomes, hits)
 
 
 def _inside(points: np.ndarray, reference: Findings) -> np.ndarray:

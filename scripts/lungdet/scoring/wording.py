@@ -14,6 +14,7 @@ FEW_PATIENTS = 10  # with nodules; below this, a bootstrap interval is much too 
 
 
 def summary(m: Mapping[str, Any]) -> str:
+    """The CPM, its warnings, then the other main figures. `m` is the content of metrics.json."""
     statuses = status_counts(m["statuses"])
     cpm = f"undefined ({m['undefined']['cpm']})" if m["cpm"] is None else with_interval(m, "cpm")
     lines = [f"CPM {cpm} on {counted(m['scans'], 'scan')} ({statuses}) with {counted(m['nodules'], 'nodule')}"]
@@ -26,7 +27,8 @@ def summary(m: Mapping[str, Any]) -> str:
             f"At the threshold {score_text(point['threshold'])}: sensitivity {with_interval(point, 'sensitivity')}, "
             f"{with_interval(point, 'false_positives_per_scan')} false positives per scan"
         )
-    if (outlines := m["outlines"]) and outlines["compared"]:
+    outlines = m["outlines"]
+    if outlines and outlines["compared"]:
         lines.append(
             f"Outlines of {counted(outlines['compared'], 'nodule')}: Dice {with_interval(outlines, 'dice')}, "
             f"median volume error {outlines['median_volume_error_percent']:.1f}%"
@@ -44,13 +46,14 @@ def summary(m: Mapping[str, Any]) -> str:
 
 def reasons(m: Mapping[str, Any], no_curve: str | None, no_difference: str | None, unmeasured: bool) -> dict[str, str]:
     """For each null in the metrics, why it is null. `unmeasured` is whether no found nodule has a measured size."""
-    no_interval = "no resamples were drawn" if not m["bootstrap"]["resamples"] else "there is only one scan or patient"
+    no_interval = "there is only one scan or patient" if m["bootstrap"]["resamples"] else "no resamples were drawn"
     point = m["operating_point"] or {}
     outlines = m["outlines"] or {}
-    limits = outlines["volume_difference_mm3"]["limits_of_agreement"] if outlines else 0
+    limits = outlines.get("volume_difference_mm3", {}).get("limits_of_agreement", 0)
     no_hits = "no nodule was found"
     no_sizes = "the predictions give no sizes"
     no_diameters = "the nodules that were found have no measured size" if unmeasured else no_sizes
+    # Each field's value, and its reason if that is None. A field of an absent section gets 0, and so no reason.
     candidates = {
         "cpm": (m["cpm"], no_curve),
         "sensitivity": (m["cpm"], no_curve),
@@ -81,7 +84,8 @@ def warnings(m: Mapping[str, Any], matches: Sequence[Match], positive_patients: 
             f"Leakage: the weights were trained on {m['leakage']['patients']:,} of these "
             f"{counted(m['patients'], 'patient')}, which flatters the figures: {named(m['leakage']['scans'])}."
         )
-    if (leakage := (m["outlines"] or {}).get("leakage")) and leakage["scans"]:
+    leakage = (m["outlines"] or {}).get("leakage")
+    if leakage and leakage["scans"]:
         messages.append(
             f"Leakage: the measurement weights were trained on {counted(leakage['patients'], 'patient')} of these "
             f"scans, which flatters Dice and the volumes: {named(leakage['scans'])}."
@@ -145,12 +149,15 @@ def _unmatched(ids: Mapping[str, Sequence[str]], what: str) -> list[str]:
 
 
 def status_counts(statuses: Mapping[str, int]) -> str:
+    """Such as "8 ok, 0 recovered, 0 degenerate, 1 failed"."""
     return ", ".join(f"{count:,} {status}" for status, count in statuses.items())
 
 
 def with_interval(fields: Mapping[str, Any], name: str) -> str:
+    """The field `name` with its `name_ci`, such as "0.912 (95% CI 0.880 to 0.941)"."""
     value, interval = fields[name], fields[f"{name}_ci"]
     if value is None:
         return "undefined"
-    has_width = interval and interval[0] < interval[1]  # an interval of zero width would suggest certainty
-    return f"{value:.3f}" + (f" (95% CI {interval[0]:.3f} to {interval[1]:.3f})" if has_width else "")
+    if interval and interval[0] < interval[1]:  # an interval of zero width would suggest certainty
+        return f"{value:.3f} (95% CI {interval[0]:.3f} to {interval[1]:.3f})"
+    return f"{value:.3f}"

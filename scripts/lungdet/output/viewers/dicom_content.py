@@ -1,17 +1,22 @@
-"""What the structured report and the segmentation share: codes, UIDs, and references to the scan."""
+"""What the structured report and the segmentation share: codes, UIDs, references to the scan, and saving."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
-from pydicom import Dataset
+from pydicom import Dataset, config
 from pydicom.sr.coding import Code
 from pydicom.uid import generate_uid
 
 from lungdet import __version__
+from lungdet.errors import LungdetError
+from lungdet.files import atomic
 from lungdet.output.scan_warnings import shareable_warnings
 from lungdet.records import Result, Source
 from lungdet.scans.dicom import Frame, read_dataset, read_header
 from lungdet.scans.reading import content_digest
+from lungdet.scans.series import read_frames
 
 NODULE = Code("27925004", "SCT", "Nodule")
 LUNG = Code("39607008", "SCT", "Lung")
@@ -43,9 +48,9 @@ def scan_identity(source: Source, frames: Sequence[Frame]) -> str:
 
 
 def item(**tags: Any) -> Dataset:
+    """A dataset with these tags, given by their DICOM keywords."""
     dataset = Dataset()
-    for keyword, value in tags.items():
-        setattr(dataset, keyword, value)
+    dataset.update(tags)  # type: ignore[arg-type]
     return dataset
 
 
@@ -55,6 +60,30 @@ def reference(image: Dataset) -> Dataset:
 
 
 def copy_patient_and_study(dataset: Any, frame: Frame) -> None:
+    """Copy these tags from the frame's file, so that a PACS files the export with its scan."""
     original = read_dataset(frame.path)
     original.decode()  # from its character set, so that the names can be written in ours
     dataset.copy_patient_and_study_information(original)
+
+
+def write_dicom(
+    path: Path, source: Source, build: Callable[[list[Frame]], Dataset], what: str, alternative: str
+) -> None:
+    """Save the dataset that `build` makes from the scan's frames. Errors name no patient, and offer `alternative`."""
+    try:
+        frames = read_frames(source) if source.files else []
+    except LungdetError:  # a failed scan still gets a report that says so, which refers to its readable images
+        frames = [frame for file in source.files for frame in read_header(file).frames]
+    if not frames:
+        raise LungdetError(
+            f"{source.path} is not a readable DICOM series, which {what} needs. Use --export {alternative}."
+        )
+    try:
+        # pydicom and highdicom quote invalid tag values in their warnings, and such a value may be a patient's name.
+        with warnings.catch_warnings(action="ignore"), config.disable_value_validation(), atomic(path) as stream:
+            build(frames).save_as(stream, enforce_file_format=True)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise LungdetError(
+            f"{source.path} cannot get {what}: its study, series or instance UIDs are missing, or a header is "
+            f"damaged ({type(error).__name__}). Export the series again, or use --export {alternative}."
+        ) from None

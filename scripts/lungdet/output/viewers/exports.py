@@ -2,9 +2,10 @@
 
 import logging
 import os
+import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,29 +14,22 @@ from lungdet.files import unused_name
 from lungdet.identities import text_hash
 from lungdet.output.findings import finding_count
 from lungdet.output.ownership import written_by_lungdet
-from lungdet.output.viewers.dicom_seg import write_segmentation
 from lungdet.output.viewers.masks import write_mask
 from lungdet.output.viewers.slicer import write_markups
-from lungdet.output.viewers.structured_report import write_structured_report
 from lungdet.records import Result
 
 log = logging.getLogger(__name__)
 
-_FORMATS = {
-    "slicer": (write_markups, ".mrk.json"),
-    "sr": (write_structured_report, ".dcm"),
-    "masks": (write_mask, ".nii.gz"),
-    "seg": (write_segmentation, ".dcm"),
-}
+_SUFFIXES = {"slicer": ".mrk.json", "sr": ".dcm", "masks": ".nii.gz", "seg": ".dcm"}
 _MAX_NAME_BYTES = 255  # the limit of all common file systems
 _SHORTENED_BYTES = 120
-_RESERVED = '/\0<>:"\\|?*' if os.name == "nt" else "/\0"
+_RESERVED = re.compile(r'[/\0<>:"\\|?*]' if os.name == "nt" else r"[/\0]")
 
 
 def export_paths(scan_ids: Iterable[str], formats: Collection[str]) -> list[str]:
     """The files that `write_exports` will write, relative to the output folder."""
     scan_ids = list(scan_ids)
-    return [f"{name}/{file}" for name in formats for file in _file_names(scan_ids, _FORMATS[name][1])]
+    return [f"{name}/{file}" for name in formats for file in _file_names(scan_ids, _SUFFIXES[name])]
 
 
 def write_exports(
@@ -49,7 +43,7 @@ def write_exports(
 ) -> None:
     """Write one file per scan and format, with its findings. With `annotated` they are the user's, without scores."""
     for name in formats:
-        write, suffix = _FORMATS[name]
+        write, suffix = _writer(name), _SUFFIXES[name]
         files = _file_names([result.source.scan_id for result in results], suffix)
         for result, file in zip(results, files, strict=True):
             path, scan_id = folder / name / file, result.source.scan_id
@@ -66,9 +60,17 @@ def write_exports(
                 log.warning("No %s file was written for %s: %s", name, scan_id, error)
 
 
+def _writer(name: str) -> Callable[[Path, Result, Sequence[str], bool], None]:
+    if name not in ("sr", "seg"):
+        return {"slicer": write_markups, "masks": write_mask}[name]
+    from lungdet.output.viewers import segmentation, structured_report  # highdicom is slow to import
+
+    return {"sr": structured_report.write_structured_report, "seg": segmentation.write_segmentation}[name]
+
+
 def _file_names(scan_ids: Sequence[str], suffix: str) -> list[str]:
     """`<scan_id><suffix>` where that is a valid and unique name, otherwise `<start of scan_id>~<hash><suffix>`."""
-    stems = ["".join("_" if letter in _RESERVED else letter for letter in scan_id) for scan_id in scan_ids]
+    stems = [_RESERVED.sub("_", scan_id) for scan_id in scan_ids]
     counts = Counter(map(_comparable, stems))
     taken: set[str] = set()
     names = []

@@ -5,6 +5,7 @@ import struct
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +31,14 @@ Patch = tuple[tuple[slice, ...], np.ndarray]  # a region of a grid, and which of
 
 @dataclass(frozen=True, eq=False)
 class LabelMap:
+    """All outlines of a scan in one array."""
+
     voxels: np.ndarray  # (i, j, k): the number of a finding, or 0
     absent: dict[int, str]  # why each finding that has no voxel has none
 
 
 def scan_grid(result: Result) -> Grid:
+    """Read from the scan's header. Raises if the result is not usable."""
     if not result.usable:
         raise LungdetError(f"the scan is {result.status}, and an empty outline would look healthy. See scans.csv.")
     try:
@@ -58,8 +62,10 @@ def label_map(result: Result, patches: dict[int, Patch], shape: Sequence[int]) -
         voxels[region][free] = number
         if free.any():
             del absent[number]
+        elif inside.any():
+            absent[number] = "other findings cover it"
         else:
-            absent[number] = "other findings cover it" if inside.any() else "it is outside the scan"
+            absent[number] = "it is outside the scan"
     if absent and len(absent) == len(result.findings):
         raise LungdetError("none of its findings has an outline in the scan. findings.csv and the report list them.")
     return LabelMap(voxels, absent)
@@ -88,7 +94,7 @@ def write_mask(path: Path, result: Result, classes: Sequence[str], annotated: bo
         )
     slices = (plane.tobytes() for plane in labels.voxels.T)
     with atomic(path) as stream:
-        stream.writelines(_gzip([header.binaryblock + bytes(4)], slices))
+        stream.writelines(_gzip(chain([header.binaryblock + bytes(4)], slices)))
 
 
 def _header(grid: Grid, dtype: np.dtype, *, is_dicom: bool) -> Any:
@@ -109,10 +115,13 @@ def _header(grid: Grid, dtype: np.dtype, *, is_dicom: bool) -> Any:
     return header
 
 
-def _gzip(*parts: Iterable[bytes]) -> Iterator[bytes]:
-    compressor, checksum, size = zlib.compressobj(wbits=-zlib.MAX_WBITS, strategy=zlib.Z_RLE), 0, 0
+def _gzip(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """The gzip module cannot write the header's comment."""
+    compressor = zlib.compressobj(wbits=-zlib.MAX_WBITS, strategy=zlib.Z_RLE)
+    checksum = size = 0
     yield _GZIP_HEADER
-    for block in (block for part in parts for block in part):
-        checksum, size = zlib.crc32(block, checksum), size + len(block)
+    for block in blocks:
+        checksum = zlib.crc32(block, checksum)
+        size += len(block)
         yield compressor.compress(block)
     yield compressor.flush() + struct.pack("<II", checksum, size % 2**32)

@@ -1,6 +1,7 @@
-"""The content of a DICOM segmentation: one binary segment for each finding, made with highdicom."""
+"""Outlines as a DICOM segmentation (SEG), with one binary segment for each finding. It identifies the patient."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,8 +25,9 @@ from lungdet.output.viewers.dicom_content import (
     item,
     reference,
     scan_identity,
+    write_dicom,
 )
-from lungdet.output.viewers.masks import Patch, caveat, label_map, place_outlines, scan_grid
+from lungdet.output.viewers.masks import LabelMap, Patch, caveat, label_map, place_outlines, scan_grid
 from lungdet.output.viewers.summaries import finding_name, measurement_of, measurement_text
 from lungdet.records import Result
 from lungdet.scans.acquisitions import SAME_PLACE_MM
@@ -39,24 +41,18 @@ _ORANGE = (72.0, 30.0, 77.0)  # CIELab
 _LONG_STRING, _SHORT_TEXT = 64, 1024  # the most characters in those kinds of DICOM value
 
 
-def segmentation(
-    result: Result, classes: Sequence[str], frames: Sequence[Frame], annotated: bool, path: Path
-) -> Dataset:
-    grid, uid = scan_grid(result), Uids(result, classes, frames, annotated)
+def write_segmentation(path: Path, result: Result, classes: Sequence[str], annotated: bool = False) -> None:
+    """Raises if the scan is not a DICOM series, or if its result is not usable."""
+    write_dicom(path, result.source, partial(_segmentation, path, result, classes, annotated), "a DICOM SEG", "masks")
+
+
+def _segmentation(path: Path, result: Result, classes: Sequence[str], annotated: bool, frames: list[Frame]) -> Dataset:
+    grid = scan_grid(result)
+    uid = Uids(result, classes, frames, annotated)
     slices, depths = _slices(frames, grid)
     patches = {number: _on_slices(patch, depths) for number, patch in place_outlines(result, grid).items()}
     labels = label_map(result, patches, (*grid.shape[:2], len(slices)))
-    segments = [
-        _segment(
-            result,
-            index,
-            finding_name(result, classes, index),
-            uid,
-            labels.absent.get(result.numbers[index]),
-            annotated,
-        )
-        for index in range(len(result.findings))
-    ]
+    segments = [_segment(result, index, classes, uid, labels, annotated) for index in range(len(result.findings))]
     first = read_dataset(slices[0].path)
     if not first.get("FrameOfReferenceUID"):  # some anonymisers remove it, and a SEG must have one
         first.FrameOfReferenceUID = generate_uid(entropy_srcs=[scan_identity(result.source, frames)])
@@ -157,15 +153,18 @@ def _restore_references(dataset: Dataset, first: Dataset, slices: Sequence[Frame
 
 
 def _segment(
-    result: Result, index: int, name: str, uid: Uids, why_absent: str | None, annotated: bool
+    result: Result, index: int, classes: Sequence[str], uid: Uids, labels: LabelMap, annotated: bool
 ) -> seg.SegmentDescription:
+    name = finding_name(result, classes, index)
     segment = _description(index + 1, name, annotated)
     segment.TrackingID, segment.TrackingUID = name, uid(f"finding {index}")  # as in the structured report
     measurement = measurement_of(result, index)
     if side := SIDES.get(measurement.side or ""):
         segment.AnatomicRegionSequence[0].AnatomicRegionModifierSequence = [CodedConcept.from_code(side)]
-    empty = f"EMPTY, as {why_absent}. " if why_absent else ""
-    segment.SegmentDescription = (empty + measurement_text(measurement))[:_SHORT_TEXT]
+    text = measurement_text(measurement)
+    if why_absent := labels.absent.get(result.numbers[index]):
+        text = f"EMPTY, as {why_absent}. {text}"
+    segment.SegmentDescription = text[:_SHORT_TEXT]
     return segment
 
 

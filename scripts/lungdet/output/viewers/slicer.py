@@ -21,7 +21,8 @@ COLOUR = [1.0, 0.6, 0.0]
 
 def write_markups(path: Path, result: Result, classes: Sequence[str], annotated: bool = False) -> None:
     """One ROI per finding. Point lists without points state an unusable result, no findings, and each warning."""
-    findings, markups = result.findings, []
+    findings = result.findings
+    markups = []
     if not result.usable:
         markups.append(_notice(f"INCOMPLETE ({result.status}): nodules may have been missed"))
     elif not len(findings):  # Slicer cannot load a file without any markup
