@@ -13,6 +13,7 @@ DEGENERATE_SHARE = 0.02  # of voxels lost, above which the result is degenerate
 FILL_DEPTH = 4  # voxels from the rim of a hole
 _HIDING_MM = 2.4  # the side of a cube with the volume of a 3 mm nodule
 _PADDING_HU = -1500
+_REMEDY = "Export the scan again from its original."
 _NEAR_LUNGS_MM = 15.0  # the lungs' mask lacks a nodule on the wall
 
 
@@ -21,25 +22,20 @@ class Holes:
     """The lost voxels of a scan."""
 
     voxels: np.ndarray  # (N, 3) indices
-    share: float
+    share: float  # of the scan's voxels
     are_filled: bool  # from their neighbours
 
     def event(self, grid: Grid, lungs: Lungs | None, name: str) -> Event:
-        """Without `lungs`, any part of the scan may hold what is searched for."""
+        """Degenerate if a nodule could be lost. Without `lungs`, any part of the scan may hold one."""
         what = _describe(len(self.voxels), self.share, name)
         details = {"voxels": len(self.voxels), "share": self.share}
-        remedy = "Export the scan again from its original."
         if not self.are_filled:
-            message = f"{what}, and a nodule there cannot be found. {remedy}"
+            message = f"{what}, and a nodule there cannot be found. {_REMEDY}"
             return Event("nonfinite_voxels", message, "degenerate", details)
-        places = _near_lungs(grid.to_world(self._wide_parts(grid)), lungs)
-        if not len(places):
-            message = f"{what}; they were filled in from their neighbours."
-            return Event("nonfinite_voxels", message, "recovered", details)
-        centre = places[len(places) // 2].round().tolist()
-        place = ", ".join(f"{value:.0f}" for value in centre)
-        message = f"{what}. The hole at LPS ({place}) mm could hide a nodule. {remedy}"
-        return Event("nonfinite_voxels", message, "degenerate", details | {"centre_mm": centre})
+        if centre := _point_near_lungs(grid.to_world(self._wide_parts(grid)), lungs):
+            message = f"{what}. The hole at {_format_point(centre)} could hide a nodule. {_REMEDY}"
+            return Event("nonfinite_voxels", message, "degenerate", details | {"centre_mm": centre})
+        return Event("nonfinite_voxels", f"{what}; they were filled in from their neighbours.", "recovered", details)
 
     def _wide_parts(self, grid: Grid) -> np.ndarray:
         """The indices of the lost voxels around which a small nodule would fit into the hole."""
@@ -51,7 +47,7 @@ class Holes:
 
 
 def fill_holes(hu: np.ndarray, name: str) -> Holes | None:
-    """Make every voxel finite, in place."""
+    """Make every voxel finite, in place. None if all of them were."""
     if hu.dtype.kind != "f":
         return None
     lost = ~np.isfinite(hu)
@@ -60,7 +56,7 @@ def fill_holes(hu: np.ndarray, name: str) -> Holes | None:
         return None
     share = count / hu.size
     if share > 0.5:
-        raise LungdetError(f"{_describe(count, share, name)}. Export the scan again from its original.")
+        raise LungdetError(f"{_describe(count, share, name)}. {_REMEDY}")
     voxels = np.argwhere(lost)
     are_filled = share <= DEGENERATE_SHARE and _fill_inwards(hu, voxels)
     if not are_filled:
@@ -76,14 +72,16 @@ def _describe(count: int, share: float, name: str) -> str:
 
 def _fill_inwards(hu: np.ndarray, voxels: np.ndarray) -> bool:
     """Give each lost voxel the mean of its finite neighbours, layer by layer. False if a hole is too deep for that."""
+    last_index = np.array(hu.shape) - 1
     for _ in range(FILL_DEPTH):
         total, count = np.zeros(len(voxels)), np.zeros(len(voxels))
         for step in (*np.eye(3, dtype=int), *-np.eye(3, dtype=int)):
-            values = hu[tuple(np.clip(voxels + step, 0, np.array(hu.shape) - 1).T)]
-            total += np.where(np.isfinite(values), values, 0)
-            count += np.isfinite(values)
-        hu[tuple(voxels[count > 0].T)] = total[count > 0] / count[count > 0]
-        voxels = voxels[count == 0]
+            neighbours = hu[tuple(np.clip(voxels + step, 0, last_index).T)]
+            total += np.where(np.isfinite(neighbours), neighbours, 0)
+            count += np.isfinite(neighbours)
+        on_rim = count > 0
+        hu[tuple(voxels[on_rim].T)] = total[on_rim] / count[on_rim]
+        voxels = voxels[~on_rim]
     return not len(voxels)
 
 
@@ -93,32 +91,37 @@ def padding_holes(hu: np.ndarray, grid: Grid) -> np.ndarray:
     is_padding = hu[:: steps[0], :: steps[1], :: steps[2]] < _PADDING_HU
     if not is_padding.any():
         return np.empty((0, 3))
-    enclosed = is_padding.copy()
-    for axis in range(3):
-        enclosed &= np.logical_or.accumulate(~is_padding, axis)
-        enclosed &= np.flip(np.logical_or.accumulate(np.flip(~is_padding, axis), axis), axis)
+    enclosed, is_scanned = is_padding.copy(), ~is_padding
+    for axis in range(3):  # keep what has a scanned voxel before it and after it
+        enclosed &= np.logical_or.accumulate(is_scanned, axis)
+        enclosed &= np.flip(np.logical_or.accumulate(np.flip(is_scanned, axis), axis), axis)
     if not enclosed.any():
         return np.empty((0, 3))
     voxels = np.argwhere(ndimage.minimum_filter(enclosed, 2)) * steps
-    values = hu[tuple(voxels.T)]
-    return grid.to_world(voxels[values == hu[tuple((voxels - steps).T)]])  # the shadow of metal is not constant
+    is_constant = hu[tuple(voxels.T)] == hu[tuple((voxels - steps).T)]  # the shadow of metal is not
+    return grid.to_world(voxels[is_constant])
 
 
 def blank_hole_events(points: np.ndarray, lungs: Lungs | None, name: str) -> list[Event]:
-    """For `padding_holes`."""
-    if not len(points := _near_lungs(points, lungs)):
+    """An event if any of the `points` from `padding_holes` lies near the lungs."""
+    centre = _point_near_lungs(points, lungs)
+    if centre is None:
         return []
-    centre = points[len(points) // 2].round().tolist()
     message = (
-        f"{name} has a hole of padding at LPS ({', '.join(f'{value:.0f}' for value in centre)}) mm, which could hide a "
-        "nodule. It may have been masked or overwritten: copy or convert the scan again from its original."
+        f"{name} has a hole of padding at {_format_point(centre)}, which could hide a nodule. "
+        "It may have been masked or overwritten: copy or convert the scan again from its original."
     )
     return [Event("blank_region", message, "degenerate", {"centre_mm": centre})]
 
 
-def _near_lungs(places: np.ndarray, lungs: Lungs | None) -> np.ndarray:
-    if lungs is None or not lungs.mask.any():
-        return places
-    points = lungs.points(lungs.air)
-    low, high = points.min(axis=0) - _NEAR_LUNGS_MM, points.max(axis=0) + _NEAR_LUNGS_MM
-    return places[((places >= low) & (places <= high)).all(axis=1)]
+def _point_near_lungs(points: np.ndarray, lungs: Lungs | None) -> list[float] | None:
+    """The middle one of the points near the lungs' box, or of all points if no lungs are known. In whole mm."""
+    if len(points) and lungs is not None and lungs.mask.any():
+        air = lungs.points(lungs.air)
+        low, high = air.min(axis=0) - _NEAR_LUNGS_MM, air.max(axis=0) + _NEAR_LUNGS_MM
+        points = points[((points >= low) & (points <= high)).all(axis=1)]
+    return points[len(points) // 2].round().tolist() if len(points) else None
+
+
+def _format_point(point: list[float]) -> str:
+    return "LPS ({:.0f}, {:.0f}, {:.0f}) mm".format(*point)

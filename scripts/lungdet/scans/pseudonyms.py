@@ -49,23 +49,27 @@ class Key:
         with self._editing():
             known = self._find(list(real.values()))
             taken = {row.pseudonym for row in self.rows} | real.keys()  # a name in a review must mean one scan
-            unused = (name for number in itertools.count(1) if (name := f"scan-{number:05d}") not in taken)
+            names = (f"scan-{number:05d}" for number in itertools.count(1))
+            unused = (name for name in names if name not in taken)
             hidden = {}
             for scan_id, source in real.items():
-                if scan_id not in known:
-                    known[scan_id] = [len(self.rows)]
+                if scan_id in known:
+                    index = known[scan_id][0]
+                else:
+                    index = len(self.rows)
                     self.rows.append(_row(source, next(unused)))
-                row = self.rows[index := known[scan_id][0]]
-                if row.content is None or _has_left(row):
-                    row = _row(source, row.pseudonym)
-                self.rows[index] = replace(row, patient=self._patient(source, row.pseudonym))
-                hidden[scan_id] = _hidden(source, self.rows[index])
+                hidden[scan_id] = _hidden(source, self._update(index, source))
         return [source if source.original else hidden[source.scan_id] for source in sources]
 
-    def _patient(self, source: Source, pseudonym: str) -> str:
-        """A scan of an unknown patient is a patient of its own."""
-        identity = source.group if source.patient else pseudonym
-        return self.patients.setdefault(identity, f"patient-k{len(self.patients) + 1:05d}")
+    def _update(self, index: int, source: Source) -> Row:
+        """Record the patient of a row's scan, and the scan's new place if it has moved."""
+        row = self.rows[index]
+        if row.content is None or _has_left(row):
+            row = _row(source, row.pseudonym)
+        identity = source.group if source.patient else row.pseudonym  # an unknown patient has only this scan
+        patient = self.patients.setdefault(identity, f"patient-k{len(self.patients) + 1:05d}")
+        self.rows[index] = replace(row, patient=patient)
+        return self.rows[index]
 
     def scans_by_pseudonym(self, sources: Sequence[Source]) -> dict[str, Source]:
         """For labels that name scans by their pseudonyms. A scan that the key lacks has none."""
@@ -78,21 +82,24 @@ class Key:
         return {row.scan_id: row.pseudonym for row in self.rows if counts[row.scan_id] == 1}
 
     def _find(self, sources: Sequence[Source]) -> dict[str, list[int]]:
-        """By scan id, the rows of each scan. Format 1 may have several for one."""
+        """By scan id, the indices of each scan's rows. Format 1 may have several for one."""
         found: dict[str, list[int]] = {}
         free = set(range(len(self.rows)))
-        wanted = [_row(source, "") for source in sources]
+        wanted_rows = [_row(source, "") for source in sources]
 
         def match(key_of: Callable[[Row], Hashable], fits: Callable[[Row, Row], bool]) -> None:
+            """Give each scan without a row the free rows that have its key and fit it."""
             by_key = defaultdict(list)
             for index in sorted(free):
                 by_key[key_of(self.rows[index])].append(index)
-            for one in (one for one in wanted if one.scan_id not in found):
-                rows = [index for index in by_key[key_of(one)] if index in free and fits(self.rows[index], one)]
-                if rows:
-                    # Copies have equal content, and each has its own row.
-                    found[one.scan_id] = rows = [i for i in rows if self.rows[i].path == self.rows[rows[0]].path]
-                    free.difference_update(rows)
+            for wanted in wanted_rows:
+                if wanted.scan_id in found:
+                    continue
+                indices = [i for i in by_key[key_of(wanted)] if i in free and fits(self.rows[i], wanted)]
+                if indices:
+                    path = self.rows[indices[0]].path  # copies have equal content, and each has its own row
+                    found[wanted.scan_id] = [i for i in indices if self.rows[i].path == path]
+                    free.difference_update(found[wanted.scan_id])
 
         match(lambda row: row.path, _is_same_scan)
         match(lambda row: os.path.realpath(row.path), _is_same_scan)
@@ -101,13 +108,14 @@ class Key:
 
     @contextmanager
     def _editing(self) -> Iterator[None]:
+        """Lock and read the file, and write it afterwards if anything has changed."""
         try:
             self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
             with FileLock(self.path.with_name(f".{self.path.name}.lock")):
                 before = self._read()
                 yield
-                content = {"format_version": FORMAT_VERSION, "id": self.id, "scans": [*map(asdict, self.rows)]}
-                content["patients"] = self.patients
+                scans = [asdict(row) for row in self.rows]
+                content = {"format_version": FORMAT_VERSION, "id": self.id, "scans": scans, "patients": self.patients}
                 if content != before:
                     write_json(self.path, content, private=True)
         except OSError as error:
@@ -151,11 +159,11 @@ def _opens(source: Source) -> bool:
 
 def _is_same_scan(row: Row, wanted: Row) -> bool:
     """For equal paths. Another patient's file may have been given the name, and must not get the pseudonym."""
-    if row.series:
+    if row.series is None:  # a key of format 1
+        return not wanted.series or plain_id(row.scan_id) in (wanted.series, plain_id(wanted.scan_id))
+    if row.series or wanted.series:
         return row.series == wanted.series
-    if row.series is not None:
-        return not wanted.series and (None in (row.content, wanted.content) or row.content == wanted.content)
-    return not wanted.series or plain_id(row.scan_id) in (wanted.series, plain_id(wanted.scan_id))
+    return row.content is None or wanted.content is None or row.content == wanted.content
 
 
 def _has_moved(row: Row, wanted: Row) -> bool:
@@ -166,8 +174,9 @@ def _has_moved(row: Row, wanted: Row) -> bool:
 
 def _has_left(row: Row) -> bool:
     """Whether its path is empty now, or holds another scan."""
+    path = Path(row.path)
     try:
-        if not exists(path := Path(row.path)):
+        if not exists(path):
             return True
     except LungdetError:  # in a damaged archive
         return False
