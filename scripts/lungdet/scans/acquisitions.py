@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from lungdet.records import Source
-from lungdet.scans.dicom import Frame, read_dataset
+from lungdet.scans.dicom import Frame
+from lungdet.scans.dicom_files import read_dataset
 
 SAME_PLACE_MM = 0.01
 _MIN_SLICES = 3
@@ -32,6 +33,7 @@ class Acquisition(Source):
 
 
 def normal(frame: Frame) -> np.ndarray:
+    """The unit vector at a right angle to the slice, in LPS."""
     return np.cross(frame.orientation[:3], frame.orientation[3:])
 
 
@@ -79,7 +81,10 @@ def _is_copy(stack: Stack, original: Stack) -> bool:
 
 
 def _separate(frames: Stack, cut: Callable[[Stack], list[Stack]]) -> list[Stack]:
-    pieces = cut(frames) if len(frames) >= 2 * _MIN_SLICES else []
+    """Cut a stack by one clue, and join the pieces that continue one another."""
+    if len(frames) < 2 * _MIN_SLICES:
+        return [frames]
+    pieces = cut(frames)
     if len(pieces) < 2:
         return [frames]
     stacks = [pieces[0]]
@@ -116,22 +121,20 @@ def _is_other_region(stack: Stack, piece: Stack) -> bool:
 
 
 def _count_within(values: np.ndarray, bounds: np.ndarray) -> int:
+    """How many distinct depths among `values` lie within the range of `bounds`."""
     inside = values[(values > bounds.min() - SAME_PLACE_MM) & (values < bounds.max() + SAME_PLACE_MM)]
-    return int(np.count_nonzero(np.diff(np.sort(inside)) > SAME_PLACE_MM)) + bool(len(inside))
+    return int(np.count_nonzero(np.diff(np.sort(inside), prepend=-np.inf) > SAME_PLACE_MM))
 
 
 def _is_one_stack(frames: Stack, stacks: list[Stack]) -> bool:
     """Whether overlapping pieces are one evenly spaced volume after all, with odd numbers or odd tags."""
-    if not all(_same_grid(stacks[0][0], stack[0]) for stack in stacks):
-        return False
     along = depths(frames)
-    order = np.argsort(along)
-    gaps = np.diff(along[order])
-    if not _is_even(along):
+    if not _is_even(along) or not all(_same_grid(stacks[0][0], stack[0]) for stack in stacks):
         return False
     if not any(_is_even(depths(stack)) for stack in stacks):  # the clue was noise
         return True
-    if gaps.mean() < 0.75 * frames[0].thickness:
+    order = np.argsort(along)
+    if np.diff(along[order]).mean() < 0.75 * frames[0].thickness:
         return False
     steps = np.diff([frames[index].number or 0 for index in order])
     if np.all(steps > 0) or np.all(steps < 0):  # numbered as one stack

@@ -5,32 +5,21 @@ No tag that identifies a patient leaves this module, other than as a hash.
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal
 
 from lungdet.errors import LungdetError
 from lungdet.identities import is_placeholder, patient_hash
-from lungdet.scans.derived import why_not_hounsfield
-from lungdet.scans.dicom_files import (
-    START_BYTES,
-    STORAGE_CLASS,
-    TRANSFER_SYNTAX,
-    Prefix,
-    is_dicom,
-    meta_uid,
-    parse,
-    read_dataset,
-    text,
-)
+from lungdet.scans.dicom_files import START_BYTES, STORAGE_CLASS, TRANSFER_SYNTAX, is_dicom, meta_uid, parse, text
+from lungdet.scans.dicom_files import read_dataset as read_dataset
 from lungdet.scans.pixels import KNOWN_SYNTAXES, unsupported_syntax
 from lungdet.scans.storage import open_file
 
 if TYPE_CHECKING:
     from pydicom import Dataset
-
-__all__ = ["Frame", "Header", "read_dataset", "read_header"]
 
 CT_STORAGE = ("1.2.840.10008.5.1.4.1.1.2", "1.2.840.10008.5.1.4.1.1.2.1", "1.2.840.10008.5.1.4.1.1.2.2")
 # DICOMDIR; presentation states, raw data and segmentations, structured reports, documents, radiotherapy objects.
@@ -39,6 +28,21 @@ VOLUME_MODALITIES = ("CT", "MR", "PT")
 _CAPTURE_MODALITIES = ("OT", "SC")
 _MOST_REMEMBERED = 20_000  # headers, of about 2.5 kB each
 _patient_hash = lru_cache(maxsize=1)(patient_hash)
+
+# What an image is, and the words for it in an Image Type: the standard's and the vendors'.
+_IMAGE_TYPES = {
+    "a maximum intensity projection (MIP)": r"(THICK|THIN|SLAB|HD)?MIPS?(THIN)?|MAXIP|MAX IP|MAXIMUM",
+    "a minimum intensity projection (MinIP)": r"MINIP|MIN IP|MINIMUM",
+    "a rendering or projection": r"VRT|VR|SSD|VOLREN|(VOLUME|SURFACE) RENDER(ING|ED)?|RAYSUM|DRR",
+    "a curved reformation": r"CPR|CURVED",
+    "a subtraction image": r"SUBTRACTION|SUBTRACTED",
+    "a material or parameter map": (
+        r"IODINE|MAT (SPECIFIC|FRACTIONAL|VALUE BASED)|EFF ATOMIC NUM|Z ?EFF|ELECTRON DENSITY|PBV|CBV|CBF|MTT|TTP"
+    ),
+}
+# A description is free text, so it counts only for derived images and only with words that have one meaning.
+_DESCRIPTION_WORDS = r"MIPS?|MAXIP|MINIP|MAXIMUM INTENSITY|MINIMUM INTENSITY|VRT|IODINE MAP"
+_HU_UNITS = ("", "HU", "HUMOD", "US", "UNSPECIFIED")  # many writers, ITK among them, put "US" on ordinary CT
 
 Kind = Literal[
     "slices",
@@ -73,6 +77,8 @@ class Frame:
 
 @dataclass(frozen=True)
 class Header:
+    """What discovery and reading need to know of one file, which need not be DICOM."""
+
     path: Path
     kind: Kind
     series: str = ""
@@ -96,7 +102,8 @@ class _BadTagError(ValueError):
 
 
 # A header is needed to find its scan, to read it, and to number its findings' slices. It is parsed only once.
-remembered: dict[Path, tuple[Prefix, Header]] = {}
+# With it go the length and the hash of its bytes, which show every change to it, unlike a file's times.
+remembered: dict[Path, tuple[int, int, Header]] = {}
 
 
 def read_header(path: Path) -> Header:
@@ -104,19 +111,22 @@ def read_header(path: Path) -> Header:
     header, start = Header(path, "stray"), b""
     try:
         with open_file(path) as stream:
-            if not is_dicom(start := stream.read(START_BYTES)):
+            start = stream.read(START_BYTES)
+            if not is_dicom(start):
                 return header
             header = Header(path, "damaged")
-            if (earlier := remembered.get(path)) and earlier[0].is_unchanged(stream):
-                return earlier[1]
+            length, digest, earlier = remembered.get(path, (0, 0, None))
+            if earlier and _hash_start(stream, length) == digest:
+                return earlier
             dataset = parse(path, stream, start)
-            prefix = Prefix.read(stream, stream.tell() + 4)  # with the pixels' tag, which a cut file lacks
+            length = stream.tell() + 4  # with the pixels' tag, which a cut file lacks
+            digest = _hash_start(stream, length)
         header = Header(path, "damaged", text(dataset, "SeriesInstanceUID"))
         header = _describe(path, dataset, header.series)
         if len(header.frames) == 1:
             if len(remembered) >= _MOST_REMEMBERED:
                 remembered.clear()
-            remembered[path] = prefix, header
+            remembered[path] = length, digest, header
     except LungdetError as error:
         return replace(header, problem=str(error))
     except Exception:  # a damaged header raises almost any type
@@ -127,14 +137,20 @@ def read_header(path: Path) -> Header:
     return header
 
 
+def _hash_start(stream: BinaryIO, length: int) -> int:
+    stream.seek(0)
+    return hash(stream.read(length))
+
+
 def _describe(path: Path, dataset: "Dataset", series: str) -> Header:
     storage = text(dataset.file_meta, "MediaStorageSOPClassUID") or text(dataset, "SOPClassUID")
     is_ct_storage = storage in CT_STORAGE
-    modality = text(dataset, "Modality").upper() or ("CT" if is_ct_storage else "")
+    modality = text(dataset, "Modality").upper()
     image_type = text(dataset, "ImageType").upper()
     patient = text(dataset, "PatientID")
     study = text(dataset, "StudyInstanceUID")
-    header = Header(path, "slices", series, study, _patient_hash(patient) if patient else None, is_placeholder(patient))
+    patient_key = _patient_hash(patient) if patient else None
+    header = Header(path, "slices", series, study, patient_key, is_placeholder(patient))
     if "LOCALIZER" in image_type:
         return replace(header, kind="scout")
     is_other_modality = modality not in ("", *VOLUME_MODALITIES, *_CAPTURE_MODALITIES)
@@ -173,53 +189,80 @@ def _frames(path: Path, dataset: "Dataset", count: int, image_type: str) -> tupl
     shared = (dataset.get("SharedFunctionalGroupsSequence") or [{}])[0]
     if count != len(groups):
         raise _BadTagError("its frames have no positions of their own")
+    instance = text(dataset, "InstanceNumber")
+    instance_number = int(instance) if instance.isdecimal() else None
     frames, types = [], set()
     for index, group in enumerate(groups):
-
-        def tag(sequence: str, keyword: str, group: Any = group) -> str:
-            holders = [*group.get(sequence, ()), *shared.get(sequence, ()), dataset]
-            return next(filter(None, (text(holder, keyword) for holder in holders)), "")
-
-        def numbers(sequence: str, keyword: str, length: int) -> tuple[float, ...]:
-            if len(values := _parse_numbers(tag(sequence, keyword))) != length:
-                raise _BadTagError(f"its {keyword} is absent or not valid")
-            return values
-
-        position = numbers("PlanePositionSequence", "ImagePositionPatient", 3)
-        orientation = numbers("PlaneOrientationSequence", "ImageOrientationPatient", 6)
-        row, column = orientation[:3], orientation[3:]
-        cosine = sum(a * b for a, b in zip(row, column, strict=True))
-        if max(abs(math.hypot(*row) - 1), abs(math.hypot(*column) - 1)) > 0.01 or abs(cosine) > 0.05:
-            raise _BadTagError("its ImageOrientationPatient is not two unit vectors at a right angle")
-        spacing = numbers("PixelMeasuresSequence", "PixelSpacing", 2)[::-1]
-        if min(spacing) <= 0:
-            raise _BadTagError("its PixelSpacing is not positive")
-        rescale = "PixelValueTransformationSequence"
-        slope, intercept = (
-            _parse_numbers(tag(rescale, "RescaleSlope")),
-            _parse_numbers(tag(rescale, "RescaleIntercept")),
-        )
-        slope = slope if any(slope) else ()  # 0 would blank the slice
-        instance = text(dataset, "InstanceNumber")
+        tag = partial(_frame_tag, dataset, shared, group)
+        position, orientation, spacing = _placement(tag)
+        rescale = partial(tag, "PixelValueTransformationSequence")
+        slope = _first(_parse_numbers(rescale("RescaleSlope")))  # 0 counts as absent, as it would blank the slice
+        intercepts = _parse_numbers(rescale("RescaleIntercept"))
         frame = Frame(
             path,
             index,
-            index + 1 if count > 1 else int(instance) if instance.isdecimal() else None,
-            (int(dataset.Columns), int(dataset.Rows)),
-            position,
-            orientation,
-            spacing,
-            (*_parse_numbers(tag("PixelMeasuresSequence", "SliceThickness")), 0.0)[0],
-            (*slope, 1.0)[0],
-            (*intercept, 0.0)[0],
-            bool(slope and intercept),
-            _acquisition(dataset, group, tag("CTReconstructionSequence", "ConvolutionKernel")),
-            _seconds(text(dataset, "AcquisitionTime")),
-            text(dataset, "SOPInstanceUID"),
+            number=index + 1 if count > 1 else instance_number,
+            shape=(int(dataset.Columns), int(dataset.Rows)),
+            position=position,
+            orientation=orientation,
+            spacing=spacing,
+            thickness=_first(_parse_numbers(tag("PixelMeasuresSequence", "SliceThickness"))),
+            slope=slope or 1.0,
+            intercept=_first(intercepts),
+            has_rescale=bool(slope and intercepts),
+            acquisition=_acquisition(dataset, group, tag("CTReconstructionSequence", "ConvolutionKernel")),
+            seconds=_seconds(text(dataset, "AcquisitionTime")),
+            uid=text(dataset, "SOPInstanceUID"),
         )
         frames.append(frame)
-        types.add((f"{image_type} {tag('CTImageFrameTypeSequence', 'FrameType')}", tag(rescale, "RescaleType")))
-    return tuple(frames), max(why_not_hounsfield(dataset, *pair) for pair in types)
+        types.add((f"{image_type} {tag('CTImageFrameTypeSequence', 'FrameType')}", rescale("RescaleType")))
+    return tuple(frames), max(_why_not_hounsfield(dataset, *pair) for pair in types)
+
+
+def _frame_tag(dataset: "Dataset", shared: Any, group: Any, sequence: str, keyword: str) -> str:
+    """A tag from the frame's own functional group, else from the shared one, else from the file's top level."""
+    holders = [*group.get(sequence, ()), *shared.get(sequence, ()), dataset]
+    return next(filter(None, (text(holder, keyword) for holder in holders)), "")
+
+
+def _placement(tag: Callable[[str, str], str]) -> tuple[tuple[float, ...], ...]:
+    """The position, orientation and spacing of a frame, as in `Frame`."""
+
+    def numbers(sequence: str, keyword: str, length: int) -> tuple[float, ...]:
+        values = _parse_numbers(tag(sequence, keyword))
+        if len(values) != length:
+            raise _BadTagError(f"its {keyword} is absent or not valid")
+        return values
+
+    position = numbers("PlanePositionSequence", "ImagePositionPatient", 3)
+    orientation = numbers("PlaneOrientationSequence", "ImageOrientationPatient", 6)
+    row, column = orientation[:3], orientation[3:]
+    cosine = sum(a * b for a, b in zip(row, column, strict=True))
+    if max(abs(math.hypot(*row) - 1), abs(math.hypot(*column) - 1)) > 0.01 or abs(cosine) > 0.05:
+        raise _BadTagError("its ImageOrientationPatient is not two unit vectors at a right angle")
+    spacing = numbers("PixelMeasuresSequence", "PixelSpacing", 2)[::-1]
+    if min(spacing) <= 0:
+        raise _BadTagError("its PixelSpacing is not positive")
+    return position, orientation, spacing
+
+
+def _why_not_hounsfield(dataset: "Dataset", image_type: str, rescale_type: str) -> str:
+    """What a projection or a map is, as in "it is ...". Empty for an ordinary slice."""
+    words = _words(image_type)
+    if "DERIVED" in words or "SECONDARY" in words:
+        described = _words(f"{text(dataset, 'SeriesDescription')} {text(dataset, 'DerivationDescription')}")
+        words += " " + " ".join(re.findall(rf"\b(?:{_DESCRIPTION_WORDS})\b", described))
+    for kind, pattern in _IMAGE_TYPES.items():
+        if re.search(rf"\b({pattern})\b", words):
+            return kind
+    unit = _words(rescale_type).replace(" ", "")
+    if unit in _HU_UNITS or unit.startswith("HOUNS"):
+        return ""
+    return f"in the unit '{rescale_type[:16]}' (its RescaleType), not in HU"
+
+
+def _words(value: str) -> str:
+    return re.sub(r"[^A-Z]+", " ", value.upper())
 
 
 def _acquisition(dataset: "Dataset", group: Any, kernel: str) -> tuple[str, ...]:
@@ -234,14 +277,18 @@ def _acquisition(dataset: "Dataset", group: Any, kernel: str) -> tuple[str, ...]
 def _parse_numbers(value: str) -> tuple[float, ...]:
     """Empty unless all are finite numbers."""
     try:
-        numbers = tuple(map(float, value.split("\\"))) if value else ()
+        numbers = tuple(map(float, value.split("\\")))
     except ValueError:
         return ()
     return numbers if all(map(math.isfinite, numbers)) else ()
 
 
+def _first(numbers: tuple[float, ...]) -> float:
+    return numbers[0] if numbers else 0.0
+
+
 def _number(dataset: "Dataset", keyword: str) -> float:
-    return (*_parse_numbers(text(dataset, keyword)), 0.0)[0]
+    return _first(_parse_numbers(text(dataset, keyword)))
 
 
 def _seconds(time: str) -> float | None:

@@ -5,7 +5,7 @@ import struct
 import zlib
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from lungdet.scans.storage import inflate, open_file, require_ct_compression, stored_size
 
@@ -16,23 +16,7 @@ START_BYTES = 2048  # enough for the file meta information
 GE_PRIVATE_SYNTAX = "1.2.840.113619.5.2"  # implicit little endian, with big-endian pixels
 DEFLATED_SYNTAX = "1.2.840.10008.1.2.1.99"
 STORAGE_CLASS, TRANSFER_SYNTAX = 0x02, 0x10  # elements of the file meta group
-_PIXEL_TAGS = frozenset((0x7FE00008, 0x7FE00009, 0x7FE00010))
-
-
-class Prefix(NamedTuple):
-    """The first bytes of a file, as a hash. Unlike a file's times, they show every change to its header."""
-
-    length: int
-    digest: int
-
-    @classmethod
-    def read(cls, stream: BinaryIO, length: int) -> Self:
-        stream.seek(0)
-        return cls(length, hash(stream.read(length)))
-
-    def is_unchanged(self, stream: BinaryIO) -> bool:
-        """Whether `stream` starts with the same bytes."""
-        return self.read(stream, self.length) == self
+_PIXEL_TAGS = (0x7FE00008, 0x7FE00009, 0x7FE00010)
 
 
 def is_dicom(start: bytes) -> bool:
@@ -44,11 +28,14 @@ def is_dicom(start: bytes) -> bool:
 def meta_uid(start: bytes, element: int) -> str:
     """A UID from the file meta information, which can be found even if the rest cannot be parsed."""
     found = re.search(re.escape(struct.pack("<HH", 2, element)) + rb"UI(.)\0([0-9.]+)", start, re.DOTALL)
-    length = found[1][0] if found else 0
-    return found[2][:length].decode() if found and len(found[2]) >= length - 1 else ""
+    if not found:
+        return ""
+    length, uid = found[1][0], found[2]
+    return uid[:length].decode() if len(uid) >= length - 1 else ""
 
 
 def read_dataset(path: Path, *, pixels: bool = False) -> "Dataset":
+    """Parse a file up to its pixel data, or with it. Raises whatever pydicom raises."""
     with open_file(path) as stream:
         return parse(path, stream, stream.read(START_BYTES), pixels=pixels)
 
@@ -59,8 +46,9 @@ def parse(path: Path, stream: BinaryIO, start: bytes, *, pixels: bool = False) -
 
     _register_private_syntax()
     if start[128:132] == b"DICM":
-        has_length = start[132:140] == b"\x02\0\0\0UL\x04\0"
-        body = 144 + int.from_bytes(start[140:144], "little") if has_length else 132
+        body = 132
+        if start[132:140] == b"\x02\0\0\0UL\x04\0":  # the meta information states its length
+            body = 144 + int.from_bytes(start[140:144], "little")
         if start[body : body + 16] == bytes(16):  # pydicom would parse the zeros eight bytes at a time
             raise ValueError("the file is zeroed after its meta information")
         if meta_uid(start, TRANSFER_SYNTAX) == DEFLATED_SYNTAX:  # which pydicom unpacks without a limit
@@ -70,37 +58,22 @@ def parse(path: Path, stream: BinaryIO, start: bytes, *, pixels: bool = False) -
                 unpacked += len(block)
                 require_ct_compression(unpacked, stored, path)
     stream.seek(0)
-    return read_partial(stream, _at_zeros if pixels else _at_pixels, force=True)
+    stop_tags = {0} if pixels else {0, *_PIXEL_TAGS}  # 0 is where a zeroed part begins
+    return read_partial(stream, lambda tag, _vr, _length: int(tag) in stop_tags, force=True)
 
 
 def text(dataset: "Dataset", keyword: str) -> str:
     """A tag's text from its bytes: pydicom's own conversion is slow, and logs any value that breaks the standard."""
     element = dataset.get_item(_tag(keyword))
-    value = None if element is None else element.value
+    value: Any = getattr(element, "value", None)
     if not isinstance(value, bytes):
-        values = [value] if isinstance(value, str) or not hasattr(value, "__iter__") else value
-        return "\\".join(str(one) for one in values or () if one is not None).strip("\0 ")
+        if isinstance(value, str) or not hasattr(value, "__iter__"):
+            value = [value]
+        return "\\".join(str(one) for one in value if one is not None).strip("\0 ")
     try:
         return value.decode().strip("\0 ")
     except UnicodeDecodeError:
         return value.decode("latin-1").strip("\0 ")
-
-
-def syntax_name(syntax: str) -> str:
-    from pydicom.uid import UID
-
-    if not re.fullmatch(r"[0-9.]{1,64}", syntax):
-        return "(invalid)"
-    name = UID(syntax).name
-    return f"{syntax} (private or unknown)" if name == syntax else f"{name} ({syntax})"
-
-
-def _at_zeros(tag: int, _vr: str | None, _length: int) -> bool:
-    return not tag
-
-
-def _at_pixels(tag: int, _vr: str | None, _length: int) -> bool:
-    return not tag or int(tag) in _PIXEL_TAGS
 
 
 @cache

@@ -22,11 +22,10 @@ from lungdet.scans.formats import data_files, format_suffix, is_mask_file, stem
 from lungdet.scans.grouping import Series, join_parts, sort_files
 from lungdet.scans.storage import archive_of, checksum, exists, file_size, is_folder, members
 
-__all__ = ["find_scans", "plain_id", "safe_id", "series_uid", "walk", "with_unique_ids", "without_unreadable_files"]
-
 logger = logging.getLogger(__name__)
 
 _DATA_SUFFIX = re.compile(r"\.(z?raw|img)(\.gz)?$", re.IGNORECASE)
+_HEADER_SUFFIXES = (".mhd", ".nhdr", ".hdr", ".hdr.gz")
 
 
 def find_scans(path: Path, skip: Collection[Path] = ()) -> list[Source]:
@@ -36,7 +35,10 @@ def find_scans(path: Path, skip: Collection[Path] = ()) -> list[Source]:
     """
     if not exists(path):
         raise LungdetError(f"{path} does not exist. Give a scan, a DICOM folder or a folder of either.")
-    sources = _search(path, set(skip)) if is_folder(path) or _is_folder_in_archive(path) else _from_file(path)
+    if is_folder(path) or _is_folder_in_archive(path):
+        sources = _search(path, set(skip))
+    else:
+        sources = _from_file(path)
     if not sources:
         raise LungdetError(
             f"{path} holds no scan. Give NIfTI, MetaImage or NRRD files or DICOM series, in folders or zip archives."
@@ -48,10 +50,12 @@ def without_unreadable_files(sources: Sequence[Source]) -> list[Source]:
     """For a folder that stands for one scan: leave out the archives and raw files that lie beside the scan."""
     sources = [source for source in sources if not isinstance(source, AbsentScan)] or sources
     scans = [source for source in sources if source.files or format_suffix(source.path.name)]
-    for source in sources if scans else ():
+    if not scans:
+        return list(sources)
+    for source in sources:
         if source not in scans:
             logger.warning("%s cannot be read as a scan. It was skipped, as its folder holds one.", source.path)
-    return scans or list(sources)
+    return scans
 
 
 def safe_id(text: str) -> str:
@@ -91,8 +95,10 @@ def with_unique_ids(sources: Sequence[Source]) -> list[Source]:
 
 def _is_folder_in_archive(path: Path) -> bool:
     archive = archive_of(path)
+    if archive is None:
+        return False
     try:
-        files = members(archive) if archive else []
+        files = members(archive)
     except LungdetError:  # it is then one broken scan
         return False
     return bool(files) and path not in files
@@ -103,8 +109,9 @@ def _from_file(path: Path) -> list[Source]:
         return [Source(stem(path.name), path)]
     header = read_header(path)
     if header.kind != "slices":
-        owners = _headers_of(path, siblings(path)) if _DATA_SUFFIX.search(path.name) else []
-        return [Source(stem(file.name), file) for file in owners] or [Source(path.name, path)]
+        if _DATA_SUFFIX.search(path.name) and (owners := _headers_of(path, siblings(path))):
+            return [Source(stem(file.name), file) for file in owners]
+        return [Source(path.name, path)]
     found: list[Series] = []
     if len(header.frames) == 1:
         found, _ = sort_files([file for file in siblings(path) if not format_suffix(file.name)], Counter())
@@ -115,28 +122,27 @@ def _from_file(path: Path) -> list[Source]:
 def _headers_of(data: Path, files: Sequence[Path]) -> list[Path]:
     """The headers that are named like a data file."""
     name = _DATA_SUFFIX.sub("", data.name)
-    is_detached = re.compile(r"\.(mhd|nhdr|hdr|hdr\.gz)$", re.IGNORECASE).search
-    return [file for file in files if is_detached(file.name) and stem(file.name) == name]
+    return [file for file in files if file.name.lower().endswith(_HEADER_SUFFIXES) and stem(file.name) == name]
 
 
 def _search(root: Path, skip: set[Path]) -> list[Source]:
     locked: list[Path] = []
     visited: list[Path] = []
     folders = list(walk(root, locked, archives=True, special=True, visited=visited))
-    volumes = [file for files in folders for file in files if format_suffix(file.name)]
-    claimed = {os.path.normpath(data) for volume in volumes for data in data_files(volume)}
+    all_files = [file for listed in folders for file in listed]
+    claimed = {os.path.normpath(data) for file in all_files if format_suffix(file.name) for data in data_files(file)}
     sources = [Source(folder.name, folder) for folder in locked]  # each may hold a scan, so each fails as one
     found: list[Series] = []
     skipped: Counter[str] = Counter()
     for listed in folders:
         files = [file for file in listed if file not in skip]
-        here = [file for file in files if format_suffix(file.name)]
-        masks = set(filter(is_mask_file, here))
+        volumes = [file for file in files if format_suffix(file.name)]
+        masks = set(filter(is_mask_file, volumes))
         skipped["mask(s)"] += len(masks)
-        sources += [Source(stem(file.name), file) for file in here if file not in masks]
+        sources += [Source(stem(file.name), file) for file in volumes if file not in masks]
         others = [file for file in files if not format_suffix(file.name) and os.path.normpath(file) not in claimed]
-        others = [file for file in others if not (_DATA_SUFFIX.search(file.name) and _headers_of(file, here))]
-        stacks, broken = sort_files(others, skipped, beside_volumes=bool(here))
+        others = [file for file in others if not (_DATA_SUFFIX.search(file.name) and _headers_of(file, volumes))]
+        stacks, broken = sort_files(others, skipped, beside_volumes=bool(volumes))
         found += stacks
         # With its suffix, so that it does not share the id of a scan beside it.
         sources += [Source(file.name, file) for file in broken]
@@ -149,10 +155,10 @@ def _search(root: Path, skip: set[Path]) -> list[Source]:
         if series.is_ct_volume or not (series.study in studies_with_ct or series.is_screenshot):
             sources += _sources(series)
         else:
-            what = series.first.derived or ("a screenshot" if series.first.kind == "picture" else "not a CT volume")
-            logger.info("Skipped a series in %s that is %s.", series.folder, what)
+            what = "a screenshot" if series.first.kind == "picture" else "not a CT volume"
+            logger.info("Skipped a series in %s that is %s.", series.folder, series.first.derived or what)
     if sources:
-        files = [file for listed in folders for file in listed if os.path.normpath(file) not in claimed]
+        files = [file for file in all_files if os.path.normpath(file) not in claimed]
         sources += absent_scans(root, visited, files, sources, skip)
     return _without_zipped_copies(sources)
 
@@ -167,19 +173,14 @@ def _sources(series: Series) -> list[Source]:
         return [Source(scan_id, path, tuple(sorted(series.files)), patient, study)]
     files = [tuple(sorted({frame.path for frame in stack})) for stack in stacks]
     share_files = sum(map(len, files)) > len(series.files)
-    return [
-        Acquisition(
-            f"{scan_id}_acq{index + 1}",
-            path,
-            files[index],
-            patient,
-            study,
-            number=index + 1,
-            count=len(stacks),
-            frames=tuple((frame.path, frame.index) for frame in stack) if share_files else (),
+    sources: list[Source] = []
+    for number, (stack, own_files) in enumerate(zip(stacks, files, strict=True), 1):
+        frames = tuple((frame.path, frame.index) for frame in stack) if share_files else ()
+        name = f"{scan_id}_acq{number}"
+        sources.append(
+            Acquisition(name, path, own_files, patient, study, number=number, count=len(stacks), frames=frames)
         )
-        for index, stack in enumerate(stacks)
-    ]
+    return sources
 
 
 def _without_zipped_copies(sources: Sequence[Source]) -> list[Source]:
@@ -190,20 +191,20 @@ def _without_zipped_copies(sources: Sequence[Source]) -> list[Source]:
             unpacked[source.scan_id].append(source)
     kept = []
     for source in sources:
-        others = unpacked.get(source.scan_id, []) if archive_of(source.path) else []
-        if copy := next((other for other in others if _have_same_content(source, other)), None):
+        copies = (other for other in unpacked[source.scan_id] if _have_same_content(source, other))
+        if archive_of(source.path) and (copy := next(copies, None)):
             logger.info("Skipped %s, as %s is the same scan.", source.path, copy.path)
         else:
             kept.append(source)
     return kept
 
 
-def _have_same_content(*pair: Source) -> bool:
+def _have_same_content(first: Source, second: Source) -> bool:
     """By the names and sizes of all their files, and the checksums of the first and the last."""
-    files = [sorted(s.files or (s.path, *data_files(s.path)), key=lambda file: file.name) for s in pair]
+    ours, theirs = (sorted(s.files or (s.path, *data_files(s.path)), key=lambda f: f.name) for s in (first, second))
     try:
-        if len({tuple((file.name, file_size(file)) for file in group) for group in files}) > 1:
+        if [(file.name, file_size(file)) for file in ours] != [(file.name, file_size(file)) for file in theirs]:
             return False
-        return len({tuple(map(checksum, dict.fromkeys((group[0], group[-1])))) for group in files}) == 1
+        return all(checksum(ours[end]) == checksum(theirs[end]) for end in {0, len(ours) - 1})
     except (LungdetError, OSError):
         return False

@@ -47,6 +47,7 @@ def _has_no_scan_name(path: Path) -> bool:
 
 
 def classify(path: Path) -> FileKind:
+    """Judge a file by its name, its size and its first bytes."""
     is_tiff = path.suffix.lower() in (".tif", ".tiff") and not MASK_WORD.search(path.name.lower())
     if _has_no_scan_name(path) and not is_tiff:
         return "no_scan"
@@ -127,4 +128,6 @@ def _volume_format(start: bytes) -> str:
     """The suffix of the format that a file's first bytes show."""
     if start[344:348] == b"n+1\0" or start[4:8] == b"n+2\0":
         return ".nii"
-    return ".nrrd" if start.startswith(b"NRRD0") else ".mha" if start.startswith(b"ObjectType = Image") else ""
+    if start.startswith(b"NRRD0"):
+        return ".nrrd"
+    return ".mha" if start.startswith(b"ObjectType = Image") else ""

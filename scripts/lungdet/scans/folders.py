@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from lungdet.errors import LungdetError
@@ -50,7 +51,7 @@ def walk(
         for entry in entries:
             if is_folder(entry):
                 subfolders.append(entry)
-            elif archives and (inside := _contents(entry, visited)):
+            elif archives and (inside := _zip_contents(entry, visited)):
                 packed += inside
             elif special or is_file(entry) or not os.path.exists(entry):  # noqa: PTH110 (Path.exists may raise)
                 files.append(entry)
@@ -75,11 +76,11 @@ def _entries(folder: Path) -> list[Path]:
     return [folder / name for name in names if not name.startswith(_HIDDEN)]
 
 
-def _contents(file: Path, visited: list[Path]) -> list[list[Path]]:
-    try:
-        return _folders_in_archive(file, visited) if file.suffix.lower() == ".zip" else []
-    except LungdetError:  # reading it as a scan will report the cause
-        return []
+def _zip_contents(file: Path, visited: list[Path]) -> list[list[Path]]:
+    if file.suffix.lower() == ".zip":
+        with suppress(LungdetError):  # reading it as a scan will report the cause
+            return _folders_in_archive(file, visited)
+    return []
 
 
 def _folders_in_archive(root: Path, visited: list[Path]) -> list[list[Path]]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,6 @@ from lungdet.scans.nifti import open_nifti, pair_files
 from lungdet.scans.storage import require_ct_compression, stored_size
 from lungdet.scans.text_headers import read_text_header
 
-__all__ = ["Image", "data_files", "format_suffix", "is_mask_file", "open_image", "open_layers", "open_volume", "stem"]
-
 READERS = {
     **dict.fromkeys((".nii.gz", ".nii", ".hdr", ".hdr.gz"), open_nifti),
     **dict.fromkeys((".mhd", ".mha", ".nrrd", ".nhdr"), open_itk),
@@ -25,30 +24,26 @@ MASK_WORD = re.compile(r"(?<![a-z])(mask|seg|segmentation|label|labelmap|outline
 
 
 def format_suffix(name: str) -> str | None:
+    """The lower-case suffix of a volume file's name. None for any other file, DICOM included."""
     return next((suffix for suffix in READERS if name.lower().endswith(suffix)), None)
 
 
 def stem(name: str) -> str:
     """A file's name without the suffix of its format, or of a zip archive."""
-    suffix = format_suffix(name) or (".zip" if name.lower().endswith(".zip") else "")
-    return name[: len(name) - len(suffix)]
+    if suffix := format_suffix(name):
+        return name[: -len(suffix)]
+    return re.sub(r"\.zip\Z", "", name, flags=re.IGNORECASE)
 
 
 def data_files(path: Path) -> list[Path]:
     """The other files that belong to a header. Empty if the header cannot be read: opening it will say why."""
     suffix = format_suffix(path.name)
-    try:
-        with reading_errors(path):
-            if suffix in (".hdr", ".hdr.gz"):
-                return pair_files(path)
-            return read_text_header(path).data_files if suffix and READERS[suffix] is open_itk else []
-    except LungdetError:
-        return []
-
-
-def open_image(path: Path) -> Image:
-    """Open a 3D scan or mask."""
-    return _open(path, layers=False)
+    with suppress(LungdetError), reading_errors(path):
+        if suffix in (".hdr", ".hdr.gz"):
+            return pair_files(path)
+        if suffix and READERS[suffix] is open_itk:
+            return read_text_header(path).data_files
+    return []
 
 
 def open_layers(path: Path) -> Image:
@@ -58,7 +53,7 @@ def open_layers(path: Path) -> Image:
 
 def open_volume(path: Path) -> Image:
     """Open a file that should be CT."""
-    image = open_image(path)
+    image = _open(path, layers=False)
     require_ct_compression(image.voxel_bytes, _stored_bytes(path), path)
     return image
 

@@ -20,17 +20,22 @@ MAX_UPSAMPLING = 40  # voxels of 1.4 x 1.4 x 10 mm grow 20 times at 1 mm, and 32
 
 @dataclass(frozen=True, eq=False)
 class Grid:
+    """Where the voxels of an array lie in the patient."""
+
     shape: tuple[int, ...]
     affine: np.ndarray  # (4, 4): the index of a voxel's centre to LPS mm
 
     @property
     def spacing(self) -> np.ndarray:
+        """(3,): mm between voxels along each axis of the array."""
         return voxel_spacing(self.affine)
 
     def to_world(self, indices: np.ndarray) -> np.ndarray:
+        """Voxel indices (..., 3) as points in LPS mm."""
         return transform_points(indices, self.affine)
 
     def to_indices(self, points: np.ndarray) -> np.ndarray:
+        """Points in LPS mm (..., 3) as fractional voxel indices."""
         return to_indices(points, self.affine)
 
 
@@ -55,6 +60,7 @@ def require_body_size(grid: Grid, name: str) -> None:
 
 
 def is_excessive_upsampling(shape: Sequence[int], resampled: Sequence[float]) -> bool:
+    """Whether resampling would give a volume that is both huge and far larger than the scan."""
     return math.prod(resampled) > max(ALWAYS_RESAMPLED_VOXELS, MAX_UPSAMPLING * math.prod(shape))
 
 
@@ -87,4 +93,5 @@ def checked_grid(shape: Sequence[int], affine: np.ndarray, name: str, *, layers:
 
 
 def format_sizes(numbers: Sequence[float] | np.ndarray) -> str:
+    """As in "512 x 512 x 133"."""
     return " x ".join(f"{number:g}" for number in numbers)

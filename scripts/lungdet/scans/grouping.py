@@ -29,6 +29,7 @@ class Series:
 
     @property
     def patient(self) -> str | None:
+        """The hash of its PatientID. None if that is absent, or differs between its files."""
         return None if self.has_mixed_ids else self.first.patient
 
     @property
@@ -38,6 +39,7 @@ class Series:
 
     @property
     def positions(self) -> set[tuple[float, ...]]:
+        """The distinct places of its slices, in LPS mm."""
         return {frame.position for frame in self.frames}
 
     @property
@@ -48,11 +50,12 @@ class Series:
 
     @property
     def is_screenshot(self) -> bool:
+        """Whether it is a picture or two, and not a stack that was exported as pictures."""
         return self.first.kind == "picture" and self.unplaced < _MIN_SLICES
 
     @property
     def folder(self) -> Path:
-        """Or its file, if it has only one."""
+        """The folder that holds all its files, or its file if it has only one."""
         return Path(os.path.commonpath(self.files))
 
 
@@ -70,7 +73,8 @@ def sort_files(
             series = found.setdefault(_key(header), Series(header))
             series.files.append(header.path)
             series.frames += header.frames
-            series.unplaced += 0 if header.frames else header.frame_count
+            if not header.frames:
+                series.unplaced += header.frame_count
     stacks = [series for series in found.values() if not series.is_screenshot]
     patterns = [{name_pattern(file) for file in series.files} for series in stacks]
     slice_names = set().union(*patterns)
@@ -106,7 +110,10 @@ def join_parts(found: Sequence[Series]) -> list[Series]:
     for new in found:
         positions, first = new.positions, new.first
         candidates = parts[first.series, first.kind == "picture", first.derived]
-        for part, taken in candidates if first.series else []:
+        if not first.series:  # without a UID, nothing shows that two parts belong together
+            candidates.append((new, positions))
+            continue
+        for part, taken in candidates:
             shared = len(taken & positions)
             is_seam = shared == 1 and min(len(taken), len(positions)) >= _MIN_SLICES
             if (not shared or is_seam) and _is_one_study(part, new):
@@ -139,6 +146,7 @@ def _key(header: Header) -> tuple[object, ...]:
 
 
 def name_pattern(path: Path) -> str:
+    """A name with each decimal or hex number as 0, so that the names of a numbered set are equal."""
     return re.sub(r"[0-9a-fA-F]*\d[0-9a-fA-F]*", "0", path.name)
 
 
@@ -179,4 +187,6 @@ def _picture_stack(files: Sequence[Path]) -> list[Path]:
     if not pictures or any(MASK_WORD.search(name.lower()) for name in pictures[0].parts[-3:]):
         return []
     pattern, count = Counter(map(name_pattern, pictures)).most_common(1)[0]
-    return [next(file for file in pictures if name_pattern(file) == pattern)] if count >= _MIN_PICTURE_SLICES else []
+    if count < _MIN_PICTURE_SLICES:
+        return []
+    return [next(file for file in pictures if name_pattern(file) == pattern)]

@@ -52,7 +52,8 @@ def clean(hu: np.ndarray, name: str, *, needs_air: bool = True) -> tuple[np.ndar
     np.maximum(hu, AIR, out=hu)
     if hu.dtype.kind == "f" and high < 2**15 and not np.any(sample % 1):
         whole = hu.astype(np.int16)
-        hu = whole if np.array_equal(whole, hu) else hu
+        if np.array_equal(whole, hu):
+            return whole, events
     return hu, events
 
 
@@ -66,7 +67,8 @@ def _why_not_ct(sample: np.ndarray, low: float, high: float) -> str | None:
         return float(np.mean((sample > start) & (sample < stop)))
 
     # Padding has one value. Negative HU that were read as unsigned have many.
-    if len(np.unique(sample[(sample > 2**16 - 1100) & (sample < 2**16)])) > 50 and share(2**16 - 1100, 2**16) > 0.05:
+    wrapped = sample[(sample > 2**16 - 1100) & (sample < 2**16)]
+    if len(np.unique(wrapped)) > 50 and wrapped.size / sample.size > 0.05:
         return "it looks like signed values whose header calls them unsigned"
     if low == high or high <= AIR:
         return "it is blank"

@@ -76,6 +76,7 @@ def require_data_size(path: Path, shape: Sequence[int], dtype: np.dtype, found: 
 
 
 def no_orientation(path: Path, assumed: str = "its axes were taken as LPS") -> Event:
+    """The warning for a header that lacks its axes or its origin. `assumed` says what was used instead."""
     message = (
         f"{path} does not say how it lies in the patient; {assumed}. Coordinates, left and right may be wrong: "
         "convert it again from DICOM."
@@ -84,6 +85,7 @@ def no_orientation(path: Path, assumed: str = "its axes were taken as LPS") -> E
 
 
 def no_spacing(path: Path) -> Event:
+    """The event for a header without a spacing, which makes the result degenerate."""
     message = (
         f"{path} does not state its voxel spacing, so 1 mm was assumed and sizes cannot be trusted. "
         "Add the spacing to its header, or convert it again from DICOM."
@@ -92,6 +94,7 @@ def no_spacing(path: Path) -> Event:
 
 
 def conflicting_geometry(name: object, conflict: str, used: str) -> Event:
+    """The warning for two fields that disagree. `used` is a sentence that says which was believed."""
     message = (
         f"The geometry of {name} contradicts itself: {conflict}. {used} Check sizes, left and right in a viewer, "
         "or export the scan again."

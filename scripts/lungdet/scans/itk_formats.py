@@ -32,11 +32,12 @@ _COMPRESSED = ("gzip", "bzip2", "bz2")
 
 
 def open_itk(path: Path, *, layers: bool = False) -> Image:
+    """Open a MetaImage or NRRD file. With `layers` it is a mask, as in `open_layers`."""
     import SimpleITK
 
     header = read_text_header(path)
-    data_bytes = data_size(path, header.data_files or [path])  # refuses a pipe before ITK waits on it
-    with _reader(header, with_data=False) as reader:
+    data_bytes = data_size(path, header.voxel_files)  # refuses a pipe before ITK waits on it
+    with _reader(header) as reader:
         shape, axes, channels = reader.GetSize(), reader.GetDimension(), reader.GetNumberOfComponents()
         affine, directions = np.eye(4), np.eye(3)
         if axes >= 3:
@@ -60,14 +61,16 @@ def open_itk(path: Path, *, layers: bool = False) -> Image:
                 _check_data(header, shape, dtype)
             elif header.encoding != "raw":
                 _check_text(header, shape, dtype)
-            with _reader(header, with_data=True, voxel_bytes=voxel_bytes) as reader:
+            with _reader(header, voxel_bytes) as reader:
                 image = reader.Execute()
             # ITK's array is (time, k, j, i, channel), without the axes that the file does not have.
             values = rescale(SimpleITK.GetArrayViewFromImage(image).reshape(-1, *grid.shape[::-1], channels))
-            return values.transpose(0, 4, 3, 2, 1).reshape(-1, *grid.shape) if layers else values[0, ..., 0].T
+            if layers:
+                return values.transpose(0, 4, 3, 2, 1).reshape(-1, *grid.shape)
+            return values[0, ..., 0].T
 
     def sample() -> np.ndarray:
-        with reading_errors(path), _data_stream(header, (header.data_files or [path])[0]) as stream:
+        with reading_errors(path), _data_stream(header, header.voxel_files[0]) as stream:
             start = next(filter(None, _blocks(header, stream)), b"")
         stored = dtype.newbyteorder(">" if header.is_big_endian else "<")
         return np.frombuffer(start, stored, min(len(start), voxel_bytes) // dtype.itemsize)
@@ -77,10 +80,11 @@ def open_itk(path: Path, *, layers: bool = False) -> Image:
 
 
 @contextmanager
-def _reader(header: TextHeader, *, with_data: bool, voxel_bytes: int = 0) -> Iterator[Any]:
+def _reader(header: TextHeader, voxel_bytes: int = 0) -> Iterator[Any]:
+    """ITK's reader. Without `voxel_bytes`, only its header may be used."""
     import SimpleITK
 
-    with _on_disk(header, with_data, voxel_bytes) as path:
+    with _on_disk(header, voxel_bytes) as path:
         str(path).encode()  # raises for a name that is not Unicode, on which SimpleITK would abort the process
         reader = SimpleITK.ImageFileReader()
         reader.SetImageIO("NrrdImageIO" if header.is_nrrd else "MetaImageIO")
@@ -90,7 +94,7 @@ def _reader(header: TextHeader, *, with_data: bool, voxel_bytes: int = 0) -> Ite
 
 
 @contextmanager
-def _on_disk(header: TextHeader, with_data: bool, voxel_bytes: int) -> Iterator[Path]:
+def _on_disk(header: TextHeader, voxel_bytes: int) -> Iterator[Path]:
     """A path that ITK can open. Files in an archive are unpacked to a temporary folder."""
     archive = archive_of(header.path)
     if archive is None:
@@ -99,7 +103,7 @@ def _on_disk(header: TextHeader, with_data: bool, voxel_bytes: int) -> Iterator[
     if any(Path(name).is_absolute() for name in header.data_names):
         raise LungdetError(f"{header.path} names a data file outside its archive. Unpack the archive first.")
     files = [header.path, *header.data_files]
-    if with_data and (unpacked := sum(map(file_size, files))) > 2 * voxel_bytes:
+    if voxel_bytes and (unpacked := sum(map(file_size, files))) > 2 * voxel_bytes:
         require_ct_compression(unpacked, sum(map(stored_size, files)), header.path)
     with tempfile.TemporaryDirectory() as folder:
         copies = [Path(os.path.normpath(folder / file.relative_to(archive))) for file in files]
@@ -108,7 +112,7 @@ def _on_disk(header: TextHeader, with_data: bool, voxel_bytes: int) -> Iterator[
                 try:
                     copy.parent.mkdir(parents=True, exist_ok=True)
                     with copy.open("wb") as target:
-                        if with_data:
+                        if voxel_bytes:
                             shutil.copyfileobj(stream, target)
                         else:
                             target.write(stream.read(header.length + 1024))
@@ -141,11 +145,13 @@ def _blocks(header: TextHeader, stream: BinaryIO) -> Iterator[bytes]:
 
 def _check_text(header: TextHeader, shape: tuple[int, ...], dtype: np.dtype) -> None:
     """Count the values that are stored as text. ITK reads as many as the header says, and ignores the rest."""
-    value = re.compile(rb"[0-9a-fA-F]" if header.encoding == "hex" else rb"[^\s,]+")
-    expected, found = math.prod(shape) * (2 * dtype.itemsize if header.encoding == "hex" else 1), 0
-    for file in header.data_files or [header.path]:
+    value, expected = re.compile(rb"[^\s,]+"), math.prod(shape)
+    if header.encoding == "hex":  # its digits are counted
+        value, expected = re.compile(rb"[0-9a-fA-F]"), 2 * dtype.itemsize * expected
+    found = 0
+    for file in header.voxel_files:
         with _data_stream(header, file) as stream:
-            stream.seek(max(header.skipped_bytes, 0) if header.is_nrrd else 0, os.SEEK_CUR)
+            stream.seek(header.unpacked_skip, os.SEEK_CUR)
             last = b""
             while found <= expected and (block := stream.read(SAMPLE_BYTES)):
                 # A value that spans two blocks is counted once.
@@ -160,13 +166,13 @@ def _check_text(header: TextHeader, shape: tuple[int, ...], dtype: np.dtype) -> 
 
 def _check_data(header: TextHeader, shape: tuple[int, ...], dtype: np.dtype) -> None:
     """Compare the data's length with the header. This also checks the checksum of compressed data, as ITK does not."""
-    expected, files = math.prod(shape) * dtype.itemsize, header.data_files or [header.path]
-    skipped = max(header.skipped_bytes, 0) * len(files) if header.is_nrrd else 0  # NRRD counts unpacked bytes
+    expected = math.prod(shape) * dtype.itemsize
+    skipped = header.unpacked_skip * len(header.voxel_files)
     require_ct_compression(skipped, 0, header.path)
     # Where the voxels are a file's last bytes, anything as long as half of them is no preamble but a wrong type.
     slack = max(expected // 2 - 1, 0) if header.skipped_bytes < 0 else 0
     found, limit = -skipped, expected + slack + MAX_PADDING_BYTES
-    for file in files:
+    for file in header.voxel_files:
         with _data_stream(header, file) as stream:
             if header.encoding == "raw":
                 found += file_size(file) - stream.tell()

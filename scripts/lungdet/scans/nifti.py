@@ -5,7 +5,7 @@ import io
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +42,12 @@ def pair_files(path: Path) -> list[Path]:
     images = [path.with_name(name + suffix) for suffix in (".img", ".img.gz", ".IMG", ".IMG.GZ")]
     images.sort(key=lambda image: (image.suffix.lower() == ".gz") != (path.suffix.lower() == ".gz"))
     matrix = path.with_name(f"{name}.mat")
-    return [next(filter(exists, images), images[0]), *([matrix] if exists(matrix) else [])]
+    image = next(filter(exists, images), images[0])
+    return [image, matrix] if exists(matrix) else [image]
 
 
 def open_nifti(path: Path, *, layers: bool = False) -> Image:
+    """Open a NIfTI or Analyze file. With `layers` it is a mask, as in `open_layers`."""
     is_pair = path.name.lower().endswith((".hdr", ".hdr.gz"))
     header = _read_header(path)
     data, *matrix = pair_files(path) if is_pair else [path]
@@ -61,7 +63,7 @@ def open_nifti(path: Path, *, layers: bool = False) -> Image:
     grid = checked_grid(shape, affine, str(path), layers=layers)
 
     slope, intercept = header.get_slope_inter()
-    scaling = (1.0 if slope is None else slope, intercept or 0.0)
+    scaling = (slope or 1.0, intercept or 0.0)  # nibabel gives None for a slope of 0
     offset = max(header.get_data_offset(), 0 if is_pair else header.sizeof_hdr + 4)
     size, voxel_bytes = data_size(path, [data]), math.prod(shape) * dtype.itemsize
     if offset > ALWAYS_UNPACKED_BYTES:
@@ -107,7 +109,9 @@ def _read_header(path: Path) -> Any:
 
     with _unpacked(path) as stream:
         start = stream.read(Nifti2Header.sizeof_hdr)
-    kinds: list[Any] = [Nifti1Header, Nifti2Header, *([Spm2AnalyzeHeader] if ".hdr" in path.name.lower() else [])]
+    kinds: list[Any] = [Nifti1Header, Nifti2Header]
+    if ".hdr" in path.name.lower():
+        kinds.append(Spm2AnalyzeHeader)
     for kind in kinds:
         if kind.may_contain_header(start):
             return kind(start[: kind.sizeof_hdr], check=False)
@@ -119,28 +123,31 @@ def _nifti_affine(header: Any, shape: tuple[int, ...], has_spacing: bool, path: 
     unit = _UNIT_MM.get(int(header["xyzt_units"]) % 8, 1.0)
     to_lps_mm = RAS_TO_LPS @ np.diag([unit, unit, unit, 1])
     spacing = header["pixdim"][1:4] * unit
-    if not (header["sform_code"] or header["qform_code"]):
-        return np.diag([*spacing, 1]), [no_orientation(path) if has_spacing else no_spacing(path)]
     if not header["sform_code"]:
-        return to_lps_mm @ header.get_qform(), [] if has_spacing else [no_spacing(path)]
+        events = [] if has_spacing else [no_spacing(path)]
+        if header["qform_code"]:
+            return to_lps_mm @ header.get_qform(), events
+        return np.diag([*spacing, 1]), events or [no_orientation(path)]
     sform = to_lps_mm @ header.get_sform()
-    try:
-        qform = to_lps_mm @ header.get_qform() if header["qform_code"] and has_spacing else None
-    except ValueError:  # not a rotation
-        qform = None
+    qform = None
+    if header["qform_code"] and has_spacing:
+        with suppress(ValueError):  # not a rotation
+            qform = to_lps_mm @ header.get_qform()
     if not is_usable_affine(sform):
         if qform is None:
             return sform, []  # `checked_grid` refuses it
         return qform, [conflicting_geometry(path, "its sform is not invertible", "The qform was used.")]
-    conflict = _conflict(sform, qform, spacing if has_spacing else None, shape)
-    return sform, [conflicting_geometry(path, conflict, "The sform was used.")] if conflict else []
+    if has_spacing and (conflict := _conflict(sform, qform, spacing, shape)):
+        return sform, [conflicting_geometry(path, conflict, "The sform was used.")]
+    return sform, []
 
 
-def _conflict(sform: np.ndarray, qform: np.ndarray | None, spacing: np.ndarray | None, shape: tuple[int, ...]) -> str:
+def _conflict(sform: np.ndarray, qform: np.ndarray | None, spacing: np.ndarray, shape: tuple[int, ...]) -> str:
+    """How the sform contradicts the pixdim or the qform. Empty if it does not."""
     sizes = voxel_spacing(sform)
     axes = sform[:3, :3] / sizes
     is_sheared = not np.allclose(axes.T @ axes, np.eye(3), atol=1e-3)  # which neither a qform nor pixdim can express
-    if spacing is not None and not np.allclose(sizes, spacing, rtol=0.2 if is_sheared else 0.01):
+    if not np.allclose(sizes, spacing, rtol=0.2 if is_sheared else 0.01):
         return f"its sform gives voxels of {format_sizes(sizes)} mm and its pixdim {format_sizes(spacing)} mm"
     if qform is None or len(shape) < 3:
         return ""

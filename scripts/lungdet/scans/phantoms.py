@@ -13,8 +13,10 @@ from lungdet.records import Findings, Scan
 
 
 def phantom(seed: int, *, extent_mm: Sequence[float] = (220, 160, 140), nodules: int = 3) -> tuple[Scan, Findings]:
+    """A chest and the boxes of its nodules. The same `seed` gives the same phantom."""
     rng = np.random.default_rng(seed)
-    spacing = np.array([pixel := rng.uniform(0.9, 1.2), pixel, rng.uniform(1.0, 1.6)])
+    pixel_mm = rng.uniform(0.9, 1.2)
+    spacing = np.array([pixel_mm, pixel_mm, rng.uniform(1.0, 1.6)])
     shape = tuple(np.round(extent_mm * rng.uniform(0.95, 1.05, 3) / spacing).astype(int))
     sides = np.array(shape)
 
@@ -87,6 +89,7 @@ def _grow_vessel(
 
 
 def save_nifti(scan: Scan, path: Path) -> None:
+    """Write a scan with its affine in RAS, and make its folder if needed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     nibabel.save(nibabel.Nifti1Image(scan.hu, RAS_TO_LPS @ scan.affine), path)
 

@@ -2,6 +2,7 @@
 
 import errno
 import math
+import re
 import subprocess
 import sys
 import tempfile
@@ -13,22 +14,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lungdet.errors import LungdetError
-from lungdet.scans.dicom_files import (
-    DEFLATED_SYNTAX,
-    GE_PRIVATE_SYNTAX,
-    read_dataset,
-    syntax_name,
-)
+from lungdet.scans.dicom_files import DEFLATED_SYNTAX, GE_PRIVATE_SYNTAX, read_dataset
 
 if TYPE_CHECKING:
     from pydicom import Dataset
 
 Padding = tuple[int, int]  # the lowest and highest stored value that means "outside the field of view"
 
-_IMPLICIT_SYNTAX, _RLE_SYNTAX = "1.2.840.10008.1.2", "1.2.840.10008.1.2.5"
-_EXPLICIT_SYNTAX, _BIG_ENDIAN_SYNTAX = "1.2.840.10008.1.2.1", "1.2.840.10008.1.2.2"
-_EXPLICIT_SYNTAXES = (_EXPLICIT_SYNTAX, _BIG_ENDIAN_SYNTAX)
-_PYDICOM_SYNTAXES = (_IMPLICIT_SYNTAX, *_EXPLICIT_SYNTAXES, DEFLATED_SYNTAX, _RLE_SYNTAX, GE_PRIVATE_SYNTAX)
+_IMPLICIT, _RLE = "1.2.840.10008.1.2", "1.2.840.10008.1.2.5"
+_EXPLICIT, _BIG_ENDIAN = "1.2.840.10008.1.2.1", "1.2.840.10008.1.2.2"
+_PYDICOM_SYNTAXES = (_IMPLICIT, _EXPLICIT, _BIG_ENDIAN, DEFLATED_SYNTAX, _RLE, GE_PRIVATE_SYNTAX)
 _JPEG_FAMILY = "1.2.840.10008.1.2.4."  # ITK is tried on all of these, as newer versions decode more
 # In these a failure means damage: JPEG, lossless JPEG, JPEG-LS and JPEG 2000.
 KNOWN_SYNTAXES = (*_PYDICOM_SYNTAXES, *(f"{_JPEG_FAMILY}{number}" for number in (50, 51, 57, 70, 80, 81, 90, 91)))
@@ -49,7 +44,7 @@ def read_pixels(files: Iterable[Path]) -> Iterator[tuple[Path, np.ndarray, Paddi
         for path in files:
             with _decoding(path):
                 dataset = read_dataset(path, pixels=True)
-                guess = _IMPLICIT_SYNTAX if dataset.original_encoding[1] else _BIG_ENDIAN_SYNTAX
+                guess = _IMPLICIT if dataset.original_encoding[1] else _BIG_ENDIAN
                 syntax = str(dataset.file_meta.setdefault("TransferSyntaxUID", guess).value)
             with _decoding(path, syntax):
                 shape = (int(dataset.get("NumberOfFrames") or 1), dataset.Rows, dataset.Columns)
@@ -68,8 +63,17 @@ def read_pixels(files: Iterable[Path]) -> Iterator[tuple[Path, np.ndarray, Paddi
 
 
 def unsupported_syntax(path: Path, syntax: str) -> LungdetError:
+    """The error for a file whose encoding neither pydicom nor ITK can read."""
+    from pydicom.uid import UID
+
+    if not re.fullmatch(r"[0-9.]{1,64}", syntax):
+        name = "(invalid)"
+    elif UID(syntax).name == syntax:
+        name = f"{syntax} (private or unknown)"
+    else:
+        name = f"{UID(syntax).name} ({syntax})"
     return LungdetError(
-        f"{path} uses the transfer syntax {syntax_name(syntax)}, which is not supported. "
+        f"{path} uses the transfer syntax {name}, which is not supported. "
         "Export or convert the series uncompressed (Explicit VR Little Endian)."
     )
 
@@ -77,10 +81,10 @@ def unsupported_syntax(path: Path, syntax: str) -> LungdetError:
 def _decode(path: Path, dataset: "Dataset", syntax: str, shape: tuple[int, int, int]) -> np.ndarray:
     if syntax == GE_PRIVATE_SYNTAX:
         dataset.PixelData = np.frombuffer(dataset.PixelData, f"u{dataset.BitsAllocated // 8}").byteswap().tobytes()
-        dataset.file_meta["TransferSyntaxUID"].value = _IMPLICIT_SYNTAX
+        dataset.file_meta["TransferSyntaxUID"].value = _IMPLICIT
     expected = math.prod(shape) * dataset.BitsAllocated // 8
     found = len(dataset.get("PixelData") or b"")
-    if syntax != _RLE_SYNTAX and found - expected >= max(2, expected // max(shape)):  # pydicom would drop the rest
+    if syntax != _RLE and found - expected >= max(2, expected // max(shape)):  # pydicom would drop the rest
         raise LungdetError(
             f"{path} does not match its data: its Rows, Columns and BitsAllocated mean {expected:,} bytes, but there "
             f"are {found:,}. Export the series again."
@@ -92,17 +96,17 @@ def _padding(dataset: "Dataset") -> Padding | None:
     """Read from the tags' bytes: scanners often declare a signed padding value as unsigned."""
     ends = []
     for keyword in ("PixelPaddingValue", "PixelPaddingRangeLimit"):
-        element = dataset.get_item(keyword)
-        value = None if element is None else element.value
+        value = getattr(dataset.get_item(keyword), "value", None)
         if isinstance(value, bytes) and len(value) == 2:
             value = int.from_bytes(value, "little" if dataset.original_encoding[1] else "big")
         if isinstance(value, int):
-            ends.append((value + 2**15) % 2**16 - 2**15 if dataset.PixelRepresentation else value % 2**16)
+            lowest = -(2**15) if dataset.PixelRepresentation else 0
+            ends.append((value - lowest) % 2**16 + lowest)  # the same 16 bits, in the pixels' type
     return (min(ends), max(ends)) if ends else None
 
 
 @contextmanager
-def _decoding(path: Path, syntax: str = _IMPLICIT_SYNTAX) -> Iterator[None]:
+def _decoding(path: Path, syntax: str = _IMPLICIT) -> Iterator[None]:
     try:
         yield
     except (MemoryError, LungdetError):

@@ -11,7 +11,8 @@ from lungdet.records import Event, Source
 from lungdet.scans.absent import AbsentScan
 from lungdet.scans.discovery import find_scans, without_unreadable_files
 from lungdet.scans.file_kinds import explain
-from lungdet.scans.formats import Image, data_files, format_suffix, open_volume
+from lungdet.scans.formats import data_files, format_suffix, open_volume
+from lungdet.scans.image import Image
 from lungdet.scans.redaction import without_paths
 from lungdet.scans.series import open_series
 from lungdet.scans.storage import archive_of, file_size, is_folder, open_file
@@ -56,8 +57,10 @@ def content_digest(source: Source) -> str | None:
             sample += stream.read(_MIDDLE_BYTES)
     except Exception:  # each of zipfile's decompressors has its own type, and reading the scan will name the cause
         return None
+    if not size:
+        return None
     acquisition = getattr(source.real, "number", 0)  # several may share a file
-    return hashlib.sha256(f"{size} {acquisition} ".encode() + sample).hexdigest()[:24] if size else None
+    return hashlib.sha256(f"{size} {acquisition} ".encode() + sample).hexdigest()[:24]
 
 
 @contextmanager
@@ -73,6 +76,7 @@ def hiding_names(source: Source) -> Iterator[None]:
 
 
 def without_names(events: tuple[Event, ...], source: Source) -> tuple[Event, ...]:
+    """For a scan with a pseudonym, put that in place of its paths in each message."""
     if source.original is None or not events:
         return events
     files = stored_files(source)

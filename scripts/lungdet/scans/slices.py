@@ -25,7 +25,8 @@ def read_stack(places: Sequence[Sequence[Frame]], is_original: bool, name: str) 
             by_file[frame.path].append((depth, frame))
     stack = np.empty((len(places), *places[0][0].shape[::-1]), np.int16)
     repeats: list[tuple[int, int]] = []  # the position, and a hash of the image
-    zeroed, paddings = np.zeros(len(places), bool), {}
+    zeroed = np.zeros(len(places), bool)
+    paddings = {}
     for path, stored, padding in read_pixels(by_file):
         for depth, frame in by_file[path]:
             pixels = stored[frame.index]
@@ -42,7 +43,8 @@ def read_stack(places: Sequence[Sequence[Frame]], is_original: bool, name: str) 
     events = _repeat_events(places, repeats, name)
     stack, rescale_events = _reconcile_rescale(stack, [frames[0] for frames in places], name)
     for depth, bits in paddings.items():
-        stack[depth][np.unpackbits(bits, count=stack[depth].size).reshape(stack.shape[1:]).view(bool)] = AIR
+        outside = np.unpackbits(bits, count=stack[depth].size).reshape(stack.shape[1:]).view(bool)
+        stack[depth][outside] = AIR
     return stack, [*events, *rescale_events, *_zeroed_events(stack, zeroed, is_original, name)]
 
 
@@ -147,8 +149,10 @@ def _zeroed_events(stack: np.ndarray, zeroed: np.ndarray, is_original: bool, nam
         # Blank slices at an end are normal in a reformatted series, and beyond the end of the body.
         if is_original and np.mean(stack[last] > _TISSUE_HU) > 0.05:
             lost += int(count)
+    if not lost:
+        return []
     message = (
         f"The pixels of {lost} of the {len(stack)} slices of {name} are all zero, and a nodule there cannot be found. "
         "Copy the series again."
     )
-    return [Event("zeroed_slices", message, "degenerate", {"slices": lost})] if lost else []
+    return [Event("zeroed_slices", message, "degenerate", {"slices": lost})]

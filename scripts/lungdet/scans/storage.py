@@ -21,13 +21,8 @@ MAX_CT_RATIO = 100  # lossless compression shrinks CT 2 to 10 times
 ALWAYS_UNPACKED_BYTES = 2**28  # up to this size the ratio does not matter
 _BLOCK_BYTES = 2**20
 
-
-def is_folder(path: Path) -> bool:
-    return os.path.isdir(path)  # noqa: PTH112 (Path.is_dir raises without permission)
-
-
-def is_file(path: Path) -> bool:
-    return os.path.isfile(path)  # noqa: PTH113 (as above)
+# Unlike the methods of Path, these do not raise without permission.
+is_folder, is_file = os.path.isdir, os.path.isfile
 
 
 def archive_of(path: Path) -> Path | None:
@@ -73,6 +68,7 @@ def open_file(path: Path) -> BinaryIO:
 
 
 def read_start(path: Path, count: int) -> bytes:
+    """The first `count` bytes, or all of a shorter file."""
     with open_file(path) as stream:
         try:
             return stream.read(count)
@@ -209,5 +205,7 @@ def _open_archive(archive: Path, *_version: int) -> tuple[zipfile.ZipFile, dict[
         stored_name = entry.filename.replace("\\", "/")
         name = _inner_name(stored_name)
         if name and not stored_name.endswith("/"):
-            entries[f"{number}/{name}" if name in entries else name] = entry  # an archive may repeat a name
+            if name in entries:  # an archive may repeat a name
+                name = f"{number}/{name}"
+            entries[name] = entry
     return opened, entries

@@ -15,6 +15,7 @@ from lungdet.scans.storage import open_file
 
 _MAX_HEADER_BYTES = 2**22
 _MAX_DATA_FILES = 10_000
+_NO_ORIGIN = "its first voxel was put at the origin"
 _UNIT_MM = {"m": 1000.0, "cm": 10.0, "um": 0.001, "µm": 0.001, "micron": 0.001, "microns": 0.001}
 _PATIENT_SPACE = re.compile(r"(left|right)\W?(anterior|posterior)\W?superior|lps|ras|las", re.IGNORECASE)
 # MetaImage names the side from which an axis starts, so the identity matrix is RAI.
@@ -23,6 +24,8 @@ _STARTS_FROM = ("RL", "AP", "IS")
 
 @dataclass(frozen=True)
 class TextHeader:
+    """The fields of a MetaImage or NRRD header, with one name for what both formats have."""
+
     path: Path
     is_nrrd: bool
     fields: dict[str, str]
@@ -36,19 +39,27 @@ class TextHeader:
 
     @property
     def data_files(self) -> list[Path]:
+        """The detached data files, if there are any."""
         return [self.path.parent / name for name in self.data_names]
+
+    @property
+    def voxel_files(self) -> list[Path]:
+        """The detached data files, or else the header's own file."""
+        return self.data_files or [self.path]
 
     @property
     def encoding(self) -> str:
         """`raw`, `gzip` (or zlib), or the name of a rarer one."""
         if self.is_nrrd:
-            return {"gz": "gzip"}.get(name := self.get("encoding").lower(), name)
+            name = self.get("encoding").lower()
+            return "gzip" if name == "gz" else name
         if self.get("binarydata").lower().startswith(("f", "0")):
             return "text"
         return "gzip" if self.get("compresseddata").lower().startswith(("t", "1")) else "raw"
 
     @property
     def is_big_endian(self) -> bool:
+        """Whether the most significant byte of a voxel comes first."""
         order = self.get("endian", "binarydatabyteordermsb", "elementbyteordermsb")
         return order.lower().startswith(("big", "t", "1"))
 
@@ -56,6 +67,11 @@ class TextHeader:
     def skipped_bytes(self) -> int:
         """Before the voxels. -1 means that the voxels are the last bytes of the file."""
         return int(self.get("byteskip", "headersize") or 0)
+
+    @property
+    def unpacked_skip(self) -> int:
+        """The bytes to skip after decompression, which is how NRRD counts them."""
+        return max(self.skipped_bytes, 0) if self.is_nrrd else 0
 
     @property
     def units_mm(self) -> np.ndarray:
@@ -66,16 +82,20 @@ class TextHeader:
 
 
 def read_text_header(path: Path) -> TextHeader:
+    """Raises ValueError for a file that does not start with such a header."""
     is_nrrd = path.suffix.lower() in (".nrrd", ".nhdr")
-    fields, length, data, listed = {}, 0, "", []
+    field_pattern = r"([^#:][^:]*):=?(.*)" if is_nrrd else r"([^=:]+)[=:](.*)"
+    fields, listed = {}, []
+    length, data = 0, ""
     with open_file(path) as stream:
-        while (raw := stream.readline(_MAX_HEADER_BYTES)) and (length := length + len(raw)) < _MAX_HEADER_BYTES:
+        while raw := stream.readline(_MAX_HEADER_BYTES):
+            length += len(raw)
             line = raw.decode(errors="surrogateescape").strip()
-            if is_nrrd and not line:
+            if length >= _MAX_HEADER_BYTES or (is_nrrd and not line):
                 break
-            if data.startswith("LIST"):
-                listed += [line] if line else []
-            elif found := re.match(r"([^#:][^:]*):=?(.*)" if is_nrrd else r"([^=:]+)[=:](.*)", line):
+            if line and data.startswith("LIST"):
+                listed.append(line)
+            elif found := re.match(field_pattern, line):
                 name, value = found[1].strip(), found[2].strip()
                 fields[name] = value
                 if name.lower().replace(" ", "") in ("datafile", "elementdatafile"):
@@ -97,9 +117,9 @@ def _data_names(value: str, sizes: str) -> list[str]:
         return [value]
     given = [int(number) for number in numbered[2].split()]
     first = given[0] if given else 1
-    last = given[1] if len(given) > 1 else first + int(sizes.split()[-1]) - 1
+    last = given[1] if len(given) > 1 else first + int(sizes.split()[-1]) - 1  # by default, one for each slice
     step = given[2] if len(given) > 2 else 1
-    numbers = range(first, last + (1 if step > 0 else -1), step)
+    numbers = range(first, last + int(np.sign(step)), step)
     if not 0 < len(numbers) <= _MAX_DATA_FILES:
         raise ValueError(f"its header names {len(numbers):,} data files")
     return [numbered[1] % number for number in numbers]
@@ -107,20 +127,23 @@ def _data_names(value: str, sizes: str) -> list[str]:
 
 def geometry_events(header: TextHeader, directions: np.ndarray) -> list[Event]:
     """What is absent or contradictory in the geometry. `directions` is the 3 x 3 matrix that ITK made of it."""
-    return (_nrrd_events if header.is_nrrd else _metaimage_events)(header, directions)
+    if header.is_nrrd:
+        return _nrrd_events(header)
+    return _metaimage_events(header, directions)
 
 
 def _count_numbers(text: str) -> int:
     return len(re.findall(r"(?<!\S)[-+]?\.?\d\S*", text))
 
 
-def _nrrd_events(header: TextHeader, _directions: np.ndarray) -> list[Event]:
+def _nrrd_events(header: TextHeader) -> list[Event]:
     vectors = [vector for vector in re.findall(r"\(([^)]*)\)", header.get("spacedirections")) if "nan" not in vector]
     if len(vectors) < 3:
-        return [no_orientation(header.path) if _count_numbers(header.get("spacings")) >= 3 else no_spacing(header.path)]
+        has_spacing = _count_numbers(header.get("spacings")) >= 3
+        return [no_orientation(header.path) if has_spacing else no_spacing(header.path)]
     if not _PATIENT_SPACE.match(header.get("space")) and len(vectors) == 3:  # ITK names no space in 4D files
         return [no_orientation(header.path)]
-    return [] if header.get("spaceorigin") else [no_orientation(header.path, "its first voxel was put at the origin")]
+    return [] if header.get("spaceorigin") else [no_orientation(header.path, _NO_ORIGIN)]
 
 
 def _metaimage_events(header: TextHeader, directions: np.ndarray) -> list[Event]:
@@ -140,5 +163,4 @@ def _metaimage_events(header: TextHeader, directions: np.ndarray) -> list[Event]
             return [conflicting_geometry(path, conflict, "The matrix was used, as ITK does.")]
     elif not header.get("transformmatrix", "rotation", "orientation"):
         return [no_orientation(path)]
-    has_origin = header.get("offset", "origin", "position")
-    return [] if has_origin else [no_orientation(path, "its first voxel was put at the origin")]
+    return [] if header.get("offset", "origin", "position") else [no_orientation(path, _NO_ORIGIN)]
