@@ -39,8 +39,6 @@ def is_small(grid: Grid) -> bool:
 
 def is_crop(grid: Grid, lungs: LungShape | None, lung_share: float) -> bool:
     """Whether a small scan is a piece of a chest, and not a head or a whole chest under a wrong spacing."""
-    if not is_small(grid):
-        return False
     tiny = (grid.spacing * grid.shape).max() <= _SMALL_CROP_MM
     if lungs is None:
         return bool(tiny or lung_share > _MIN_CROP_LUNG_SHARE)
@@ -48,11 +46,13 @@ def is_crop(grid: Grid, lungs: LungShape | None, lung_share: float) -> bool:
         return True
     # A crop cuts through a lung. A pair counts as whole unless it is cut widely at its sides, front or back.
     cut = lungs.cut_cm2 / lungs.volume_ml ** (2 / 3)  # independent of the scale
-    is_cut = cut[:2].sum() > 0.5 if lungs.pair_axis == 0 else cut.sum() > 0.15
+    is_pair = lungs.pair_axis == 0
+    is_cut = cut[:2].sum() > 0.5 if is_pair else cut.sum() > 0.15
     return bool(is_cut and (tiny or lung_share > _MIN_CROP_LUNG_SHARE or lungs.volume_ml > _MIN_CROP_LUNG_ML))
 
 
 def check_anatomy(lungs: LungShape | None, grid: Grid, name: str) -> list[Event]:
+    """Whether both lungs are there, whole, of an adult's size, and lying as the header says."""
     if lungs is None:
         message = (
             f"{name} shows no lungs. It may be of another part of the body, or not in Hounsfield units. "
@@ -61,7 +61,12 @@ def check_anatomy(lungs: LungShape | None, grid: Grid, name: str) -> list[Event]
         return [Event("no_lungs", message, "degenerate")]
     cut = lungs.cut_cm2 > CUT_CM2 * min(1.0, (lungs.volume_ml / _MIN_ML) ** (2 / 3))
     length_mm = float(np.abs(grid.affine[2, :3]) @ grid.shape)
-    too_little_ml = 2 * _MIN_ML if cut[2] else _MIN_ML if lungs.pair_axis is None or cut.any() else 0
+    if cut[2]:
+        too_little_ml = 2 * _MIN_ML
+    elif lungs.pair_axis is None or cut.any():
+        too_little_ml = _MIN_ML
+    else:
+        too_little_ml = 0
     if lungs.volume_ml < min(too_little_ml, _MIN_MEAN_CM2 * length_mm / 10):
         message = (
             f"{name} shows only {lungs.volume_ml:.0f} ml of lung. It may be of the abdomen or the neck, or its "
@@ -76,7 +81,7 @@ def check_anatomy(lungs: LungShape | None, grid: Grid, name: str) -> list[Event]
         return [Event("wrong_axes", message, "degenerate")]
 
     events = _check_size(lungs, cut, float(grid.spacing.min()), name)
-    if any(event.status == "degenerate" for event in events):
+    if any(event.is_error for event in events):
         return events
     if lungs.is_interrupted:
         message = (
@@ -128,7 +133,8 @@ def _check_size(lungs: LungShape, cut: np.ndarray, finest_mm: float, name: str) 
         "height over width": (height / width, cut[2] or not pair, cut[:2].any() or not pair),
         "depth over width": (depth / width, cut.any() or not pair, cut[:2].any() or not pair),
     }
-    odd, unusable = [], False
+    odd = []
+    unusable = False
     for what, (value, may_be_small, may_be_large) in measures.items():
         lowest, low, high, highest = _LIMITS[what]
         if what == "width" and finest_mm < _FINE_MM:

@@ -16,7 +16,8 @@ _DIAPHRAGM, _DIAPHRAGM_PER_MM = 0.2, 0.015  # more change than a flat diaphragm 
 _STEP_MM, _GAP_MM = 8.0, 15.0  # a jump like that over this distance is a warning, and unusable
 _NEARBY_MM = 25.0
 _MAX_ZIGZAG = 0.12  # the share of slices that resemble the next but one clearly more than the next
-_ZIGZAG = (0.005, 0.06)  # how much more: for axial slices, and for others and crops, which streaks of noise can fill
+_AXIAL_ZIGZAG = 0.005  # how much more, for the axial slices of a whole scan
+_OTHER_ZIGZAG = 0.06  # for other slices and for crops, which streaks of noise can fill
 _MAX_REPEATED_MM = 4.0
 _MIN_REGULAR_RUNS = 5  # this many short runs of equal slices are nearest-neighbour resampling
 _MAX_REGULAR_MM = 10.0
@@ -42,16 +43,16 @@ def check_continuity(
     for axis in sorted(range(3), key=lambda axis: axis != axial):
         stack = _Stack(hu[region], axis, float(spacing[axis]), first[axis] + region[axis].start, name, crop=crop)
         thickness = max(thickness, stack.regular_thickness)
-        event = (
-            stack.blank()
-            or stack.shuffled(_ZIGZAG[axis != axial or crop])
-            or (None if crop else stack.jump(axial=axis == axial))
-        )
+        margin = _AXIAL_ZIGZAG if axis == axial and not crop else _OTHER_ZIGZAG
+        event = stack.blank() or stack.shuffled(margin)
+        if event is None and not crop:
+            event = stack.jump(axial=axis == axial)
         found = [event for event in (stack.repeated(), event) if event]
-        if unusable := [event for event in found if event.status == "degenerate"]:
+        if unusable := [event for event in found if event.is_error]:
             return unusable[:1], thickness
         events += found
-    return list({event.kind: event for event in reversed(events)}.values()), thickness
+    first_of_kind = {event.kind: event for event in reversed(events)}
+    return list(first_of_kind.values()), thickness
 
 
 class _Stack:
@@ -73,17 +74,16 @@ class _Stack:
         if len(self.repeats) < _MIN_REGULAR_RUNS:
             return 0.0
         starts, stops = np.transpose(self.repeats)
+        copies = (stops - starts)[1:-1]  # the outer runs may be cut short
         period = float(np.diff(starts).mean())
-        thickness = self.spacing * period / max(1.0, period - float((stops - starts)[1:-1].mean()))
-        even = np.ptp(np.diff(starts[1:])) <= 1 and np.ptp((stops - starts)[1:-1]) <= 1
+        thickness = self.spacing * period / max(1.0, period - float(copies.mean()))
+        even = np.ptp(np.diff(starts[1:])) <= 1 and np.ptp(copies) <= 1
         return thickness if even and thickness <= _MAX_REGULAR_MM else 0.0
 
     def blank(self) -> Event | None:
         for start, stop in self.constant:
-            beside = [k for k in (start - 1, stop) if 0 <= k < len(self.exact)]
-            if any(
-                is_textured(self.exact[k]) and _change(self.exact[k], self.exact[start]) > _MIN_JUMP for k in beside
-            ):
+            beside = [self.exact[k] for k in (start - 1, stop) if 0 <= k < len(self.exact)]
+            if any(is_textured(other) and _change(other, self.exact[start]) > _MIN_JUMP for other in beside):
                 what = f"{self._slices(start, stop - 1)} blank, so a nodule there cannot be found"
                 return self._event("blank_slices", what, start, unusable=True)
         return None
@@ -117,9 +117,9 @@ class _Stack:
             return None
         steps = self.steps[places]
         natural = _DIAPHRAGM + _DIAPHRAGM_PER_MM * max(self.spacing, self.regular_thickness)
-        if steps.max() - np.median(steps) > natural * (
-            1 if axial else 2
-        ):  # a back that lies on the table is flatter yet
+        if not axial:  # a back that lies on the table is flatter yet
+            natural *= 2
+        if steps.max() - np.median(steps) > natural:
             return self._gap(int(places[steps.argmax()]))
         excess = steps - ndimage.median_filter(steps, 9, mode="mirror")
         warning = None
@@ -145,8 +145,7 @@ class _Stack:
         return warning
 
     def _gap(self, k: int) -> Event:
-        what = f"the anatomy jumps {self._after(k)}"
-        return self._event("slice_order", what, k, unusable=True)
+        return self._event("slice_order", f"the anatomy jumps {self._after(k)}", k, unusable=True)
 
     def _two_way_change(self, k: int) -> float:
         before, after = self.smooth[k : k + 2]
@@ -178,10 +177,9 @@ class _Stack:
         return f"slices {self.first + first} to {self.first + last} of axis {self.axis} are"
 
     def _event(self, kind: str, what: str, index: int, *, unusable: bool, remedy: str = _REMEDY) -> Event:
+        message = f"{self.name} {_HEADLINES[kind]}: {what}. {remedy}"
         details = {"axis": self.axis, "slice": self.first + index}
-        return Event(
-            kind, f"{self.name} {_HEADLINES[kind]}: {what}. {remedy}", "degenerate" if unusable else "ok", details
-        )
+        return Event(kind, message, "degenerate" if unusable else "ok", details)
 
 
 def _change(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -10,22 +10,21 @@ _REMEDY = "Give the scan as the scanner wrote it, without a window, and check it
 # Limits for a whole scan, then for a crop, which may hold no open air, and may hold much bone.
 _HIGHEST_AIR_HU = (-850, -620)
 _TISSUE_MEDIAN_HU = ((-160, 170), (-np.inf, 700))
+_MIN_WALLS = (5, 0)  # around air that counts as inside the body
 _MIN_JUDGED_MM = 40  # a smaller crop may hold too few vessels to show where soft tissue lies
 _CLIPPED_SHARE = 0.004  # of the voxels, at exactly the lowest or the highest value
 _WIDEST_WINDOW_HU = (-940, 250)  # clipping within this range changes lung or nodules
 
 
 def check_intensities(cells: Segmentation, name: str, *, crop: bool) -> list[Event]:
+    """Degenerate if the values are scaled or shifted, and a warning if a window has clipped them."""
     values = np.sort(cells.hu, axis=None, kind="stable" if cells.hu.itemsize == 2 else None)  # a radix sort
     low, high = float(values[0]), float(values[-1])
     if cause := _why_not_hounsfield(cells, values, crop=crop):
         message = f"{name} does not have the Hounsfield units of a chest CT: {cause}. {_REMEDY}"
         return [Event("odd_intensities", message, "degenerate")]
-    limits = [
-        limit
-        for limit, inside in ((low, low > _WIDEST_WINDOW_HU[0]), (high, high < _WIDEST_WINDOW_HU[1]))
-        if inside and _is_clipped_at(values, limit)
-    ]
+    ends = ((low, low > _WIDEST_WINDOW_HU[0]), (high, high < _WIDEST_WINDOW_HU[1]))
+    limits = [limit for limit, is_inside in ends if is_inside and _is_clipped_at(values, limit)]
     if limits:
         message = f"{name} is clipped at {' and '.join(f'{x:g}' for x in limits)} HU, which can hide nodules. {_REMEDY}"
         return [Event("clipped_intensities", message, "ok", {"limits_hu": limits})]
@@ -56,13 +55,15 @@ def _why_not_hounsfield(cells: Segmentation, values: np.ndarray, *, crop: bool) 
         if top <= 20 and np.mean(tissue >= top) < 0.3 and (not crop or len(tissue) > len(values) / 2):
             return f"nothing is as dense as muscle or bone (the highest is {top:.0f} HU)"
         lowest, highest = _TISSUE_MEDIAN_HU[crop]
-        if not lowest <= (median := float(np.median(tissue))) <= highest:
+        median = float(np.median(tissue))
+        if not lowest <= median <= highest:
             return f"soft tissue lies at {median:.0f} HU instead of near 0"
 
     # Padding says nothing about the scale, unless it lies where the lungs should be.
-    if (darkest := float(unclipped[len(unclipped) // 500])) > _HIGHEST_AIR_HU[crop] and darkest < -300:
+    darkest = float(unclipped[len(unclipped) // 500])
+    if _HIGHEST_AIR_HU[crop] < darkest < -300:
         return f"the darkest air lies at {darkest:.0f} HU instead of near -1000"
-    inner = cells.hu[(cells.hu < TISSUE_HU) & (cells.walls >= (0 if crop else 5))]
+    inner = cells.hu[(cells.hu < TISSUE_HU) & (cells.walls >= _MIN_WALLS[crop])]
     if len(inner) > 0.05 * len(values) and np.mean(inner <= AIR) > 0.75 and len(np.unique(tissue[::16])) > 12:
         return f"the air inside the body is clipped at {AIR} HU, so its values are scaled or shifted"
     return None

@@ -6,10 +6,12 @@ import numpy as np
 
 
 def dilated(mask: np.ndarray) -> np.ndarray:
+    """The mask with one more layer of voxels."""
     return reduce(np.logical_or, _with_neighbours(mask))
 
 
 def eroded(mask: np.ndarray) -> np.ndarray:
+    """The mask without its outer layer, also where it touches the array's edge."""
     return reduce(np.logical_and, _with_neighbours(mask))
 
 

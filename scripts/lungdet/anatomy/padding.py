@@ -9,10 +9,12 @@ _MIN_LEVELS = 12  # a slice with fewer distinct values is drawn or nearly empty,
 
 
 def scanned_region(hu: np.ndarray) -> Region:
+    """The box inside the padding, or all of the array if it has none."""
     return tuple(_scanned_range(slice_samples(hu, axis, _SIDE)) for axis in range(3))
 
 
 def is_textured(samples: np.ndarray) -> bool:
+    """Whether the values vary like those of a real image."""
     return len(np.unique(samples)) >= _MIN_LEVELS
 
 
@@ -32,15 +34,14 @@ def _scanned_range(slices: np.ndarray) -> slice:
         stop = int(changes[-1]) + 2
 
     # A mirror lies on a slice (a b c b a), or in a run of equal ones (a b c c b a).
-    filled_slices = slices[start:stop]
     turns = np.flatnonzero((slices[changes[:-1]] == slices[changes[1:] + 1]).all(axis=1))
-    ends = [
-        (before + 1, after)
-        for before, after in zip(changes[turns].tolist(), changes[turns + 1].tolist(), strict=True)
-        if _is_mirror(filled_slices, before - start, after + 1 - start)
-    ]
-    parts = zip([start, *(after for _, after in ends)], [*(before + 1 for before, _ in ends), stop], strict=True)
-    return slice(*max(parts, key=lambda part: part[1] - part[0]))
+    starts, stops = [start], []
+    for before, after in zip(changes[turns].tolist(), changes[turns + 1].tolist(), strict=True):
+        if _is_mirror(slices[start:stop], before - start, after + 1 - start):
+            stops.append(before + 2)
+            starts.append(after)
+    parts = map(slice, starts, [*stops, stop])
+    return max(parts, key=lambda part: part.stop - part.start)
 
 
 def _is_mirror(slices: np.ndarray, before: int, after: int) -> bool:

@@ -24,11 +24,14 @@ _MIN_LOST_MM = 3.0
 
 
 class Assessment(NamedTuple):
+    """What the checks found. `lungs` is None if the scan was not segmented."""
+
     events: list[Event]  # why a search of the scan is limited (status `ok`) or unusable (`degenerate`)
     lungs: Lungs | None
 
 
 def check_plausibility(hu: np.ndarray, grid: Grid, slice_thickness: float, name: str) -> Assessment:
+    """Run every check of a human chest, and segment its lungs. `slice_thickness` is in mm, and 0 if unknown."""
     extent_mm = float((grid.spacing * grid.shape).max())
     if grid.spacing.min() <= 0.125 and extent_mm < 60:
         message = (
@@ -58,7 +61,7 @@ def _check_content(
     if cells.hu.min() > _NO_AIR_HU and array.min() > _NO_AIR_HU:
         return [], 0.0
     lungs = measure_lungs(cells)
-    crop = is_crop(grid, lungs, cells.lung_like_share if is_small(grid) else 0.0)
+    crop = is_small(grid) and is_crop(grid, lungs, cells.lung_like_share)
 
     events = check_intensities(cells, name, crop=crop)
     if _unusable(events):
@@ -82,7 +85,7 @@ def _check_content(
 
 
 def _unusable(events: list[Event]) -> bool:
-    return any(event.status == "degenerate" for event in events)
+    return any(event.is_error for event in events)
 
 
 def _check_thickness(thickness: float, name: str) -> list[Event]:
@@ -99,7 +102,9 @@ def _check_lost_ends(lungs: LungShape, region: Region, grid: Grid, name: str) ->
     """Padding that begins in the middle of a lung stands where slices were lost."""
     for axis, part in enumerate(region):
         # A round field of view cuts the lungs beside its padding too, but not all in one slice.
-        least_cm2 = CUT_CM2 if axis == axial_axis(grid) else max(4 * CUT_CM2, 0.8 * lungs.cut_cm2[:2].sum())
+        least_cm2 = CUT_CM2
+        if axis != axial_axis(grid):
+            least_cm2 = max(4 * CUT_CM2, 0.8 * lungs.cut_cm2[:2].sum())
         ends = ((0, part.start), (part.stop, grid.shape[axis]))
         for area_cm2, (start, stop) in zip(lungs.face_cm2[axis], ends, strict=True):
             if area_cm2 > least_cm2 and (stop - start) * grid.spacing[axis] > _MIN_LOST_MM:
@@ -114,7 +119,7 @@ def _check_lost_ends(lungs: LungShape, region: Region, grid: Grid, name: str) ->
 def _crop_event(grid: Grid, name: str) -> Event:
     sides = (grid.spacing * grid.shape).round()
     message = (
-        f"{name} is a crop of {' x '.join(f'{side:.0f}' for side in sides)} mm, not a whole chest. "
+        f"{name} is a crop of {format_sizes(sides)} mm, not a whole chest. "
         "Its result says nothing about the rest of the lungs."
     )
     return Event("crop", message, "ok", {"size_mm": sides.tolist()})

@@ -30,7 +30,8 @@ def scan_profile(hu: np.ndarray, grid: Grid) -> ScanProfile:
 
 
 def _profile_within(hu: np.ndarray, grid: Grid, region: Region) -> ScanProfile:
-    hu, blank_end = hu[region], _blank_end(hu, region)
+    blank_end = _blank_end(hu, region)
+    hu = hu[region]
     indices = [evenly(length, _SIDE) for length in hu.shape]
     values = take(hu, indices).astype(np.float32)
     finest = int(grid.spacing.argmin())
@@ -38,8 +39,9 @@ def _profile_within(hu: np.ndarray, grid: Grid, region: Region) -> ScanProfile:
     differences = np.abs(values - take(hu, indices))
     differences = differences[values > values.min()]  # padding has no noise
     noise = np.median(differences) / MAD_PER_SIGMA if differences.size else 0.0
-    numbers = (round(float(grid.spacing.min()), 4), *np.round([*np.percentile(values, [1, 99]), noise]).tolist())
-    return ScanProfile(*((number, number) for number in (*numbers, blank_end)))
+    voxel_mm = round(float(grid.spacing.min()), 4)
+    low_hu, high_hu, noise_hu = np.round([*np.percentile(values, [1, 99]), noise]).tolist()
+    return ScanProfile(*((number, number) for number in (voxel_mm, low_hu, high_hu, noise_hu, blank_end)))
 
 
 def _blank_end(hu: np.ndarray, region: Region) -> float:
@@ -68,11 +70,13 @@ def usual_profile(profiles: Sequence[ScanProfile]) -> ScanProfile:
 
 
 def joint_profile(profiles: Sequence[ScanProfile]) -> ScanProfile:
+    """The narrowest ranges that hold those of all `profiles`."""
     ranges = np.array([astuple(profile) for profile in profiles])
     return ScanProfile(*zip(ranges.min(axis=(0, 2)).tolist(), ranges.max(axis=(0, 2)).tolist(), strict=True))
 
 
 def check_against_profile(hu: np.ndarray, grid: Grid, profile: ScanProfile, name: str) -> list[Event]:
+    """Compare a scan with the `profile` of the training scans, and check that its slices are continuous."""
     region = scanned_region(hu)
     own = _profile_within(hu, grid, region)
     events = _check_voxels(own, profile, name) + _check_values(own, profile, name) + _check_noise(own, profile, name)
@@ -92,7 +96,9 @@ def _check_voxels(own: ScanProfile, profile: ScanProfile, name: str) -> list[Eve
         f"{name} has voxels of {voxel:.3g} mm, but the training scans had {_span(profile.voxel_mm)} mm. "
         "Check the spacing in its header, and that these weights are for such scans."
     )
-    return [Event("odd_spacing", message, "degenerate") if factor > _WRONG_SCALE else Event("unusual_size", message)]
+    if factor > _WRONG_SCALE:
+        return [Event("odd_spacing", message, "degenerate")]
+    return [Event("unusual_size", message)]
 
 
 def _check_values(own: ScanProfile, profile: ScanProfile, name: str) -> list[Event]:
@@ -107,7 +113,9 @@ def _check_values(own: ScanProfile, profile: ScanProfile, name: str) -> list[Eve
         f"{np.mean(profile.low_hu):.0f} to {np.mean(profile.high_hu):.0f} HU. Check its rescale slope and intercept, "
         "and that these weights are for such scans."
     )
-    return [Event("odd_intensities", message, "degenerate") if all(moved) else Event("unusual_intensities", message)]
+    if all(moved):
+        return [Event("odd_intensities", message, "degenerate")]
+    return [Event("unusual_intensities", message)]
 
 
 def _check_ends(own: ScanProfile, profile: ScanProfile, name: str) -> list[Event]:

@@ -9,10 +9,10 @@ from lungdet.anatomy.plausibility import Assessment, check_plausibility
 from lungdet.anatomy.profile import check_against_profile
 from lungdet.errors import LungdetError
 from lungdet.records import Scan, ScanProfile, Source
-from lungdet.scans.formats import Image
 from lungdet.scans.grid import checked_grid, require_body_size
 from lungdet.scans.holes import blank_hole_events, fill_holes, padding_holes
 from lungdet.scans.hounsfield import clean, rescale
+from lungdet.scans.image import Image
 from lungdet.scans.reading import hiding_names, open_scan, without_names
 from lungdet.scans.storage import access_error
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lungdet.geometry import shifted_affine
 from lungdet.scans.grid import Grid
 
 Region = tuple[slice, ...]  # a start and a stop on each axis of the array
@@ -28,16 +29,14 @@ def take(hu: np.ndarray, indices: Sequence[np.ndarray]) -> np.ndarray:
 
 def slice_samples(hu: np.ndarray, axis: int, side: int, shift: int = 0) -> np.ndarray:
     """(slices, points): the same `side` x `side` points of every slice across `axis`, moved `shift` voxels."""
-    indices = [
-        np.arange(length) if other == axis else (evenly(length, side) + shift).clip(0, length - 1)
-        for other, length in enumerate(hu.shape)
-    ]
+    indices = [(evenly(length, side) + shift).clip(0, length - 1) for length in hu.shape]
+    indices[axis] = np.arange(hu.shape[axis])
     return np.moveaxis(take(hu, indices), axis, 0).astype(np.float32, order="C").reshape(hu.shape[axis], -1)
 
 
 def subgrid(grid: Grid, region: Region) -> Grid:
-    affine = grid.affine.copy()
-    affine[:3, 3] = grid.to_world(np.array([part.start for part in region]))
+    """The grid of `hu[region]`."""
+    affine = shifted_affine(grid.affine, np.array([part.start for part in region]))
     return Grid(tuple(part.stop - part.start for part in region), affine)
 
 

@@ -41,7 +41,8 @@ class Segmentation:
         labels, count = ndimage.label((neighbours(self.air) >= 23) & (self.walls >= 3))
         sizes = np.bincount(labels.ravel(), minlength=count + 1)
         boxes = ndimage.find_objects(labels)
-        lungs, largest, gas_hu = np.zeros(self.hu.shape, bool), 0, -np.inf
+        lungs = np.zeros(self.hu.shape, bool)
+        largest, gas_hu = 0, -np.inf  # until the first lung is found
         for label in 1 + np.argsort(-sizes[1:], kind="stable")[:_MAX_POCKETS]:
             if sizes[label] < _MIN_POCKET_SHARE * largest:
                 break
@@ -51,7 +52,8 @@ class Segmentation:
             rim = grown(pocket, 2) & ~pocket & scanned
             enclosure = self.tissue[box][rim].mean() if rim.any() else 1.0
             walls, median = np.mean(self.walls[box][core]), float(np.median(hu[core]))
-            looks_like_lung = (np.array([enclosure, walls, median]) >= np.array(_LUNG_SIGNS)).all(axis=1).any()
+            signs = np.array([enclosure, walls, median])
+            looks_like_lung = any((signs >= least).all() for least in _LUNG_SIGNS)
             if looks_like_lung and (median > gas_hu or sizes[label] > 0.4 * largest):
                 lungs[box] |= grown(pocket & self.air[box], 1) & (hu < TISSUE_HU) & scanned
                 if not largest:  # a small pocket that is much darker than the first lung is stomach or colon
@@ -71,16 +73,19 @@ class Segmentation:
 
     def around_lungs(self, shape: tuple[int, ...], margin_cells: int) -> Region:
         """The lungs' bounding box in the scan of this `shape`, or all of the scan if there are no lungs."""
+        if not self.lungs.any():
+            return tuple(slice(0, length) for length in shape)
         region = []
         for axis, length in enumerate(shape):
             cells = np.flatnonzero(self.lungs.any(axis=tuple({0, 1, 2} - {axis})))
             step = length / self.hu.shape[axis]
-            start, stop = (cells[0] - margin_cells, cells[-1] + 1 + margin_cells) if len(cells) else (0, length)
+            start, stop = cells[0] - margin_cells, cells[-1] + 1 + margin_cells
             region.append(slice(max(0, int(start * step)), min(length, int(np.ceil(stop * step)))))
         return tuple(region)
 
 
 def segment(hu: np.ndarray, grid: Grid) -> Segmentation:
+    """Sample a scan in cells of about 4 mm, and classify them. The lungs are found on first use."""
     counts = np.clip(grid.spacing * grid.shape / _CELL_MM, *_CELLS).astype(int)
     indices = [evenly(length, count) for length, count in zip(hu.shape, counts, strict=True)]
     cells = np.ascontiguousarray(take(hu, indices))
@@ -106,18 +111,14 @@ def neighbours(mask: np.ndarray) -> np.ndarray:
 def grown(mask: np.ndarray, cells: int) -> np.ndarray:
     """The mask dilated by a cube."""
     for _ in range(cells):
-        for axis in range(3):
-            before, mask = np.moveaxis(mask, axis, 0), mask.copy()
-            after = np.moveaxis(mask, axis, 0)
-            after[1:] |= before[:-1]
-            after[:-1] |= before[1:]
+        mask = neighbours(mask) > 0
     return mask
 
 
 def _walls(tissue: np.ndarray) -> np.ndarray:
     count = np.zeros(tissue.shape, np.uint8)
     for axis, length in enumerate(tissue.shape):
-        place = np.arange(length, dtype=np.int16).reshape([-1 if other == axis else 1 for other in range(3)])
+        place = np.arange(length, dtype=np.int16).reshape(np.roll([-1, 1, 1], axis))
         found = tissue.any(axis, keepdims=True)
         first = np.where(found, tissue.argmax(axis, keepdims=True), length).astype(np.int16)
         last = np.where(found, length - 1 - np.flip(tissue, axis).argmax(axis, keepdims=True), -1).astype(np.int16)

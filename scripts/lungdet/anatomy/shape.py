@@ -15,6 +15,8 @@ _TAIL = 0.005  # of the volume, left out at each end of a span: the trachea, and
 
 @dataclass(frozen=True, eq=False)
 class LungShape:
+    """Of both lungs together."""
+
     volume_ml: float
     size_mm: np.ndarray  # width, depth and height. The width of a pair is measured from one lung to the other
     pair_axis: int | None  # the patient's axis (0 left, 1 posterior, 2 superior) along which two lungs lie, if any
@@ -27,6 +29,7 @@ class LungShape:
 
 
 def measure_lungs(segmentation: Segmentation) -> LungShape | None:
+    """None if there is too little lung to measure."""
     lungs, grid = segmentation.lungs, segmentation.grid
     cells = np.flatnonzero(lungs)
     if len(cells) < _BINS**2:
@@ -40,10 +43,11 @@ def measure_lungs(segmentation: Segmentation) -> LungShape | None:
     turns = np.radians(np.arange(0, 180, 15))
     directions = np.vstack([np.c_[np.cos(turns), np.sin(turns), 0 * turns], [0, 0, 1]])
     gaps = [_gap(along) for along in (directions @ points.T).astype(np.float32)]
-    best = int(np.argmin([gap for gap, _, _ in gaps[:-1]]))
+    best = int(np.argmin([gap for gap, _, _ in gaps[:-1]]))  # the direction that best separates two lungs
     lengthwise_gap, lengthwise_share, waist = gaps[-1]
-    if gaps[best][0] > _PAIR_GAP or (lengthwise_gap < _PAIR_GAP / 2 and lengthwise_share > 0.3):
-        best = -1
+    has_waist = lengthwise_gap < _PAIR_GAP / 2
+    if gaps[best][0] > _PAIR_GAP or (has_waist and lengthwise_share > 0.3):
+        best = -1  # from the feet to the head
     gap, smaller_share, midline = gaps[best]
     pair_axis = int(np.abs(directions[best]).argmax()) if gap <= _PAIR_GAP else None
     across = directions[best if pair_axis in (0, 1) else 0]
@@ -62,7 +66,7 @@ def measure_lungs(segmentation: Segmentation) -> LungShape | None:
         size_mm=np.array([_span(x), _span(y), _span(z)]),
         pair_axis=pair_axis,
         smaller_share=smaller_share if pair_axis is not None else 0.0,
-        is_interrupted=bool(lengthwise_gap < _PAIR_GAP / 2 and _MIN_PARTS[0] < np.mean(z > waist) < 1 - _MIN_PARTS[1]),
+        is_interrupted=bool(has_waist and _MIN_PARTS[0] < np.mean(z > waist) < 1 - _MIN_PARTS[1]),
         top_to_base=_ends(sideways[z >= top])[1] / _ends(sideways[z <= base])[1],
         lies_along_y=bool(at_y.size and at_z.size and at_y.min() > 0.1 + 1.5 * at_z.max()),
         face_cm2=faces,

@@ -38,9 +38,9 @@ def check_noise(hu: np.ndarray, grid: Grid, cells: Segmentation, name: str, *, c
             return []
         noise, where = local, " in some slices"
     unusable = noise > _UNUSABLE_NOISE_HU
+    effect = "nodules cannot be found" if unusable else "small and faint nodules are easily missed"
     message = (
-        f"{name} has heavy noise ({noise:.0f} HU){where}, in which "
-        f"{'nodules cannot be found' if unusable else 'small and faint nodules are easily missed'}. "
+        f"{name} has heavy noise ({noise:.0f} HU){where}, in which {effect}. "
         "Use a reconstruction with a softer kernel if there is one."
     )
     return [Event("heavy_noise", message, "degenerate" if unusable else "ok", {"noise_hu": round(noise)})]

@@ -13,14 +13,17 @@ _COLLAPSE = 0.2  # of the least share in a training scan
 
 
 def sparse_values(volume: np.ndarray) -> np.ndarray:
+    """Up to 24 x 24 x 24 evenly spread voxels, as a flat array."""
     return take(volume, [evenly(length, _SIDE) for length in volume.shape]).ravel()
 
 
 def share_within(values: np.ndarray, window: Sequence[float]) -> float:
+    """The share of `values` strictly between the window's two ends."""
     return float(np.mean((values > window[0]) & (values < window[1])))
 
 
 def check_window(share: float, least_share: float, window_hu: Sequence[float], name: str) -> list[Event]:
+    """Degenerate if a scan's `share` in the window is far below the least that a training scan had."""
     if share >= _COLLAPSE * least_share:
         return []
     message = (
