@@ -21,6 +21,7 @@ class Axes(NamedTuple):
 
 
 def length_mm(ends: np.ndarray) -> float:
+    """Of an axis with these (2, 3) end points."""
     return float(np.linalg.norm(ends[1] - ends[0]))
 
 
@@ -50,8 +51,9 @@ def _axial_planes(outline: Outline) -> tuple[np.ndarray, np.ndarray]:
     start, stop = covering_range(outline, np.eye(4))
     finest = voxel_spacing(outline.affine).min()
     pixel = min((stop - start)[:2].max() / _PIXELS, finest)
-    has_axial_slices = np.isclose(np.abs(outline.affine[2, :3]).max(), voxel_extent(outline.affine)[2], rtol=1e-4)
-    affine = np.diag([pixel, pixel, voxel_extent(outline.affine)[2] if has_axial_slices else finest, 1])
+    slice_mm = voxel_extent(outline.affine)[2]
+    has_axial_slices = np.isclose(np.abs(outline.affine[2, :3]).max(), slice_mm, rtol=1e-4)
+    affine = np.diag([pixel, pixel, slice_mm if has_axial_slices else finest, 1])
     affine[:3, 3] = transform_points(np.array(outline.fraction.shape) // 2, outline.affine)
     start, stop = covering_range(outline, affine)
     affine = shifted_affine(affine, start)

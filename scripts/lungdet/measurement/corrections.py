@@ -34,12 +34,16 @@ def with_review(result: Result, case: Case) -> Result:
     if not is_safe and any(_own_cells([row]) or _cell(row, "note") for row in review.rows):
         log.warning("%s: the review's notes and own columns are not copied, as it has real names.", case.source.scan_id)
     # With its verdicts the table serves as labels, but it has no row for an unsure finding.
-    verdict = {"verdict": "accept"} if result.usable and not len(case.excluded) else {}
+    verdict: dict[str, str] = {}
+    if result.usable and not len(case.excluded):
+        verdict["verdict"] = "accept"
     if not result.measurements:
         typed = _own_cells(review.rows) | _other_info(review.rows, case.source)
         if notes := _joined(_cell(row, "note") for row in review.rows if not _cell(row, "finding")):
             typed["reviewed_note"] = notes
-        return replace(result, reviewed_cells=(verdict | (typed if is_safe else {}),))
+        if is_safe:
+            verdict |= typed
+        return replace(result, reviewed_cells=(verdict,))
 
     measurements, cells = [], []
     for measurement, rows in zip(result.measurements, review.of_nodules, strict=True):
@@ -75,7 +79,7 @@ def _corrections(rows: Sequence[Cells], measurement: Measurement) -> tuple[dict[
     for place, (name, measured) in enumerate(measurement.values().items()):
         changed = [row for row in rows if _cell(row, name) and not _is_as_written(row, name, place)]
         values = {_value(name, _cell(row, name)) for row in changed}
-        if values <= {measured} - {None}:
+        if None not in values and values <= {measured}:  # nothing differs from ours
             continue
         # Without its row_key, a number in a finding's row may be our own earlier one, or come from a copied row.
         is_certain = name in _CHOICES or all(_cell(row, "row_key") or not _cell(row, "box_mm") for row in changed)

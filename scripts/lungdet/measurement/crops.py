@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool3d, grid_sample
+from torch.nn.functional import avg_pool3d
 
-from lungdet.geometry import coarser_affine, grid_corners, shifted_affine, transform_points, voxel_spacing
-from lungdet.preprocess.resampling import sample_mirrored
+from lungdet.geometry import coarser_affine, shifted_affine, transform_points, voxel_spacing
+from lungdet.preprocess.resampling import needed_block, open_grid, sample_grid, sample_mirrored
 from lungdet.records import Outline
 
 CROP_SIDE = 32
@@ -17,6 +17,7 @@ _SIDE_PER_LENGTH, _CONTEXT_MM = 1.5, 9.0
 
 
 def crop_side_mm(length_mm: float) -> float:
+    """The side of the crop for a nodule of this length."""
     return _SIDE_PER_LENGTH * length_mm + _CONTEXT_MM
 
 
@@ -39,10 +40,10 @@ def cut_block(
     values: np.ndarray, affine: np.ndarray, shape: Sequence[int], target: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The part of `values` that a grid of `shape` and affine `target` needs, with its affine. It is never empty."""
-    reached = grid_corners(shape, np.linalg.inv(affine) @ target, margin=1)
-    last = np.array(values.shape) - 1
-    low, high = np.floor(reached.min(0)).clip(0, last).astype(int), np.ceil(reached.max(0)).clip(0, last).astype(int)
-    return values[tuple(map(slice, low, high + 1))], shifted_affine(affine, low)
+    to_values = np.linalg.inv(affine) @ target
+    block, to_block = needed_block(values, to_values, shape, margin=1)
+    start = np.rint(to_values - to_block)[:3, 3]
+    return block, shifted_affine(affine, start)
 
 
 def resample(
@@ -58,24 +59,20 @@ def resample(
     Voxels that are much smaller than the grid's are averaged first, so noise and fine detail do not alias.
     """
     block, affine = cut_block(values, affine, shape, target)
-    image = torch.from_numpy(np.array(block, np.float32, order="C"))[None, None]
+    image = torch.from_numpy(np.array(block, np.float32, order="C"))
     voxels_per_step = np.linalg.norm((np.linalg.inv(affine) @ target)[:3, :3], axis=1)
     factors = np.maximum(voxels_per_step + 0.25, 1).astype(int)
     if (factors > 1).any():
-        missing = [(0, 0), (0, 0), *((0, -side % factor) for side, factor in zip(block.shape, factors, strict=True))]
+        missing = [(0, -side % factor) for side, factor in zip(block.shape, factors, strict=True)]
         padded = np.pad(image.numpy(), missing, "edge") if mirror else np.pad(image.numpy(), missing)
-        image, affine = avg_pool3d(torch.from_numpy(padded), factors.tolist()), coarser_affine(affine, factors)
+        image = avg_pool3d(torch.from_numpy(padded)[None, None], factors.tolist())[0, 0]
+        affine = coarser_affine(affine, factors)
 
     to_image = (np.linalg.inv(affine) @ target)[:3]
     if mirror and np.array_equal(to_image[:, :3], np.diag(to_image.diagonal())):
         places = (to_image[axis, 3] + to_image[axis, axis] * np.arange(side) for axis, side in enumerate(shape))
-        return sample_mirrored(image[0, 0], places)
-
-    # In grid_sample's frame -1 and 1 are the image's outer faces, and the last axis comes first.
-    to_frame = to_image + np.array([0, 0, 0, 0.5])
-    to_frame = to_frame * 2 / np.array(image.shape[2:])[:, None] - np.array([0, 0, 0, 1])
-    grid = grid_points(shape, to_frame[::-1])
-    return grid_sample(image, grid[None], padding_mode="reflection" if mirror else "zeros", align_corners=False)[0, 0]
+        return sample_mirrored(image, places)
+    return sample_grid(image, to_image, open_grid(shape), "reflection" if mirror else "zeros")[0]
 
 
 def grid_points(shape: Sequence[int], affine: np.ndarray) -> Tensor:

@@ -1,4 +1,4 @@
-"""What the voxels inside an outline say: the mean HU, the nodule's type, its solid part and calcification."""
+"""What the voxels inside an outline say: the nodule's type and its solid part."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -8,7 +8,7 @@ from scipy import ndimage
 
 from lungdet.geometry import shifted_affine, voxel_spacing
 from lungdet.measurement.axes import axial_axes, length_mm
-from lungdet.measurement.outlines import outline_on_grid, volume_mm3
+from lungdet.measurement.outlines import equivalent_diameter_mm, outline_on_grid
 from lungdet.records import Outline, Scan
 
 SOLID, PART_SOLID, GROUND_GLASS = "solid", "part-solid", "ground-glass"
@@ -17,7 +17,6 @@ _AIR_HU, _GROUND_GLASS_HU, _SOLID_HU, _TISSUE_HU = -780.0, -350.0, -300.0, 100.0
 _EDGE_MM = 2.2  # nearer to the outline, a solid nodule's blur looks like ground glass
 _MIN_INTERIOR_MM3, _MIN_CORE_MM3, _SMOOTHING_MM = 20.0, 8.0, 0.4
 _CORE_EDGE_HU = (-450.0, -150.0)  # the range of the level at which a solid part ends
-_CALCIUM = ((200, 0.1), (400, 0.02))  # (HU, the share of the voxels that must be denser); either is enough
 _VOXELS_ACROSS = 40  # enough for the type of a mass
 
 
@@ -43,15 +42,7 @@ class Region:
         inside = np.zeros(stop - start, bool)
         inside[tuple(map(slice, first - start, first - start + chosen[tight].shape))] = chosen[tight]
         hu = scan.hu[tuple(map(slice, start, stop))].astype(np.float32)
-        return cls(hu, inside, shifted_affine(scan.affine, start), float(np.cbrt(6 / np.pi * volume_mm3(outline))))
-
-    @property
-    def mean_hu(self) -> float:
-        return float(self.hu[self.inside].mean(dtype=np.float64))
-
-    @property
-    def calcified(self) -> bool:
-        return any((self.hu[self.inside] > hu).mean() >= share for hu, share in _CALCIUM)
+        return cls(hu, inside, shifted_affine(scan.affine, start), equivalent_diameter_mm(outline))
 
     def thinned(self) -> Self:
         """Every few voxels of a large region."""
@@ -69,6 +60,7 @@ class TypeRule(NamedTuple):
     offset: float = -1.2
 
     def is_subsolid(self, region: Region) -> bool:
+        """Whether the nodule is part-solid or ground glass."""
         return bool(type_features(region) @ np.array(self) > 0)
 
 
@@ -101,8 +93,8 @@ def solid_part_mm(region: Region) -> float:
     glass, solid = min(np.percentile(hu[region.inside], 35), _GROUND_GLASS_HU), np.percentile(hu[dense], 90)
     level = np.clip((glass + solid) / 2, *_CORE_EDGE_HU)
     core = _largest_part(region.inside & (hu > level))
-    near = ndimage.maximum_filter(core, 3)
-    fraction = ((hu - level) / (solid - glass) + 0.5).clip(0, 1) * (near & (core | (hu <= level)))
+    rim = ndimage.maximum_filter(core, 3) & (hu <= level)
+    fraction = ((hu - level) / (solid - glass) + 0.5).clip(0, 1) * (core | rim)
     return length_mm(axial_axes(Outline(fraction, region.affine), 0.5).long)
 
 

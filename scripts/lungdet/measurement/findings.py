@@ -1,6 +1,5 @@
 """Gives each finding of a result its measurement, or the reason why it has none."""
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -98,10 +97,14 @@ class FindingMeasurer:
 
 
 def count_findings(detections: Findings, threshold: float | None) -> int:
-    return len(detections) if threshold is None else int((detections.scores >= threshold).sum())
+    """How many detections are at or over `threshold`. Without one, all are."""
+    if threshold is None:
+        return len(detections)
+    return int((detections.scores >= threshold).sum())
 
 
 def unmeasured(count: int, note: str = _OFF) -> tuple[Measurement, ...]:
+    """`count` empty measurements, whose note says why."""
     return (Measurement(note=note),) * count
 
 
@@ -116,24 +119,26 @@ def _checked(measurement: Measurement) -> Measurement:
     """With plain numbers and a packed outline, so that it is small, and the same once the journal has stored it."""
     values = {name: getattr(measurement, name) for name in measurement.columns()}
     values = {name: value.item() if hasattr(value, "item") else value for name, value in values.items()}
-    outline, axes = measurement.outline, (measurement.long_axis_points_mm, measurement.short_axis_points_mm)
-    arrays = [*(() if outline is None else (outline.fraction, outline.affine)), *(a for a in axes if a is not None)]
-    numbers = [value for value in values.values() if isinstance(value, float)]
-    if not all(map(math.isfinite, numbers)) or not all(np.isfinite(array).all() for array in arrays):
+    arrays = {name: getattr(measurement, name) for name in ("long_axis_points_mm", "short_axis_points_mm")}
+    axes = {name: np.asarray(axis, np.float64) for name, axis in arrays.items() if axis is not None}
+    numbers: list[Any] = [value for value in values.values() if isinstance(value, float)] + [*axes.values()]
+    if (outline := measurement.outline) is not None:
+        numbers += [outline.fraction, outline.affine]
+    if not all(np.isfinite(number).all() for number in numbers):
         return Measurement(note="Not measured: the measurer gave NaN or infinity.")
-    long_axis, short_axis = (None if axis is None else np.asarray(axis, np.float64) for axis in axes)
-    packed = outline and PackedOutline(outline.fraction, outline.affine)
-    return replace(
-        measurement, **values, outline=packed, long_axis_points_mm=long_axis, short_axis_points_mm=short_axis
-    )
+    if outline is not None:
+        values["outline"] = PackedOutline(outline.fraction, outline.affine)
+    return replace(measurement, **(values | axes))
 
 
 def _located(measurements: Sequence[Measurement], case: Case, scan: Scan, in_chest: bool) -> list[Measurement]:
     centres, located = case.nodules.centres, []
     found = sides(scan, centres) if in_chest else [None] * len(centres)
     for one, side, number in zip(measurements, found, slice_numbers(case.source, scan, centres), strict=True):
-        doubt = "" if side or not in_chest else "The scan does not show which side this is."
-        located.append(replace(one, side=side, slice=number, note=f"{one.note or ''} {doubt}".strip() or None))
+        note = one.note or ""
+        if in_chest and not side:
+            note += " The scan does not show which side this is."
+        located.append(replace(one, side=side, slice=number, note=note.strip() or None))
     return located
 
 

@@ -113,12 +113,14 @@ def _beside_one_lung(lungs: Lungs, grid: Grid, points_mm: np.ndarray) -> list[st
     edges = grid_corners(grid.shape, grid.affine)[:, 0]
     has_right_flank = edges.min() + _MARGIN_MM < low < lung[:, 0].min()
     has_left_flank = lung[:, 0].max() < high < edges.max() - _MARGIN_MM
-    is_near = [_distance(lung, point) < _NEAR_LUNG_MM for point in points_mm]
+    is_near = np.array([_distance(lung, point) for point in points_mm]) < _NEAR_LUNG_MM
     if (has_left_flank and has_right_flank) or high - low > _MIN_CHEST_MM:
         midline, lung_x = (low + high) / 2, lung[:, 0].mean()
         is_single = abs(lung_x - midline) > 0.05 * (high - low)  # or else two that could not be parted
         # A single lung often reaches across the midline.
-        xs = [lung_x if near and is_single else point[0] for point, near in zip(points_mm, is_near, strict=True)]
+        xs = np.where(is_near & is_single, lung_x, points_mm[:, 0])
         return ["left" if one > midline else "right" for one in xs]
-    side = "left" if has_left_flank else "right" if has_right_flank else None
+    if not (has_left_flank or has_right_flank):
+        return [None] * len(points_mm)
+    side = "left" if has_left_flank else "right"
     return [side if near else None for near in is_near]

@@ -51,7 +51,7 @@ class Measurer:
                 return None
             fault = BROKEN
         except NoOutlineError as error:
-            fault = NOT_FINITE if error.note == NOT_FINITE else BROKEN
+            fault = NOT_FINITE if str(error) == NOT_FINITE else BROKEN
         log.warning("%s No finding is measured. Give other weights with --measurement.", fault)
         return fault
 
@@ -64,7 +64,7 @@ class Measurer:
         try:
             outline = find_outline(self.network, scan, box[:3], side_mm)
         except NoOutlineError as error:
-            return Measurement(note=error.note)
+            return Measurement(note=str(error))
         measurement = measure_outline(scan, outline, self.rule)
         if measurement.diameter_mm is None:
             return measurement
@@ -78,7 +78,7 @@ def load_measurer(path: Path, device: torch.device | str = "cpu") -> Measurer:
 
 def _doubts(outline: Outline, diameter_mm: float, side_mm: float | None, scan: Scan) -> str | None:
     doubts = []
-    if side_mm and not centre_and_length(outline)[1] * _BOX_TOLERANCE > side_mm > diameter_mm / _BOX_TOLERANCE:
+    if side_mm and not diameter_mm / _BOX_TOLERANCE < side_mm < centre_and_length(outline)[1] * _BOX_TOLERANCE:
         doubts.append("The outline's size is far from that of its box: check it.")
     if diameter_mm < _MIN_SLICES * voxel_spacing(scan.affine).max():
         doubts.append("The slices are too thick for a reliable size and type.")

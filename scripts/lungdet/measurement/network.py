@@ -17,11 +17,8 @@ def _block(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Se
 
 
 class OutlineNetwork(nn.Module):
-    """From (B, 32, 32, 32) crops in HU and their (B,) voxel sizes in mm to (B, 32, 32, 32) logits.
-
-    No convolution runs at full resolution, which would triple the cost. The last layer gives each voxel an offset and
-    a gain for its own intensity, so the edge still follows the image.
-    """
+    """No convolution runs at full resolution, which would triple the cost. The last layer gives each voxel an offset
+    and a gain for its own intensity, so the edge still follows the image."""
 
     radius: Tensor
 
@@ -46,6 +43,7 @@ class OutlineNetwork(nn.Module):
         return float(np.interp(voxel_mm, _SHIFT_VOXELS_MM, (*self.logit_shifts, 0.0)))
 
     def forward(self, crops_hu: Tensor, voxel_mm: Tensor) -> Tensor:
+        """From (B, 32, 32, 32) crops in HU and their (B,) voxel sizes to (B, 32, 32, 32) logits."""
         lung_window = (crops_hu.clamp(-1100, 200) + 500) / 350
         tissue_window = ((crops_hu + 150).clamp(0, 1500) / 150).log1p()
         centrality = 3 * torch.exp(-3 * self.radius).expand_as(crops_hu)  # says which of several nodules is meant

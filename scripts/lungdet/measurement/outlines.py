@@ -8,11 +8,15 @@ from scipy import ndimage
 from lungdet.geometry import coarser_affine, grid_corners, shifted_affine
 from lungdet.records import Outline
 
-Slices = tuple[slice, ...]
-
 
 def volume_mm3(outline: Outline) -> float:
+    """Each voxel counts with its fraction."""
     return float(outline.fraction.sum(dtype=np.float64) * abs(np.linalg.det(outline.affine)))
+
+
+def equivalent_diameter_mm(outline: Outline) -> float:
+    """That of a ball with the outline's volume."""
+    return float(np.cbrt(6 / np.pi * volume_mm3(outline)))
 
 
 def trimmed(outline: Outline) -> Outline:
@@ -35,7 +39,7 @@ def interpolated(outline: Outline, shape: Sequence[int], affine: np.ndarray) -> 
     return ndimage.affine_transform(outline.fraction, to_own, output_shape=tuple(shape), order=1)
 
 
-def outline_on_grid(outline: Outline, shape: Sequence[int], affine: np.ndarray) -> tuple[Slices, np.ndarray]:
+def outline_on_grid(outline: Outline, shape: Sequence[int], affine: np.ndarray) -> tuple[tuple[slice, ...], np.ndarray]:
     """(slices, inside): a part of the grid of `shape` and `affine`, and which of its voxels the outline has.
 
     They are the fullest voxels, as many as make up the outline's volume, and at least one. A fixed threshold would
@@ -52,8 +56,12 @@ def outline_on_grid(outline: Outline, shape: Sequence[int], affine: np.ndarray) 
     shares = _shares(outline, stop - start, shifted_affine(affine, start))
     inside = _largest(shares, max(1, round(volume_mm3(outline) / abs(np.linalg.det(affine)))))
     within = tuple(map(slice, low - start, high - start))
-    inside = inside[within] if inside[within].any() else _largest(shares[within], 1)
-    return (tuple(map(slice, low.tolist(), high.tolist())), inside) if inside.any() else nothing
+    inside = inside[within]
+    if not inside.any():
+        inside = _largest(shares[within], 1)
+    if not inside.any():
+        return nothing
+    return tuple(map(slice, low.tolist(), high.tolist())), inside
 
 
 def _shares(outline: Outline, shape: np.ndarray, affine: np.ndarray) -> np.ndarray:

@@ -8,15 +8,7 @@ from scipy import ndimage
 
 from lungdet.devices import without_tf32
 from lungdet.geometry import to_indices, transform_points
-from lungdet.measurement.crops import (
-    CROP_SHAPE,
-    CROP_SIDE,
-    centre_and_length,
-    centred_affine,
-    crop_side_mm,
-    grid_points,
-    resample,
-)
+from lungdet.measurement.crops import CROP_SIDE, centre_and_length, centred_affine, crop_side_mm, grid_points, resample
 from lungdet.measurement.network import OutlineNetwork
 from lungdet.measurement.outlines import trimmed, volume_mm3
 from lungdet.records import Outline, Scan
@@ -41,11 +33,7 @@ PAST_BOX = "Its outline runs far past its box, into other tissue."
 
 
 class NoOutlineError(Exception):
-    """`note` says why."""
-
-    def __init__(self, note: str) -> None:
-        super().__init__(note)
-        self.note = note
+    """Its message is the measurement's note."""
 
 
 def find_outline(network: OutlineNetwork, scan: Scan, place_mm: np.ndarray, side_mm: float | None) -> Outline:
@@ -57,7 +45,8 @@ def find_outline(network: OutlineNetwork, scan: Scan, place_mm: np.ndarray, side
         lengths, reach = _POINT_LENGTHS_MM, _REACH_MM
     else:
         first = min(_LENGTH_PER_SIDE * side_mm, MAX_LENGTH_MM)
-        lengths, reach = (first, min(2.5 * first, MAX_LENGTH_MM), first / 2.5), max(_REACH_MM, _REACH_SHARE * side_mm)
+        lengths = (first, min(2.5 * first, MAX_LENGTH_MM), first / 2.5)
+        reach = max(_REACH_MM, _REACH_SHARE * side_mm)
     errors = []
     for length in lengths:
         try:
@@ -77,10 +66,12 @@ def _settle(network: OutlineNetwork, scan: Scan, place_mm: np.ndarray, length_mm
     centre = place_mm
     for passes_left in reversed(range(_PASSES)):
         side = crop_side_mm(length_mm)
-        affine = centred_affine(centre, np.eye(3) * side / CROP_SIDE)
-        crop, voxel_mm = resample(scan.hu, scan.affine, affine), side / CROP_SIDE
-        distances = (grid_points(CROP_SHAPE, affine) - torch.from_numpy(place_mm)).norm(dim=-1).numpy()
-        near, probabilities = distances <= reach_mm + voxel_mm, _probabilities(network, crop, voxel_mm)
+        voxel_mm = side / CROP_SIDE
+        affine = centred_affine(centre, np.eye(3) * voxel_mm)
+        crop = resample(scan.hu, scan.affine, affine)
+        distances = (grid_points(crop.shape, affine) - torch.from_numpy(place_mm)).norm(dim=-1).numpy()
+        near = distances <= reach_mm + voxel_mm
+        probabilities = _probabilities(network, crop, voxel_mm)
         outline, fits = _outline(probabilities, near, affine)
 
         new_centre, new_length = centre_and_length(outline)
@@ -113,21 +104,13 @@ def _outline(probabilities: np.ndarray, near: np.ndarray, affine: np.ndarray) ->
     if (peak := probabilities[near].max(initial=0)) < _MIN_PEAK:
         raise NoOutlineError(NOTHING)
     probabilities = (probabilities / peak).clip(max=1)  # doubt that it is a nodule must not make it smaller
-    inside = _part_with_most(probabilities > 0.5, near)
+    parts, _ = ndimage.label(probabilities > 0.5, np.ones((3, 3, 3)))
+    inside = parts == np.bincount(parts[(parts > 0) & near]).argmax()  # the part with most voxels in `near`
     fits = inside[1:-1, 1:-1, 1:-1].sum() == inside.sum()
-    return trimmed(Outline(_with_soft_edge(probabilities, inside), affine)), bool(fits)
-
-
-def _part_with_most(mask: np.ndarray, near: np.ndarray) -> np.ndarray:
-    """The connected part of `mask` that has most voxels in `near`."""
-    parts, _ = ndimage.label(mask, np.ones((3, 3, 3)))
-    return parts == np.bincount(parts[mask & near]).argmax()
-
-
-def _with_soft_edge(probabilities: np.ndarray, inside: np.ndarray) -> np.ndarray:
-    """The probabilities in and just around one part. Their sum is its volume in voxels, with their fractions."""
+    # With its soft edge, the sum of the probabilities is the part's volume in voxels.
     edge = (probabilities > _MIN_PROBABILITY) & (probabilities <= 0.5)
-    return probabilities * ndimage.binary_dilation(inside, iterations=3, mask=edge)
+    fraction = probabilities * ndimage.binary_dilation(inside, iterations=3, mask=edge)
+    return trimmed(Outline(fraction, affine)), bool(fits)
 
 
 def _share_at_edge(outline: Outline, scan: Scan) -> float:

@@ -17,6 +17,8 @@ FORMAT, FORMAT_VERSION = "lungdet measurement", 2
 
 @dataclass(frozen=True, eq=False)
 class MeasurementWeights:
+    """The network finds the outline, and the rule tells solid from subsolid."""
+
     network: OutlineNetwork
     rule: TypeRule
     patients: frozenset[str]  # see `traces`
@@ -33,6 +35,7 @@ class MeasurementWeights:
 
 
 def read_measurement_weights(path: Path) -> MeasurementWeights:
+    """Raises LungdetError, with a remedy, for a file that cannot be used."""
     remedy = "Give a file that `lungdet train_measurement` wrote, or --measurement shipped or False."
     if not path.is_file():
         raise LungdetError(f"The measurement weights {path} do not exist. {remedy}")

@@ -95,6 +95,7 @@ class ScanCache:
     highest_hu: int = HIGHEST_HU
 
     def load(self, source: Source) -> Prepared:
+        """The scan's entry, which is made first if it is missing, out of date or damaged."""
         options = (self.profile, self.finds_lungs, self.highest_hu)
         # The path is in the entry's messages too. It may be a pseudonym.
         place = str(source.path), os.path.realpath(stored_files(source)[0]), getattr(source.real, "number", 0)
@@ -123,6 +124,7 @@ def _store(stem: Path, state: str, scan: Scan, grid: Grid, cache: ScanCache) -> 
     with atomic(voxels, private=True) as stream:
         np.save(stream, hu.round(out=hu).clip(-1024, cache.highest_hu, out=hu).astype(np.int16))
     lungs = lungs_of(scan).points() if cache.finds_lungs else np.empty((0, 3))
+    masks = vars(scan.lungs) if scan.lungs else {}
     points = np.random.default_rng(0).permutation(lungs)[:_MAX_POINTS]
     with atomic(stem.with_suffix(".npz"), private=True) as stream:  # a zip archive, with checksums of its own
         np.savez_compressed(
@@ -133,7 +135,7 @@ def _store(stem: Path, state: str, scan: Scan, grid: Grid, cache: ScanCache) -> 
             original_shape=scan.hu.shape,
             original_affine=scan.affine,
             events=json.dumps([asdict(event) for event in scan.events]),
-            **({f"lungs_{name}": value for name, value in vars(scan.lungs).items()} if scan.lungs else {}),
+            **{f"lungs_{name}": value for name, value in masks.items()},
             voxels_crc=checksum(voxels),
             voxels_mtime_ns=voxels.stat().st_mtime_ns,
         )

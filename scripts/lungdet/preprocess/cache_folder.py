@@ -29,7 +29,9 @@ def trim_cache(folder: Path, limit_bytes: float) -> int:
     total = freed = 0
     for files in sorted(entries.values(), key=lambda files: -max(status.st_mtime for status in files.values())):
         total += sum(status.st_size for status in files.values())
-        for path, status in files.items() if total > limit_bytes else ():
+        if total <= limit_bytes:
+            continue
+        for path, status in files.items():
             with suppress(OSError):
                 path.unlink()
                 freed += status.st_size

@@ -9,7 +9,7 @@ import itertools
 import numpy as np
 
 from lungdet.anatomy.padding import scanned_region
-from lungdet.geometry import to_indices, voxel_spacing
+from lungdet.geometry import shifted_affine, to_indices, voxel_spacing
 from lungdet.records import Scan
 
 MARGIN_MM = 24.0  # of mirror image, for a search
@@ -54,12 +54,14 @@ def mirror_padded(
     values: np.ndarray, affine: np.ndarray, margin_mm: float = MARGIN_MM
 ) -> tuple[np.ndarray, np.ndarray]:
     """A crop with a margin of its mirror image on every side, and the affine of that array."""
-    bounds, margin = scanned_bounds(values), np.round(margin_mm / voxel_spacing(affine)).astype(int)
+    bounds = scanned_bounds(values)
+    margin = np.round(margin_mm / voxel_spacing(affine)).astype(int)
     wanted = bounds + np.array([-margin, margin])
-    return mirrored(values, bounds, wanted), np.c_[affine[:, :3], affine @ [*wanted[0], 1]]
+    return mirrored(values, bounds, wanted), shifted_affine(affine, wanted[0])
 
 
 def depth_mm(points_mm: np.ndarray, scan: Scan) -> np.ndarray:
     """The distance from each point to the crop's nearest face. It is negative outside."""
-    (low, high), voxels = scanned_bounds(scan.hu) - 0.5, to_indices(points_mm, scan.affine)
+    low, high = scanned_bounds(scan.hu) - 0.5
+    voxels = to_indices(points_mm, scan.affine)
     return (np.minimum(voxels - low, high - voxels) * voxel_spacing(scan.affine)).min(axis=1)

@@ -1,4 +1,4 @@
-"""Resampling a scan to the network's grid: axes along R, A and S, at the recipe's spacing."""
+"""Trilinear interpolation, and resampling a scan to the network's grid: along R, A and S, at the recipe's spacing."""
 
 from collections.abc import Iterable, Sequence
 
@@ -55,29 +55,38 @@ def sample(
     Inside means within `reach` voxels of the outermost centres. Only the part that is needed is read, so `values`
     may be a large memory map.
     """
-    ends = grid_corners(shape, to_source)
-    last = np.array(values.shape) - 1
-    low, high = np.floor(ends.min(0)).clip(0, last).astype(int), np.ceil(ends.max(0)).clip(0, last).astype(int)
-    block = values[tuple(map(slice, low, high + 1))]
-    matrix, offset = to_source[:3, :3], to_source[:3, 3] - low
-    drift = (np.abs(matrix).sum(0) - np.abs(matrix).max(0)) @ shape
-    result, inside = (_along_axes if drift < 0.01 else _point_by_point)(block, matrix, offset, shape, reach)
+    block, to_block = needed_block(values, to_source, shape)
+    steps = np.abs(to_block[:3, :3])
+    drift = (steps.sum(0) - steps.max(0)) @ shape  # in voxels, away from the block's axes
+    if drift < 0.01:
+        result, inside = _along_axes(block, to_block, shape, reach)
+    else:
+        result, inside = sample_rotated(torch.from_numpy(block.astype(np.float32)), to_block, shape, reach)
     if not inside.all():
         result.masked_fill_(~inside, outside)
     return result, inside.expand(result.shape).contiguous()
 
 
-def _along_axes(
-    block: np.ndarray, matrix: np.ndarray, offset: np.ndarray, shape: Sequence[int], reach: float
-) -> tuple[Tensor, Tensor]:
+def needed_block(
+    values: np.ndarray, to_source: np.ndarray, shape: Sequence[int], margin: int = 0
+) -> tuple[np.ndarray, np.ndarray]:
+    """The part of `values` that a grid is interpolated from, and `to_source` for that part. It is never empty."""
+    ends = grid_corners(shape, to_source, margin)
+    start, end = np.clip([np.floor(ends.min(0)), np.ceil(ends.max(0))], 0, np.array(values.shape) - 1).astype(int)
+    to_block = to_source.copy()
+    to_block[:3, 3] -= start
+    return values[tuple(map(slice, start, end + 1))], to_block
+
+
+def _along_axes(block: np.ndarray, to_block: np.ndarray, shape: Sequence[int], reach: float) -> tuple[Tensor, Tensor]:
     """Where the grids' axes agree, interpolating one axis at a time is several times faster."""
-    sources = np.abs(matrix).argmax(0).tolist()
+    sources = np.abs(to_block[:3, :3]).argmax(0).tolist()
     if abs(block.strides[sources[2]]) > min(map(abs, block.strides)):
         block = block.copy("K")  # a packed block is transposed twice as fast
     values = torch.from_numpy(block.transpose(sources).astype(np.float32, order="C"))
     inside = torch.tensor(True)
     for axis, source in enumerate(sources):
-        wanted = offset[source] + matrix[source, axis] * np.arange(shape[axis])
+        wanted = to_block[source, 3] + to_block[source, axis] * np.arange(shape[axis])
         places = wanted.clip(0, values.shape[axis] - 1)
         if not (is_near := np.abs(wanted - places) <= reach).all():
             inside = inside & torch.from_numpy(is_near).view(_ALONG[axis])
@@ -107,16 +116,33 @@ def _interpolate(values: Tensor, axis: int, places: np.ndarray) -> Tensor:
     return lower.lerp_(select(np.ceil(places)), torch.as_tensor(weights, device=values.device))
 
 
-def _point_by_point(
-    block: np.ndarray, matrix: np.ndarray, offset: np.ndarray, shape: Sequence[int], reach: float
+def sample_rotated(
+    image: Tensor, to_image: np.ndarray, shape: Sequence[int], reach: float = 0.5
 ) -> tuple[Tensor, Tensor]:
-    # In grid_sample's frame -1 and 1 are the block's outer faces, and the last axis comes first.
-    scale = 2 / np.array(block.shape)
-    steps = torch.from_numpy((matrix * scale[:, None])[::-1].astype(np.float32))
-    start = torch.from_numpy(((offset + 0.5) * scale - 1)[::-1].astype(np.float32))
-    x, y, z = (steps[:, axis, None] * torch.arange(side) for axis, side in enumerate(shape))
-    points = (x + start[:, None])[:, :, None, None] + (y[:, :, None] + z[:, None])[:, None]
-    image = torch.from_numpy(block.astype(np.float32))
-    values = grid_sample(image[None, None], points.movedim(0, 3)[None], padding_mode="border", align_corners=False)
-    i, j, k = (along <= limit for along, limit in zip(points.abs_(), (1 + (reach - 0.5) * scale)[::-1], strict=True))
-    return values[0, 0], i & j & k
+    """As `sample`, for any affine and on any device. What lies outside takes the nearest voxel's value."""
+    values, points = sample_grid(image, to_image, open_grid(shape, image.device), "border")
+    limits = [1 + (2 * reach - 1) / side for side in reversed(image.shape)]
+    z, y, x = (along <= limit for along, limit in zip(points.abs_(), limits, strict=True))
+    return values, x & y & z
+
+
+def open_grid(shape: Sequence[int], device: torch.device | None = None) -> list[Tensor]:
+    """The indices along each axis, shaped so that they broadcast to `shape`."""
+    return [torch.arange(side, device=device).view(along) for side, along in zip(shape, _ALONG, strict=True)]
+
+
+def sample_grid(image: Tensor, to_image: np.ndarray, grid: Iterable[Tensor], padding: str) -> tuple[Tensor, Tensor]:
+    """An (X, Y, Z) or (C, X, Y, Z) image at the voxels `to_image @ (x, y, z, 1)`. It never waits for the device.
+
+    `grid` is x, y and z, which broadcast to the result's shape. `padding` is torch's `padding_mode`. The second result
+    is the (3, ...) points in `grid_sample`'s frame: -1 and 1 are the image's outer faces, and the last axis is first.
+    """
+    sides = np.array(image.shape[-3:])[:, None]
+    to_frame = (to_image[:3] + np.array([0, 0, 0, 0.5])) * 2 / sides - [0, 0, 0, 1]
+    columns = torch.from_numpy(to_frame[::-1].T.astype(np.float32)).to(image.device, non_blocking=True)
+    step_x, step_y, step_z, origin = columns[..., None, None, None]
+    x, y, z = grid
+    points = (step_x * x + origin) + (step_y * y + step_z * z)  # in this order, only the last sum has the full size
+    batch = image.reshape(1, -1, *image.shape[-3:])
+    values = grid_sample(batch, points.movedim(0, 3)[None], padding_mode=padding, align_corners=False)
+    return values.view(*image.shape[:-3], *points.shape[1:]), points

@@ -56,21 +56,23 @@ def to_volume(
     """`multiple` is the network's stride, and `crop` keeps only the box around the lungs where that is safe."""
     grid, note = covering_grid(scan, spacing_mm), "whole volume"
     if crop:
-        # The lungs' box is no guide where a lung is airless, or where the scan is not what it should be.
-        # A wrong spacing leaves the lungs visible, and can make the whole volume many times larger.
-        unusable = {event.kind for event in scan.events if event.status == "degenerate"} - {"odd_spacing"}
-        doubted = bool(unusable) or any(event.kind in ("one_lung", "interrupted_lungs") for event in scan.events)
-        lungs = None if doubted else crop_to_lungs(scan, grid, multiple)
-        if doubted:
-            note += ", as the lungs may not all be visible"
-        elif lungs is None:
-            note += ", as no pair of lungs was found that is large enough to crop to"
-        elif (share := math.prod(lungs.shape) / math.prod(grid.shape)) > _WORTH_CROPPING:
-            note += ", as it is already cropped"
-        else:
-            grid, note = lungs, f"lungs, {share:.0%} of the volume"
+        grid, note = _cropped(scan, grid, multiple)
     image = scaled(torch.from_numpy(resample(scan, grid)), window_hu)
     return Volume(image, grid.affine, scan.events, note, lungs=scan.lungs)
+
+
+def _cropped(scan: Scan, grid: Grid, multiple: Sequence[int]) -> tuple[Grid, str]:
+    # The lungs' box is no guide where a lung is airless, or where the scan is not what it should be.
+    # A wrong spacing leaves the lungs visible, and can make the whole volume many times larger.
+    unusable = any(event.status == "degenerate" and event.kind != "odd_spacing" for event in scan.events)
+    if unusable or any(event.kind in ("one_lung", "interrupted_lungs") for event in scan.events):
+        return grid, "whole volume, as the lungs may not all be visible"
+    if (lungs := crop_to_lungs(scan, grid, multiple)) is None:
+        return grid, "whole volume, as no pair of lungs was found that is large enough to crop to"
+    share = math.prod(lungs.shape) / math.prod(grid.shape)
+    if share > _WORTH_CROPPING:
+        return grid, "whole volume, as it is already cropped"
+    return lungs, f"lungs, {share:.0%} of the volume"
 
 
 def crop_to_lungs(scan: Scan, grid: Grid, multiple: Sequence[int]) -> Grid | None:

@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import grid_sample, linear
+from torch.nn.functional import linear
 
 from lungdet.detector.backbones import CompactFeatures
-from lungdet.preprocess.resampling import sample_mirrored
+from lungdet.preprocess.resampling import sample_grid, sample_mirrored
 
 CROP_SIDE = 24
 _LINEAR_SHARE = 0.6  # samples lie 0.6 times the mean step apart at the centre, and 1.8 times at the edge
@@ -24,10 +24,7 @@ class _Float64Linear(nn.Linear):
 
 
 class CropClassifier(nn.Module):
-    """From (B, 1, 24, 24, 24) crops, scaled to 0..1, to (B,) logits.
-
-    Its body is that of the `compact` detector, so that training can start from a detector's features.
-    """
+    """Its body is that of the `compact` detector, so that training can start from a detector's features."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -43,6 +40,7 @@ class CropClassifier(nn.Module):
         self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
 
     def forward(self, crops: Tensor) -> Tensor:
+        """From (B, 1, 24, 24, 24) crops, scaled to 0..1, to (B,) logits."""
         fine = self.body["fine"](crops)
         return self.head(torch.cat([fine[:, :, 2:5, 2:5, 2:5], self.body["coarse"](fine)], 1))[:, 0]
 
@@ -63,12 +61,5 @@ def sample_crop(image: Tensor, centre: np.ndarray, axes: np.ndarray) -> Tensor:
     block = image[tuple(map(slice, low, np.maximum(np.ceil(centre + reach).astype(int), low) + 1))].float()
     if np.array_equal(axes, np.diag(axes.diagonal())):  # only training turns its crops
         return sample_mirrored(block.contiguous(), (centre - low)[:, None] + np.outer(axes.diagonal(), _PLACES))[None]
-
-    # In grid_sample's frame -1 and 1 are the block's outer faces, and the last axis comes first.
-    scale = 2 / np.array(block.shape)
-    middle = torch.from_numpy(((centre - low + 0.5) * scale - 1)[::-1].astype(np.float32))
-    steps = torch.from_numpy((axes * scale[:, None])[::-1].astype(np.float32))
-    x, y, z = torch.from_numpy(_PLACES).float()[None, :, None] * steps.T[:, None]
-    grid = (middle + x[:, None, None] + y[:, None]) + z
-    crop = grid_sample(block[None, None], grid[None].to(block.device), padding_mode="reflection", align_corners=False)
-    return crop[0]
+    z = torch.from_numpy(_PLACES).to(block)
+    return sample_grid(block[None], np.c_[axes, centre - low], (z[:, None, None], z[:, None], z), "reflection")[0]

@@ -27,7 +27,7 @@ class _Residual(nn.Module):
 
 
 class MassNetwork(nn.Module):
-    """From (B, 1, X, Y, Z) images of any size, scaled to 0..1, to (B, 2, X, Y, Z) logits."""
+    """Its output channels are `MASS` and `OPACITY`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -41,6 +41,7 @@ class MassNetwork(nn.Module):
         self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
 
     def forward(self, images: Tensor) -> Tensor:
+        """From (B, 1, X, Y, Z) images of any size, scaled to 0..1, to (B, 2, X, Y, Z) logits."""
         x, y, z = images.shape[2:]
         padded = pad(images, (0, -z % _MULTIPLE, 0, -y % _MULTIPLE, 0, -x % _MULTIPLE), mode="replicate")
         fine = self.fine(4 * padded - 1.6)  # about zero mean and unit variance in a chest

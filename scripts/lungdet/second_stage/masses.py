@@ -6,20 +6,12 @@ from functools import cached_property
 import numpy as np
 import torch
 from scipy import ndimage
-from torch import nn
+from torch import Tensor, nn
 
 from lungdet.detector.detector import Detections
 from lungdet.detector.recipe import Recipe
 from lungdet.devices import without_tf32
-from lungdet.geometry import (
-    corners,
-    ellipsoid,
-    from_corners,
-    to_indices,
-    transform_boxes,
-    transform_points,
-    voxel_spacing,
-)
+from lungdet.geometry import corners, ellipsoid, from_corners, transform_boxes, transform_points, voxel_spacing
 from lungdet.preprocess.volume import Volume
 from lungdet.records import Event
 from lungdet.second_stage.lung_distance import LungDistance
@@ -48,23 +40,33 @@ class Opacities:
     affine: np.ndarray  # from its voxels to LPS mm
 
     @property
-    def dense(self) -> np.ndarray:
-        return np.maximum(self.opacity, self.mass)
+    def voxel_ml(self) -> float:
+        """The volume of one voxel."""
+        return float(voxel_spacing(self.affine).prod() / 1000)
+
+    def on_grid(self, boxes: Tensor) -> np.ndarray:
+        """Corner boxes in the volume's voxels, as centre and size in its own."""
+        return transform_boxes(from_corners(boxes.double().numpy()), np.linalg.inv(self.to_volume))
 
     @cached_property
     def masses(self) -> tuple[list[Mass], list[Mass]]:
-        return _masses(self)
-
-    @property
-    def voxel_ml(self) -> float:
-        return float(voxel_spacing(self.affine).prod() / 1000)
+        """Those with a clear edge, and those that blend into collapsed lung, which is then taken with them."""
+        mass, dense = self.mass, np.maximum(self.opacity, self.mass)
+        scored = [(inside, _score(mass[inside])) for inside in _mass_sized_parts(mass, self.voxel_ml)]
+        clear = [(inside, score) for inside, score in scored if score >= _CLEAR_SCORE]
+        blended = []
+        for inside in _mass_sized_parts(dense, self.voxel_ml):
+            score = _score((mass + dense)[inside] / 2)
+            share = mass[inside].sum() / dense[inside].sum()
+            if score >= _MIN_SCORE and share >= _MIN_MASS_SHARE and not any(inside[part].any() for part, _ in clear):
+                blended.append((inside, score))
+        return clear, blended
 
 
 @torch.inference_mode()
 def find_opacities(network: nn.Module, volume: Volume, lungs: LungDistance | None) -> Opacities:
     """What lies nowhere near the lungs, such as an arm, is left out."""
-    spacing = voxel_spacing(volume.affine)
-    coarse, to_volume = coarsen(volume.image, spacing)
+    coarse, to_volume = coarsen(volume.image, voxel_spacing(volume.affine))
     if _is_too_small(volume):
         maps = np.zeros((2, *coarse.shape), np.float32)
     else:
@@ -72,7 +74,7 @@ def find_opacities(network: nn.Module, volume: Volume, lungs: LungDistance | Non
         with without_tf32(device):
             maps = probabilities(network, coarse.to(device)).float().cpu().numpy()
         # Each of a cell's eight voxels has its own bias, so like is compared with like.
-        if np.ptp(maps[:, ::2, ::2, ::2], axis=(1, 2, 3)).max() < 1e-9 < coarse.std():
+        if np.ptp(maps[:, ::2, ::2, ::2], axis=(1, 2, 3)).max() < 1e-9 and coarse.std() > 1e-9:
             raise FloatingPointError("the same probability of a mass everywhere")
     if not np.isfinite(maps).all():
         raise FloatingPointError("NaN or infinity")
@@ -80,7 +82,8 @@ def find_opacities(network: nn.Module, volume: Volume, lungs: LungDistance | Non
     if lungs is not None:
         parts, count = ndimage.label(maps.max(0) > _INSIDE)
         is_near = lungs(transform_points(np.argwhere(parts), affine)) < _NEAR_LUNG_MM
-        maps[:, (parts > 0) & (np.bincount(parts[parts > 0], is_near, count + 1) == 0)[parts]] = 0
+        near_voxels = np.bincount(parts[parts > 0], is_near, count + 1)  # of each part
+        maps[:, (parts > 0) & (near_voxels[parts] == 0)] = 0
     return Opacities(maps[MASS], maps[OPACITY], to_volume, affine)
 
 
@@ -103,8 +106,7 @@ def merge_masses(found: Detections, opacities: Opacities) -> Detections:
         voxels = np.argwhere(inside)
         # The box of the ellipsoid with the same spread, which a thin spur does not stretch.
         box = transform_boxes(np.r_[voxels.mean(0), 2 * np.sqrt(5 * voxels.var(0))][None], opacities.to_volume)
-        centres = to_indices(from_corners(found.boxes.double().numpy())[:, :3], opacities.to_volume)
-        nearest = centres.round().astype(int).clip(0, np.array(inside.shape) - 1)
+        nearest = opacities.on_grid(found.boxes)[:, :3].round().astype(int).clip(0, np.array(inside.shape) - 1)
         on_it = torch.from_numpy(ndimage.binary_dilation(inside)[tuple(nearest.T)])
         label = found.labels[on_it][found.scores[on_it].argmax()] if on_it.any() else 0
         best = max([score, *found.scores[on_it].tolist()])
@@ -115,19 +117,6 @@ def merge_masses(found: Detections, opacities: Opacities) -> Detections:
             labels=torch.cat([found.labels[~on_it], found.labels.new_tensor([int(label)])]),
         )
     return found
-
-
-def _masses(opacities: Opacities) -> tuple[list[Mass], list[Mass]]:
-    """Those with a clear edge, and those that blend into collapsed lung, which is then taken with them."""
-    mass, dense = opacities.mass, opacities.dense
-    masses = [(inside, _score(mass[inside])) for inside in _mass_sized_parts(mass, opacities.voxel_ml)]
-    clear = [(inside, score) for inside, score in masses if score >= _CLEAR_SCORE]
-    blended = []
-    for inside in _mass_sized_parts(dense, opacities.voxel_ml):
-        score, share = _score((mass + dense)[inside] / 2), mass[inside].sum() / dense[inside].sum()
-        if score >= _MIN_SCORE and share >= _MIN_MASS_SHARE and not any(inside[part].any() for part, _ in clear):
-            blended.append((inside, score))
-    return clear, blended
 
 
 def _mass_sized_parts(probability: np.ndarray, voxel_ml: float) -> list[np.ndarray]:
@@ -141,9 +130,10 @@ def _score(probabilities: np.ndarray) -> float:
 
 
 def unexplained_opacities(found: Detections, opacities: Opacities, threshold: float | None) -> list[Event]:
-    dense = opacities.dense > _INSIDE
+    """A warning for each large opacity that no detection at or over `threshold` covers."""
+    dense = np.maximum(opacities.opacity, opacities.mass) > _INSIDE
     findings = found.boxes[found.scores >= (_DEFAULT_THRESHOLD if threshold is None else threshold)]
-    for box in transform_boxes(from_corners(findings.double().numpy()), np.linalg.inv(opacities.to_volume)):
+    for box in opacities.on_grid(findings):
         dense &= ~ellipsoid(dense.shape, box[:3], _EXPLAINED_REACH * box[3:] / 2)
     without_edge = np.zeros_like(dense)
     for inside, _ in opacities.masses[1]:  # such a finding may be the visible end of a collapsed lobe

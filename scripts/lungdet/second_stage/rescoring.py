@@ -95,7 +95,8 @@ def _require_response(classifier: nn.Module) -> None:
 
 
 def _crops(volume: Volume, boxes: Tensor) -> Tensor:
-    spacing, crops = voxel_spacing(volume.affine), []
+    spacing = voxel_spacing(volume.affine)
+    crops = []
     for box in from_corners(boxes.double().numpy()):
         reach_mm = crop_reach_mm((box[3:] * spacing).mean())
         crops.append(sample_crop(volume.image, box[:3], np.diag(reach_mm / spacing)))

@@ -7,7 +7,7 @@ import copy
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Self, cast
 
@@ -48,8 +48,10 @@ class SecondStage:
     @property
     def networks(self) -> nn.Module:
         """All of them in one module, under the names that they have in a file."""
-        masses = {} if self.mass_network is None else {"mass_network": self.mass_network}
-        return nn.ModuleDict({"classifiers": nn.ModuleList(self.classifiers), **masses})
+        networks = nn.ModuleDict({"classifiers": nn.ModuleList(self.classifiers)})
+        if self.mass_network is not None:
+            networks["mass_network"] = self.mass_network
+        return networks
 
     @cached_property
     def is_finite(self) -> bool:
@@ -85,17 +87,16 @@ class SecondStage:
         try:
             stage.networks.eval().requires_grad_(False).load_state_dict(state)
         except RuntimeError as error:
-            remedy = remedy if classifier_def is None else "Give the classifier_def that it was trained with, if any."
+            if classifier_def is not None:
+                remedy = "Give the classifier_def that it was trained with, if any."
             raise LungdetError(f"The second stage in {name} does not fit its networks. {remedy}") from error
         return stage
 
     @classmethod
     def _untrained(cls, recipe: dict[str, Any], entry_count: int, classifier_def: nn.Module | None) -> Self:
-        (low, high), calibration, threshold = (
-            recipe["window_hu"],
-            Calibration(*recipe["calibration"]),
-            recipe["threshold"],
-        )
+        low, high = recipe["window_hu"]
+        calibration = Calibration(*recipe["calibration"])
+        threshold = recipe["threshold"]
         if not (math.isfinite(low + high + sum(calibration)) and low < high and calibration.slope > 0):
             raise ValueError("invalid window or calibration")
         if not 0 <= (threshold or 0) <= 1 or not 0 <= recipe["classifiers"] <= entry_count:
@@ -104,8 +105,7 @@ class SecondStage:
             classifier = CropClassifier() if classifier_def is None else classifier_def
             mass_network = MassNetwork() if recipe["mass_network"] else None
         classifiers = tuple(copy.deepcopy(classifier) for _ in range(recipe["classifiers"]))
-        stage = cls(classifiers, mass_network, (low, high), calibration, threshold)
-        return replace(stage, patients=tuple(map(str, recipe["patients"])))
+        return cls(classifiers, mass_network, (low, high), calibration, threshold, tuple(map(str, recipe["patients"])))
 
 
 def rescaled(image: Tensor, window_hu: Sequence[float], other_hu: Sequence[float]) -> Tensor:
@@ -123,9 +123,8 @@ def has_classifiers(entries: Mapping[str, Any] | None) -> bool:
 def _for_storage(value: Tensor) -> Tensor:
     """Weight matrices are stored in half precision, which halves the file. They are run in fp32."""
     fits_half = value.is_floating_point() and value.ndim > 1 and value.abs().max() < _LARGEST_HALF
-    return value.to(
-        "cpu", torch.float16 if fits_half else value.dtype, copy=True, memory_format=torch.contiguous_format
-    )
+    dtype = torch.float16 if fits_half else value.dtype
+    return value.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def stage_of(network: DetectionNetwork) -> SecondStage | None:
