@@ -22,13 +22,12 @@ from lungdet.measurement.weights import SHIPPED, read_measurement_weights
 from lungdet.records import Case, Findings, Lungs, Outline, Scan, Source
 from lungdet.scans.phantoms import save_nifti
 from lungdet.tasks import train_measurement
-from lungdet.training.measurement import calibration, trainer
+from lungdet.training.measurement import trainer
 from lungdet.training.measurement.examples import background, library_examples, nodule_example
 from lungdet.training.measurement.intake import split_by_patient
 from lungdet.training.measurement.objective import OutlineObjective
-from lungdet.training.measurement.textures import read_textures
+from lungdet.training.measurement.textures import fit_type_rule, read_textures
 from lungdet.training.measurement.trainer import validate
-from lungdet.training.measurement.type_rule import fit_type_rule
 from tests.running import identical, run
 
 MM = np.eye(3)
@@ -121,7 +120,9 @@ def test_stray_voxels_are_not_nodules():
 
 
 @pytest.mark.parametrize("kind", ["real", "enlarged", "library", "ellipsoid", "mass"])
-def test_each_kind_of_crop_shows_its_nodule_where_its_target_is(kind):
+def test_each_kind_of_crop_shows_its_nodule_where_its_target_is(kind, monkeypatch):
+    for name in ("_ZOOM", "_STRETCH"):  # both change a real nodule's volume
+        monkeypatch.setattr(f"lungdet.training.measurement.objective.{name}", 0)
     lung = replace(
         drawn(MM * 3, (0, MM, -850), margin_mm=100),
         lungs=Lungs(*np.ones((3, 1, 1, 1), bool), shifted_affine(np.eye(4), CENTRE)),
@@ -133,7 +134,7 @@ def test_each_kind_of_crop_shows_its_nodule_where_its_target_is(kind):
         rim = (fraction > 0.5) & (fraction < 1)
         assert hu[rim].mean() > hu[fraction == 0].quantile(0.25) + 50
         if kind == "real":
-            assert float(fraction.sum()) * voxel_mm**3 == pytest.approx(4189, rel=0.6)
+            assert float(fraction.sum()) * voxel_mm**3 == pytest.approx(4189, rel=0.01)
 
 
 def test_the_library_gives_its_readers_mean_volume_and_no_held_out_patient(tmp_path):
@@ -148,11 +149,11 @@ def test_the_library_gives_its_readers_mean_volume_and_no_held_out_patient(tmp_p
 
 @pytest.mark.parametrize("factor", [0.8, 1.3])
 def test_calibration_moves_volumes_towards_the_masks(monkeypatch, factor):
-    monkeypatch.setattr(calibration, "_MIN_NODULES", 1)
+    monkeypatch.setattr(trainer, "_MIN_NODULES", 1)
     network, example = read_measurement_weights(SHIPPED).network, ball(9, 30)
     example = replace(example, outline=Outline(example.outline.fraction * factor, example.outline.affine))
     small, _ = network.logit_shifts
-    calibration.calibrate(network, [example])
+    trainer.calibrate(network, [example])
     assert network.logit_shifts == (small, 0.5 if factor > 1 else -0.5)
 
 

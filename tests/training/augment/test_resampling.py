@@ -4,14 +4,9 @@ import torch
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
+from lungdet.preprocess.resampling import needed_block
 from lungdet.training.augment.insertion import _aligning, _turn
-from lungdet.training.augment.resampling import (
-    blur_quickly,
-    needed_block,
-    sample_on_device,
-    sample_quickly,
-    sample_stamp,
-)
+from lungdet.training.augment.resampling import blur_quickly, sample_on_device, sample_quickly, sample_stamp
 
 VALUES = np.random.default_rng(0).uniform(-1000, 400, (21, 18, 15)).astype(np.float32)
 SHAPE = (12, 14, 10)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from lungdet.training.augment.intensity import add_noise, blend_neighbours, shift_density, thicken_slices
 from lungdet.training.augment.patches import Patch
 
 Range = tuple[float, float]
-_LUNG_HU, _TISSUE_HU = -850, 50  # the densities at which the two shifts apply in full
+_LEVELS_HU = (-850, 50)  # of lung and tissue, where their shifts apply in full
 _LUNG_WINDOW_HU, _LUNG_VOXEL_MM = 1300, 0.7  # no built-in architecture has a narrower window, or finer voxels
 
 
@@ -54,51 +55,30 @@ class RandAcquisitiond:
         return {**data, **self.on_patch(Patch.from_dict(data)).to_dict()}
 
     def on_patch(self, patch: Patch) -> Patch:
+        """The same as a call, without the conversion to and from MONAI's dictionary."""
         return patch.with_hu(self.apply(patch.hu, patch.spacing_mm, patch.rng, patch.window_hu))
 
     def apply(self, hu: Tensor, spacing_mm: np.ndarray, rng: np.random.Generator, window_hu: Sequence[float]) -> Tensor:
         """On any device, without waiting for it."""
-        hu_scale = min(1.0, (window_hu[1] - window_hu[0]) / _LUNG_WINDOW_HU) if self.follow_plan else 1.0
-        mm_scale = min(1.0, spacing_mm.min() / _LUNG_VOXEL_MM) if self.follow_plan else 1.0
+        hu_scale = mm_scale = 1.0
+        if self.follow_plan:
+            hu_scale = min(1.0, (window_hu[1] - window_hu[0]) / _LUNG_WINDOW_HU)
+            mm_scale = min(1.0, spacing_mm.min() / _LUNG_VOXEL_MM)
         if rng.random() < self.noise_prob:  # first, so that the kernel filters it too
             deviation = hu_scale * rng.uniform(*self.noise_hu) * rng.random() ** 0.5
-            hu = hu + deviation * _noise_like(hu, rng)
+            hu = add_noise(hu, deviation, rng)
         if rng.random() < self.kernel_prob:
             weight = rng.uniform(*self.kernel_weight)
-            hu = torch.einsum("ai,ijk->ajk", _three_tap_filter(_distances(hu, 0), weight), hu)
-            hu = _three_tap_filter(_distances(hu, 1), weight) @ hu
+            for axis in (0, 1):
+                hu = blend_neighbours(hu, axis, weight)
         if rng.random() < self.thickness_prob:
             thickness_mm = mm_scale * rng.uniform(*self.thickness_mm)
-            hu = hu @ _triangle_filter(_distances(hu, 2), thickness_mm / spacing_mm[2]).T
+            hu = thicken_slices(hu, thickness_mm / spacing_mm[2])
         if rng.random() < self.density_prob:
             lung: float | Tensor = rng.uniform(*self.lung_shift_hu)
             tissue = rng.uniform(*self.tissue_shift_hu)
             if rng.random() < self.uneven_prob:
                 coarse = torch.from_numpy(rng.normal(lung, self.uneven_hu, (1, 1, 3, 3, 3)).astype(np.float32))
                 lung = interpolate(coarse.to(hu.device, non_blocking=True), hu.shape, mode="trilinear")[0, 0]
-            lung, tissue = hu_scale * lung, hu_scale * tissue
-            hu = hu + lung + (tissue - lung) * (hu - _LUNG_HU) / (_TISSUE_HU - _LUNG_HU)
+            hu = shift_density(hu, hu_scale * lung, hu_scale * tissue, _LEVELS_HU)
         return hu
-
-
-def _noise_like(hu: Tensor, rng: np.random.Generator) -> Tensor:
-    if hu.is_cpu:
-        return torch.from_numpy(rng.standard_normal(hu.shape, np.float32))
-    generator = torch.Generator(hu.device).manual_seed(int(rng.integers(2**63)))
-    return torch.empty_like(hu).normal_(generator=generator)
-
-
-def _distances(hu: Tensor, axis: int) -> Tensor:
-    indices = torch.arange(hu.shape[axis], device=hu.device)
-    return (indices[:, None] - indices).abs()
-
-
-def _three_tap_filter(distance: Tensor, neighbour: float) -> Tensor:
-    weights = (distance == 0) * (1 - 2 * neighbour) + (distance == 1) * neighbour
-    return weights / weights.sum(1, keepdim=True)
-
-
-def _triangle_filter(distance: Tensor, width: float) -> Tensor:
-    """`width` is the full width at half maximum, in voxels."""
-    weights = (1 - distance / max(width, 1)).clamp_min(0)
-    return weights / weights.sum(1, keepdim=True)

@@ -35,12 +35,11 @@ class Lesion:
     @classmethod
     def cut(cls, hu: np.ndarray, centre: np.ndarray, radii: np.ndarray, label: int | None) -> Self | None:
         """None where the array's edge cuts it off."""
-        reach = radii + _RIM_VOXELS
-        low, high = np.floor(centre - reach).astype(int), np.ceil(centre + reach).astype(int) + 1
         if (centre < radii - 0.5).any() or (centre + radii > np.array(hu.shape) - 0.5).any():
             return None
-        low = low.clip(0)
-        crop = hu[tuple(map(slice, low, high))].astype(np.float32)
+        reach = radii + _RIM_VOXELS
+        low = np.floor(centre - reach).clip(0).astype(int)
+        crop = hu[tuple(map(slice, low, np.ceil(centre + reach).astype(int) + 1))].astype(np.float32)
         distance = _distance(np.indices(crop.shape), centre - low, radii)
         core, around = crop[distance <= max(0.6, distance.min())], crop[distance >= min(1.2, distance.max())]
         level = float(np.median(around))
@@ -48,10 +47,12 @@ class Lesion:
         return cls(crop, centre - low, radii, label, level, abs(float(np.median(core)) - level), noise)
 
     def resembles_surroundings(self, hu: np.ndarray) -> np.ndarray:
+        """A mask of the values that are nearer to those around the lesion than to its own, or within their noise."""
         return np.abs(hu - self.surroundings_hu) < max(self.contrast_hu / 2, 2 * self.noise_hu, 1.0)
 
 
 def labelled_lesions(case: Case, scan: Scan) -> list[Lesion]:
+    """The case's lesions that have a size, fit into a patch, and are not cut off."""
     boxes = from_corners(to_voxels(case.nodules.boxes, scan.affine).astype(np.float64))
     sized = [row for row, box in enumerate(boxes) if row not in case.unsized and box[3:].max() <= _LARGEST_VOXELS]
     found = (Lesion.cut(scan.hu, boxes[row, :3], boxes[row, 3:] / 2, int(case.nodules.labels[row])) for row in sized)
@@ -60,6 +61,8 @@ def labelled_lesions(case: Case, scan: Scan) -> list[Lesion]:
 
 @dataclass(frozen=True)
 class Copier:
+    """Copies some of `lesions` into a patch, and one decoy."""
+
     lesions: list[Lesion]
     count: Sequence[int]  # the smallest and the largest number to try in a patch
 
@@ -97,10 +100,7 @@ def _copy(lesion: Lesion, host: Host, rng: np.random.Generator) -> None:
     shift = np.median(region[alike]) - lesion.surroundings_hu if alike.any() else 0
     region += (weight * (copy + shift - region)).astype(np.float32)
 
-    host.taken.append(box := np.r_[centre, 2 * radii])
-    if lesion.label is not None:
-        host.boxes.append(box)
-        host.labels.append(lesion.label)
+    host.add(np.r_[centre, 2 * radii], lesion.label)
 
 
 def _find_place(lesion: Lesion, radii: np.ndarray, host: Host, rng: np.random.Generator) -> np.ndarray | None:

@@ -55,6 +55,13 @@ class Host:
     quick: bool = False  # take decoys from a stock, and draw and interpolate in the quicker way
     drawn: list[Stamp] = field(default_factory=list)  # if `quick`: the batch's drawn nodules, to be used again
 
+    def add(self, box: np.ndarray, label: int | None) -> None:
+        """Record what was pasted. A decoy, which has no label, only takes up its place."""
+        self.taken.append(box)
+        if label is not None:
+            self.boxes.append(box)
+            self.labels.append(label)
+
 
 class Inserter:
     """Draws from real stamps and, if `synthetic`, from drawn ones."""
@@ -62,7 +69,7 @@ class Inserter:
     def __init__(self, stamps: Sequence[Stamp], *, synthetic: bool, nodules: Sequence[int] = (2, 6)) -> None:
         self.stamps, self.synthetic, self.nodules = stamps, synthetic, nodules
         weights = np.array([stamp.weight for stamp in stamps])
-        self.chances = weights / weights.sum() if stamps else None
+        self.chances = weights / weights.sum()
         # A few real nodules pasted over and over would be memorised.
         self.real_share = min(_MAX_REAL_SHARE, len(stamps) / _STAMPS_FOR_ALL_REAL) if synthetic else 1.0
 
@@ -87,24 +94,26 @@ class Inserter:
             return host.drawn[-1]
         stamp = self.stamps[rng.choice(len(self.stamps), p=self.chances)]
         # Ground glass is rare and easily missed, so some solid nodules are faded to look like it.
-        if self.synthetic and rng.random() < _FADE_PROB and _can_fade(stamp):
+        fades = self.synthetic and rng.random() < _FADE_PROB
+        if fades and stamp.diameter_mm > _FADE_MIN_MM and stamp.excess.max() > _FADE_MIN_EXCESS_HU:
             return replace(stamp, excess=stamp.excess.clip(max=_FADE_CAP_HU) * rng.uniform(*_FADE_FACTOR))
         return stamp
-
-
-def _can_fade(stamp: Stamp) -> bool:
-    return stamp.diameter_mm > _FADE_MIN_MM and stamp.excess.max() > _FADE_MIN_EXCESS_HU
 
 
 def _decoy(host: Host, rng: np.random.Generator) -> Stamp | None:
     kind = rng.random()
     if kind < _VESSEL_DECOY_PROB:
         return _drawn(synthetic_vessel, host, rng)
-    return _drawn(synthetic_band, host, rng) if kind < _VESSEL_DECOY_PROB + _BAND_DECOY_PROB else _parenchyma(host, rng)
+    if kind < _VESSEL_DECOY_PROB + _BAND_DECOY_PROB:
+        return _drawn(synthetic_band, host, rng)
+    return _parenchyma(host, rng)
 
 
 def _drawn(draw: Callable[[np.random.Generator], Stamp], host: Host, rng: np.random.Generator) -> Stamp:
-    return (stock := decoy_stock(draw))[rng.integers(len(stock))] if host.quick else draw(rng)
+    if not host.quick:
+        return draw(rng)
+    stock = decoy_stock(draw)
+    return stock[rng.integers(len(stock))]
 
 
 def _place(stamp: Stamp, host: Host, noise: float, rng: np.random.Generator) -> None:
@@ -113,7 +122,8 @@ def _place(stamp: Stamp, host: Host, noise: float, rng: np.random.Generator) -> 
     if stamp.label is not None and medium and rng.random() < _ENLARGE_PROB:
         scale *= rng.uniform(*_ENLARGE_FACTOR)  # large tumours are rare
     radius_mm = stamp.diameter_mm * scale.mean() / 2
-    on_wall = rng.random() < (_WALL_PROB + radius_mm / _ALWAYS_ON_WALL_MM if stamp.wall is None else _BACK_TO_WALL_PROB)
+    wall_prob = _WALL_PROB + radius_mm / _ALWAYS_ON_WALL_MM if stamp.wall is None else _BACK_TO_WALL_PROB
+    on_wall = rng.random() < wall_prob
     for _ in range(_ATTEMPTS):
         centre = host.lung_voxels[rng.integers(len(host.lung_voxels))] + rng.uniform(-2, 2, 3)
         turn = _turn(rng.uniform(0, 2 * np.pi), rng.normal(0, 0.3) + np.pi * rng.integers(2))
@@ -128,11 +138,11 @@ def _place(stamp: Stamp, host: Host, noise: float, rng: np.random.Generator) -> 
         clear = (np.abs(centre - taken[:, :3]) > taken[:, 3:] / 2 + (radius_mm + 3) / host.spacing_mm).any(1).all()
         if clear and paste(stamp, host, centre, turn * scale, noise, rng):
             # Real tumours pull in vessels and scars, which a stamp's outline cuts off.
-            has_tails = radius_mm > _TAILS_MIN_RADIUS_MM and rng.random() < _TAILS_PROB
-            for _ in range(rng.integers(1, 4) if has_tails else 0):
-                tail = _drawn(synthetic_vessel if rng.random() < _VESSEL_TAIL_PROB else synthetic_band, host, rng)
-                root = centre + direction(rng) * 0.6 * radius_mm / host.spacing_mm
-                paste(tail, host, root, np.eye(3) * np.clip(radius_mm / 9, 0.6, 1.4), noise, rng)
+            if radius_mm > _TAILS_MIN_RADIUS_MM and rng.random() < _TAILS_PROB:
+                for _ in range(rng.integers(1, 4)):
+                    tail = _drawn(synthetic_vessel if rng.random() < _VESSEL_TAIL_PROB else synthetic_band, host, rng)
+                    root = centre + direction(rng) * 0.6 * radius_mm / host.spacing_mm
+                    paste(tail, host, root, np.eye(3) * np.clip(radius_mm / 9, 0.6, 1.4), noise, rng)
             return
 
 
@@ -142,9 +152,8 @@ def paste(
     """Paste `stamp`, turned and scaled by `warp`, if enough of it would show. Its box joins the host's."""
     to_host = warp * stamp.spacing_mm / host.spacing_mm[:, None]
     middle = stamp.middle
-    half = (
-        np.sqrt(to_host**2 @ np.maximum(middle, stamp.core.shape - middle) ** 2) + host.resolution_mm / host.spacing_mm
-    )
+    stamp_half = np.maximum(middle, stamp.core.shape - middle)
+    half = np.sqrt(to_host**2 @ stamp_half**2) + host.resolution_mm / host.spacing_mm
     low = np.floor(centre - half).clip(0).astype(int)
     region = host.hu[tuple(map(slice, low, np.ceil(centre + half).clip(0).astype(int)))]
     if not region.size:
@@ -153,7 +162,8 @@ def paste(
     to_stamp[:3, :3] = np.linalg.inv(to_host)
     to_stamp[:3, 3] = middle + to_stamp[:3, :3] @ (low - centre)
 
-    aerated, whole = region < _AERATED_HU, stamp.voxels * abs(np.linalg.det(to_host))
+    aerated = region < _AERATED_HU
+    whole = stamp.voxels * abs(np.linalg.det(to_host))
     if np.count_nonzero(aerated) < 0.99 * _MIN_VISIBLE * whole:  # known without sampling
         return False
     if host.quick:
@@ -175,17 +185,16 @@ def paste(
 
     volume_mm3 = (visible + whole) / 2 * host.spacing_mm.prod()
     box = np.concatenate([low + place, np.cbrt(6 / np.pi * volume_mm3) / host.spacing_mm])
-    host.taken.append(box)
-    if stamp.label is not None:
-        host.boxes.append(box)
-        host.labels.append(stamp.label)
+    host.add(box, stamp.label)
     return True
 
 
 def _visible(stamp: Stamp, to_stamp: np.ndarray, aerated: np.ndarray) -> tuple[float, np.ndarray]:
     """The volume and centroid of the core's part in `aerated`, in the voxels of that mask."""
     shows = sample(stamp.core, to_stamp, aerated.shape, outside=0)[0].numpy() * aerated
-    return shows.sum(), centroid(shows) if shows.any() else np.zeros(3)
+    if not shows.any():
+        return 0.0, np.zeros(3)
+    return shows.sum(), centroid(shows)
 
 
 def _visible_quickly(

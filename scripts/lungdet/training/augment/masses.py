@@ -7,7 +7,9 @@ import torch
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 from torch import Tensor
-from torch.nn.functional import interpolate
+
+from lungdet.preprocess.resampling import open_grid
+from lungdet.training.augment.intensity import smooth_noise
 
 MIN_MM, MAX_MM = 22.0, 110.0
 _MIN_IN_LUNG = 0.3  # of a mass's volume
@@ -40,13 +42,15 @@ def draw_mass(canvas: Canvas, rng: np.random.Generator, diameter_mm: float | Non
     in_lung = canvas.lungs[::2, ::2, ::2].numpy() > 0.5
     if rng.random() < _HILUM_PROB:
         central = in_lung & ndimage.maximum_filter(_mediastinum(in_lung), (_HILUM_REACH_VOXELS + 1, 1, 1))
-        in_lung = central if central.any() else in_lung
+        if central.any():
+            in_lung = central
     if not len(places := np.argwhere(in_lung) * 2):
         return False
     side = 2 * int(1.75 * radius + 3)
     depth = _blob_depth(side, radius, rng)
     solid = (depth / rng.uniform(1, 1.6) + 0.5).clamp(0, 1)
-    shell, fits = ((depth > -2.5) & (depth < -1)).float(), []
+    shell = ((depth > -2.5) & (depth < -1)).float()
+    fits = []
     for centre in places[rng.integers(len(places), size=_ATTEMPTS)]:
         there, here = _overlap(centre - side // 2, side, canvas.hu.shape)
         share = float((solid[here] * canvas.lungs[there]).sum() / solid.sum())
@@ -79,8 +83,7 @@ def draw_mass(canvas: Canvas, rng: np.random.Generator, diameter_mm: float | Non
 def _draw_band(canvas: Canvas, centre: np.ndarray, radius: float, rng: np.random.Generator) -> None:
     """A plate of collapsed lung that leads away from a mass. It is not labelled."""
     normal, direction, _ = Rotation.random(random_state=rng).as_matrix()
-    x, y, z = (torch.arange(side) - float(at) for side, at in zip(canvas.hu.shape, centre, strict=True))
-    x, y = x[:, None, None], y[:, None]
+    x, y, z = _offsets(canvas, centre, 1)
     length = radius + rng.uniform(*_BAND_LENGTH_MM) / canvas.voxel_mm
     across = (normal[0] * x + normal[1] * y + normal[2] * z).abs()
     along_x, along_y, along_z = 0.5 * length * direction
@@ -97,13 +100,13 @@ def draw_aorta(canvas: Canvas, rng: np.random.Generator) -> None:
         return
     candidates = border[rng.integers(len(border), size=4)]
     start = candidates[candidates[:, 1].argmin()]  # the second axis runs from the back to the front
-    x, y, z = ((torch.arange(side) - float(at)) * canvas.voxel_mm for side, at in zip(lungs.shape, start, strict=True))
-    path_x, path_y = (
-        rng.uniform(0, _AORTA_BEND_MM) * torch.sin(z / rng.uniform(30, 60) + rng.uniform(0, 2 * np.pi)) for _ in "xy"
-    )
-    radius_mm, towards_lung = rng.uniform(*_AORTA_RADIUS_MM), -1 if lungs[start[0] - 1, start[1], start[2]] else 1
+    x, y, z = _offsets(canvas, start, canvas.voxel_mm)
+    path_x = rng.uniform(0, _AORTA_BEND_MM) * torch.sin(z / rng.uniform(30, 60) + rng.uniform(0, 2 * np.pi))
+    path_y = rng.uniform(0, _AORTA_BEND_MM) * torch.sin(z / rng.uniform(30, 60) + rng.uniform(0, 2 * np.pi))
+    radius_mm = rng.uniform(*_AORTA_RADIUS_MM)
+    towards_lung = -1 if lungs[start[0] - 1, start[1], start[2]] else 1
     path_x += towards_lung * rng.uniform(0, 1.1) * radius_mm
-    distance = ((x[:, None, None] - path_x) ** 2 + (y[:, None] - path_y) ** 2).sqrt()
+    distance = ((x - path_x) ** 2 + (y - path_y) ** 2).sqrt()
     inside = ((radius_mm - distance) / canvas.voxel_mm + 0.5).clamp(0, 1)
     blood_hu = _AORTA_HU[0] if rng.random() < 0.7 else rng.uniform(*_AORTA_HU)
     canvas.hu += inside * (blood_hu - canvas.hu) * (canvas.hu < _AORTA_HU[1])
@@ -144,8 +147,7 @@ def draw_opacity(canvas: Canvas, rng: np.random.Generator) -> None:
     shape, is_fluid = canvas.hu.shape, rng.random() < 0.5
     candidates = places[rng.integers(len(places), size=5 if is_fluid else 1)]
     centre = candidates[candidates[:, 1].argmin()]  # the second axis runs from the back to the front
-    x, y, z = ((torch.arange(side) - float(at)) * canvas.voxel_mm for side, at in zip(shape, centre, strict=True))
-    x, y = x[:, None, None], y[:, None]
+    x, y, z = _offsets(canvas, centre, canvas.voxel_mm)
     if is_fluid:
         surface_mm = rng.uniform(0, 0.012) * x**2 + rng.uniform(-0.35, 0.05) * z + 2 * smooth_noise(shape, 8, rng)
         filled = ((surface_mm - y) / canvas.voxel_mm).clamp(0, 1) * (x.abs() < 75)
@@ -161,12 +163,9 @@ def draw_opacity(canvas: Canvas, rng: np.random.Generator) -> None:
     canvas.opacity = torch.maximum(canvas.opacity, filled * canvas.lungs)
 
 
-def smooth_noise(shape: tuple[int, ...], grain: float, rng: np.random.Generator) -> Tensor:
-    """Noise with a standard deviation near 1, whose features are `grain` voxels across."""
-    knots = rng.standard_normal([int(side / grain) + 2 for side in shape], np.float32)
-    return (
-        1.7 * interpolate(torch.from_numpy(knots)[None, None], tuple(shape), mode="trilinear", align_corners=True)[0, 0]
-    )
+def _offsets(canvas: Canvas, centre: np.ndarray, step: float) -> list[Tensor]:
+    """Of the voxels from `centre` along each axis, times `step`. They broadcast to the canvas's shape."""
+    return [(along - float(at)) * step for along, at in zip(open_grid(canvas.hu.shape), centre, strict=True)]
 
 
 def _blob_depth(side: int, radius: float, rng: np.random.Generator) -> Tensor:

@@ -70,20 +70,17 @@ class RandPasteNodulesd:
             self.inserter = Inserter(stamps, synthetic=synthetic, nodules=self.nodules)
 
     def __call__(self, data: Mapping[str, Any]) -> Mapping[str, Any]:
-        return data if self.inserter is None else {**data, **self.on_patch(Patch.from_dict(data)).to_dict()}
+        if self.inserter is None:
+            return data
+        return {**data, **self.on_patch(Patch.from_dict(data)).to_dict()}
 
     def on_patch(self, patch: Patch) -> Patch:
+        """The same as a call, without the conversion to and from MONAI's dictionary."""
         if self.inserter is None:
             return patch
-        hu, taken = patch.hu.clone(), [*from_corners(patch.boxes.double().numpy()), *patch.excluded]
-        host = Host(
-            hu.numpy(),
-            patch.spacing_mm,
-            patch.resolution_mm,
-            patch.lung_voxels,
-            taken,
-            quick=patch.quick,
-            drawn=patch.drawn,
-        )
+        hu = patch.hu.clone()
+        taken = [*from_corners(patch.boxes.double().numpy()), *patch.excluded]
+        host = Host(hu.numpy(), patch.spacing_mm, patch.resolution_mm, patch.lung_voxels, taken)
+        host.quick, host.drawn = patch.quick, patch.drawn
         self.inserter(host, patch.rng)
         return patch.with_hu(hu).with_nodules(np.reshape(host.boxes, (-1, 6)), np.array(host.labels, int))

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from monai.data import MetaTensor
+from monai.utils import convert_to_tensor
 from torch import Tensor
 
 from lungdet.errors import LungdetError
@@ -22,7 +23,7 @@ from lungdet.geometry import (
 )
 from lungdet.preprocess.cache import Prepared
 from lungdet.preprocess.resampling import sample
-from lungdet.preprocess.volume import scaled
+from lungdet.preprocess.volume import scaled, to_hu
 from lungdet.records import Case
 from lungdet.training.augment.seams import mirror_scan, mostly_inside
 from lungdet.training.augment.stamps import Stamp
@@ -54,7 +55,9 @@ class Patch:
     @cached_property
     def image(self) -> Tensor:
         """(X, Y, Z), scaled as the network takes it."""
-        return scaled(self.hu.clone(), self.window_hu) if self.rescaled is None else self.rescaled
+        if self.rescaled is not None:
+            return self.rescaled
+        return scaled(self.hu.clone(), self.window_hu)
 
     @property
     def ignored(self) -> Tensor:
@@ -68,6 +71,7 @@ class Patch:
         return (self.boxes + _EDGE).clamp(min=0).minimum(torch.tensor(self.hu.shape).repeat(2))
 
     def with_hu(self, hu: Tensor) -> Self:
+        """Other values, from which `image` is then scaled again."""
         return replace(self, hu=hu, rescaled=None)
 
     def with_nodules(self, nodules: np.ndarray, labels: np.ndarray) -> Self:
@@ -94,7 +98,7 @@ class Patch:
                 "Leave out loading and cropping: the dataset has done both."
             )
         patch: Patch = data["patch"]
-        image, boxes, labels = (_plain(data[key]) for key in ("image", "box", "label"))
+        image, boxes, labels = (convert_to_tensor(data[key], wrap_sequence=True) for key in ("image", "box", "label"))
         boxes, labels = boxes.float().reshape(-1, 6), labels.long().reshape(-1)
         if image.shape != (1, *patch.hu.shape):
             raise LungdetError(
@@ -104,8 +108,7 @@ class Patch:
         if len(boxes) != len(labels):
             raise LungdetError(f"{_LIST} left {len(boxes)} boxes but {len(labels)} labels. Set label_keys to label.")
         if not torch.equal(image[0], patch.image):
-            low, high = patch.window_hu
-            patch = replace(patch, hu=image[0].float() * (high - low) + low, rescaled=image[0].float())
+            patch = replace(patch, hu=to_hu(image[0].float(), patch.window_hu), rescaled=image[0].float())
 
         to_before = data["image"].affine.numpy() if isinstance(data["image"], MetaTensor) else np.eye(4)
         same_boxes = torch.equal(boxes, patch._stock_boxes) and torch.equal(labels, patch.labels)
@@ -165,10 +168,6 @@ def _inside(voxels: np.ndarray, sides: np.ndarray) -> np.ndarray:
     for axis, side in enumerate(sides):  # each axis leaves few for the next
         voxels = voxels[(voxels[:, axis] > 3) & (voxels[:, axis] < side - 4)]
     return voxels
-
-
-def _plain(values: Any) -> Tensor:
-    return values.as_tensor() if isinstance(values, MetaTensor) else torch.as_tensor(values)
 
 
 def _follow(patch: Patch, to_before: np.ndarray) -> Patch:

@@ -9,27 +9,12 @@ from torch import Tensor
 from torch.nn.functional import grid_sample
 
 from lungdet.geometry import grid_corners
-from lungdet.preprocess.resampling import AIR_HU, sample
-
-
-def needed_block(values: np.ndarray, to_source: np.ndarray, shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-    """The part of `values` that a patch is interpolated from, and `to_source` for that part."""
-    ends, last = grid_corners(shape, to_source), np.array(values.shape) - 1
-    low, high = np.floor(ends.min(0)).clip(0, last).astype(int), np.ceil(ends.max(0)).clip(0, last).astype(int)
-    to_block = to_source.copy()
-    to_block[:3, 3] -= low
-    return values[tuple(map(slice, low, high + 1))], to_block
+from lungdet.preprocess.resampling import AIR_HU, needed_block, sample, sample_rotated
 
 
 def sample_on_device(block: Tensor, to_block: np.ndarray, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
     """A patch in HU and its mask, on the device of `block`. It never waits for that device."""
-    # In grid_sample's frame -1 and 1 are the block's outer faces, and the last axis comes first.
-    matrix = (to_block[:3] + np.array([0, 0, 0, 0.5])) * 2 / np.array(block.shape)[:, None] - [0, 0, 0, 1]
-    columns = torch.from_numpy(matrix[::-1].T.astype(np.float32)).to(block.device, non_blocking=True)
-    x, y, z = (torch.arange(side, device=block.device)[:, None] * columns[axis] for axis, side in enumerate(shape))
-    points = (x + columns[3])[:, None, None] + (y[:, None] + z)
-    hu = grid_sample(block.float()[None, None], points[None], padding_mode="border", align_corners=False)[0, 0]
-    inside = (points.abs() <= 1).all(3)
+    hu, inside = sample_rotated(block.float(), to_block, shape)
     return hu.masked_fill(~inside, AIR_HU), inside
 
 
@@ -80,7 +65,8 @@ def _points(to_source: np.ndarray, shape: Sequence[int]) -> list[np.ndarray]:
 def _interpolate(values: np.ndarray, points: list[np.ndarray]) -> np.ndarray:
     """Torch vectorises only 2D interpolation on a CPU. So the planes along x are laid end to end as one image, and
     each point is taken from two of them. It overwrites `points`."""
-    (x, y, z), (planes, rows, columns) = map(torch.from_numpy, points), values.shape
+    x, y, z = map(torch.from_numpy, points)
+    planes, rows, columns = values.shape
     plane = x.clamp_(0, planes - 1).floor().clamp_(max=planes - 2)
     row = y.clamp_(0, rows - 1).add_(plane, alpha=rows).mul_(2 / ((planes - 1) * rows - 1)).sub_(1)
     grid = torch.complex(z.mul_(2 / (columns - 1)).sub_(1), row)  # the quickest way to interleave them

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lungdet.geometry import corners, transform_boxes
+from lungdet.geometry import corners, shifted_affine, transform_boxes
 from lungdet.preprocess.cache import Prepared
 from lungdet.preprocess.crops import mirror_images, mirrored
 from lungdet.records import Case, Findings
@@ -44,8 +44,7 @@ def mirror_scan(case: Case, prepared: Prepared, seams: np.ndarray, wanted: np.nd
     lung = prepared.lung_voxels
     lung = lung[((lung >= seams[0]) & (lung <= seams[1] - 1)).all(1)][:_MAX_LUNG_POINTS]
     lung = np.vstack([lung, mirror_images(lung, seams, wanted).reshape(-1, 3)]) - wanted[0]
-    affine = np.c_[scan.affine[:, :3], scan.affine @ [*wanted[0], 1]]
-    scan = replace(scan, hu=mirrored(scan.hu, seams, wanted), affine=affine)
+    scan = replace(scan, hu=mirrored(scan.hu, seams, wanted), affine=shifted_affine(scan.affine, wanted[0]))
     return Case(case.source, case.nodules[labelled], ignored), replace(prepared, scan=scan, lung_voxels=lung)
 
 

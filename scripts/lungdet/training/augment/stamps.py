@@ -1,6 +1,7 @@
 """Real nodules cut out for pasting: from a nodule library, or from the user's own labels."""
 
 import zipfile
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -34,14 +35,17 @@ class Stamp:
 
     @cached_property
     def voxels(self) -> np.floating:
+        """The core's volume."""
         return self.core.sum()
 
     @cached_property
     def diameter_mm(self) -> float:
+        """That of a ball with the core's volume."""
         return float(np.cbrt(6 / np.pi * self.voxels * self.spacing_mm.prod()))
 
     @cached_property
     def middle(self) -> np.ndarray:
+        """The core's centre, in voxels."""
         return centroid(self.core)
 
     @cached_property
@@ -51,6 +55,7 @@ class Stamp:
 
 
 def centroid(mass: np.ndarray) -> np.ndarray:
+    """The centre of mass in voxels, from the sums along each axis."""
     profiles = (mass.sum(others) for others in ((1, 2), (0, 2), (0, 1)))
     return np.array([profile @ np.arange(len(profile)) / profile.sum() for profile in profiles])
 
@@ -76,7 +81,8 @@ def cut_out(
     touching = around & (distance < 3) & (hu > -200)
     if touching.sum() > 0.2 * (around & (distance < 3)).sum():
         direction = (np.argwhere(touching).mean(0) - np.argwhere(outline).mean(0)) * spacing_mm
-        wall = direction / np.linalg.norm(direction) if direction.any() else None
+        if direction.any():
+            wall = direction / np.linalg.norm(direction)
     return Stamp(*trimmed(excess, outline), spacing_mm, resolution_mm, label, wall, patient, weight)
 
 
@@ -103,26 +109,35 @@ def labelled_stamps(case: Case, scan: Scan, resolution_mm: np.ndarray) -> list[S
     return stamps
 
 
-def library_stamps(folder: Path) -> list[Stamp]:
-    """The nodules in a folder that holds nodules.csv and nodules.npz."""
+def read_library(
+    folder: Path, left_out: Set[str] = frozenset()
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, frozenset[str]]]:
+    """(HU, the readers' votes, spacing in mm, the patient's identities) of each nodule not of a `left_out` patient."""
     table = read_table(folder / "nodules.csv", ["name", "patient", "pixel_mm", "dz_mm"])
-    rows = zip(
-        table.text("name"), table.text("patient"), table.numbers("pixel_mm"), table.numbers("dz_mm"), strict=True
-    )
-    path, stamps = folder / "nodules.npz", []
+    columns = table.text("name"), table.text("patient"), table.numbers("pixel_mm"), table.numbers("dz_mm")
+    path = folder / "nodules.npz"
     try:
         with np.load(path) as arrays:
-            for name, patient, pixel, dz in rows:
+            for name, patient, pixel, dz in zip(*columns, strict=True):
+                identities = frozenset(Source(patient, Path(patient), patient=patient_hash(patient)).identities)
+                if identities & left_out:
+                    continue
                 hu, votes = arrays[f"{name}/hu"].T, arrays[f"{name}/votes"].T
                 if hu.ndim != 3 or hu.shape != votes.shape or not votes.any() or min(pixel, dz) <= 0:
                     raise ValueError(f"{name} needs hu and votes of one 3D shape, an outline and a spacing over 0")
-                spacing = np.array([pixel, pixel, dz])
-                outline = votes >= votes.max() / 2
-                # Large and faint nodules are rare and varied, and those that few readers saw are doubtful.
-                weight = (outline.sum() * spacing.prod()) ** (1 / 5) * min(int(votes.max()), 3) ** 2
-                weight *= 1.5 if np.median(hu[outline]) < -450 else 1
-                identities = frozenset(Source(patient, Path(patient), patient=patient_hash(patient)).identities)
-                stamps.append(cut_out(hu, outline, spacing, spacing, patient=identities, weight=weight))
+                yield hu, votes, np.array([pixel, pixel, dz]), identities
     except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
         raise LungdetError(f"{path} is not a nodule library ({error}). See docs/training.md for its form.") from error
+
+
+def library_stamps(folder: Path) -> list[Stamp]:
+    """The nodules in a folder that holds nodules.csv and nodules.npz."""
+    stamps = []
+    for hu, votes, spacing, patient in read_library(folder):
+        outline = votes >= votes.max() / 2
+        # Large and faint nodules are rare and varied, and those that few readers saw are doubtful.
+        weight = (outline.sum() * spacing.prod()) ** (1 / 5) * min(int(votes.max()), 3) ** 2
+        if np.median(hu[outline]) < -450:
+            weight *= 1.5
+        stamps.append(cut_out(hu, outline, spacing, spacing, patient=patient, weight=weight))
     return stamps

@@ -23,6 +23,7 @@ _STOCKED = 128  # decoys of each kind
 
 
 def direction(rng: np.random.Generator) -> np.ndarray:
+    """A random unit vector."""
     vector = rng.normal(size=3)
     return vector / np.linalg.norm(vector)
 
@@ -43,11 +44,12 @@ def synthetic_nodule(
     reach = np.sqrt(x[:, None, None] + y[:, None] + z)
     roughness = 0.06 if kind in ("solid", "calcified") else 0.15
     reach *= 1 + roughness * texture(rng, reach.shape, 0.45 * radius / step).clip(-2, 2)
-    edge = 0.3 * radius if kind in ("ground-glass", "part-solid") else step
+    is_subsolid = kind in ("ground-glass", "part-solid")
+    edge = 0.3 * radius if is_subsolid else step
     filled = ((1 - reach) * radius / edge + 0.5).clip(0, 1)
 
     solid = rng.uniform(720, 940)
-    if kind in ("ground-glass", "part-solid"):
+    if is_subsolid:
         excess = filled * rng.uniform(110, 420) * (1 + 0.2 * texture(rng, reach.shape, 1.5 / step))
         if kind == "part-solid":
             excess = np.maximum(excess, solid * ((rng.uniform(0.3, 0.65) - reach) * radius / step + 0.5).clip(0, 1))

@@ -8,9 +8,10 @@ import torch
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 from torch import Tensor
-from torch.nn.functional import interpolate
 
 from lungdet.measurement.crops import CROP_SHAPE, CROP_SIDE, centred_affine, grid_points, resample
+from lungdet.training.augment.intensity import smooth_noise
+from lungdet.training.augment.synthetic import direction
 from lungdet.training.measurement.examples import TISSUE_HU
 
 _ORIGIN = np.zeros(3)
@@ -51,25 +52,26 @@ def draw_ellipsoid(
     if lung is None:
         hu = level + filled * (value - level)
     else:
-        hu = lung + filled * ((value - level) if is_faint else (value - lung).clamp(min=0))
+        contrast: float | Tensor = value - level if is_faint else (value - lung).clamp(min=0)
+        hu = lung + filled * contrast
         fraction = fraction * _lung_share(lung)
     if interior not in ("solid", "ground-glass"):
         core = rng.uniform(0.25, 0.8)
-        offset = axes @ _direction(rng) * rng.uniform(0, 0.7) * (1 - core)
+        offset = axes @ direction(rng) * rng.uniform(0, 0.7) * (1 - core)
         core_hu = {"part-solid": rng.uniform(-100, 100), "calcified": rng.uniform(250, 1200)}.get(interior, level)
         if interior == "calcified" and rng.random() < 0.5:
             hu = hu + filled * (core_hu - value)
         else:
             hu = hu + scanner.ellipsoid(centre + offset, axes * core) * (core_hu - value)
     if lung is None and rng.random() < _WALL_PROB:
-        normal = _direction(rng)
+        normal = direction(rng)
         distance = np.linalg.norm(axes.T @ normal) * rng.uniform(0.5, 1.6) + centre @ normal
         wall = ((points @ torch.from_numpy(normal).float() - distance) / max(voxel_mm, 0.8) + 0.5).clamp(0, 1)
         hu, fraction = hu + wall * (rng.uniform(0, 60) - hu), fraction * (1 - wall)
     if lung is None and rng.random() < _VESSEL_PROB:
         radius = min(rng.uniform(0.6, 2.5), 0.45 * np.linalg.norm(axes, axis=0).min())
         vessel_axes = Rotation.random(random_state=rng).as_matrix() * [radius, radius, 500]
-        vessel = scanner.ellipsoid(centre + axes @ _direction(rng) * rng.uniform(0, 1.5), vessel_axes)
+        vessel = scanner.ellipsoid(centre + axes @ direction(rng) * rng.uniform(0, 1.5), vessel_axes)
         hu = hu + vessel * (rng.uniform(0, 100) - hu).clamp(min=0)
     return hu, fraction
 
@@ -79,17 +81,17 @@ def draw_mass(
 ) -> tuple[Tensor, Tensor]:
     """(HU, fraction inside) of a lobulated mass. Only its part in the lung counts, because no more of it shows."""
     radius = np.cbrt(abs(np.linalg.det(axes)))
-    roughness = rng.uniform(0, 0.15) * radius * smooth_noise(rng.integers(4, 9), rng)
+    roughness = rng.uniform(0, 0.15) * radius * smooth_noise(CROP_SHAPE, rng.uniform(4, 8), rng)
     depth = (depth_mm(_crop_points(voxel_mm), centre, axes) + roughness) / voxel_mm
-    depth += rng.uniform(0, 0.5) * smooth_noise(16, rng)
-    tissue = rng.uniform(0, 70) + rng.uniform(0, 15) * smooth_noise(12, rng)
+    depth += rng.uniform(0, 0.5) * smooth_noise(CROP_SHAPE, 2, rng)
+    tissue = rng.uniform(0, 70) + rng.uniform(0, 15) * smooth_noise(CROP_SHAPE, 2.7, rng)
     if rng.random() < _FAINT_PROB:
-        tissue += rng.uniform(-650, -200) + 100 * smooth_noise(14, rng)
+        tissue += rng.uniform(-650, -200) + 100 * smooth_noise(CROP_SHAPE, 2.3, rng)
     hu = chest
     if rng.random() < _HALO_PROB:  # spicules and ground glass around it
-        streaks = (rng.uniform(0, 0.4) + 0.3 * smooth_noise(rng.integers(12, 25), rng)).clamp(0, 1)
+        streaks = (rng.uniform(0, 0.4) + 0.3 * smooth_noise(CROP_SHAPE, rng.uniform(1.3, 2.7), rng)).clamp(0, 1)
         hu = hu + (1 + depth / rng.uniform(1.5, 5)).clamp(0, 1) * streaks * (tissue - hu).clamp(min=0)
-    core = (depth - radius / voxel_mm * rng.uniform(0.15, 0.6) + 0.7 * smooth_noise(8, rng)).clamp(0, 1)
+    core = (depth - radius / voxel_mm * rng.uniform(0.15, 0.6) + 0.7 * smooth_noise(CROP_SHAPE, 4, rng)).clamp(0, 1)
     if rng.random() < _NECROSIS_PROB:
         tissue -= rng.uniform(10, 45) * core
     elif rng.random() < _CAVITY_PROB:
@@ -108,16 +110,10 @@ def draw_neighbour(hu: Tensor, fraction: Tensor, voxel_mm: float, rng: np.random
     side = voxel_mm * CROP_SIDE
     axes, points = ellipsoid_axes(side * rng.uniform(0.15, 0.6), rng, 0.7), _crop_points(voxel_mm)
     for reach in (0.35, 0.45, 0.55):
-        depth = depth_mm(points, _direction(rng) * side * reach, axes) / max(voxel_mm, 0.8)
+        depth = depth_mm(points, direction(rng) * side * reach, axes) / max(voxel_mm, 0.8)
         if not ((depth > -1.5) & (fraction > 0.5)).any():
             return hu + (depth / rng.uniform(1, 2.5) + 0.5).clamp(0, 1) * (rng.uniform(-150, 80) - hu).clamp(min=0)
     return hu
-
-
-def smooth_noise(knots: int | np.integer, rng: np.random.Generator) -> Tensor:
-    """A crop of noise with a standard deviation near 1, and `knots` independent values along each side."""
-    values = torch.from_numpy(rng.standard_normal((1, 1, knots, knots, knots), np.float32))
-    return 1.7 * interpolate(values, CROP_SHAPE, mode="trilinear")[0, 0]
 
 
 class _Scanner:
@@ -167,8 +163,3 @@ def _central_part(mask: Tensor) -> Tensor:
 
 def _crop_points(voxel_mm: float) -> Tensor:
     return grid_points(CROP_SHAPE, centred_affine(_ORIGIN, np.eye(3) * voxel_mm))
-
-
-def _direction(rng: np.random.Generator) -> np.ndarray:
-    vector = rng.normal(size=3)
-    return vector / np.linalg.norm(vector)

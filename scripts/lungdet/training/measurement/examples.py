@@ -1,6 +1,5 @@
 """What the outline network learns from: outlined nodules, and lungs to draw more nodules into."""
 
-import zipfile
 from collections.abc import Set
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,12 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from lungdet.anatomy.lungs import lungs_of
-from lungdet.errors import LungdetError
 from lungdet.geometry import to_indices, transform_points, voxel_spacing
-from lungdet.identities import patient_hash
-from lungdet.labels.tables.reading import read_table
 from lungdet.measurement.crops import CROP_SHAPE, CROP_SIDE, centre_and_length, centred_affine, crop_side_mm, cut_block
-from lungdet.records import Outline, Scan, Source
+from lungdet.records import Outline, Scan
+from lungdet.training.augment.stamps import read_library
 
 LUNG_HU, TISSUE_HU = (-950, -700), -300
 _BLOCK_PER_CROP = 1.8  # room for a crop that is turned, moved or too large
@@ -45,6 +42,7 @@ class Background:
 
 
 def nodule_example(scan: Scan, outline: Outline, patient: Set[str], texture: float | None = None) -> Example:
+    """Keeps only the block of `scan` that the nodule's crops can reach."""
     centre, length = centre_and_length(outline)
     around = centred_affine(centre, np.eye(3) * _BLOCK_PER_CROP * crop_side_mm(length) / CROP_SIDE)
     hu, affine = cut_block(scan.hu, scan.affine, CROP_SHAPE, around)
@@ -52,6 +50,7 @@ def nodule_example(scan: Scan, outline: Outline, patient: Set[str], texture: flo
 
 
 def is_chest(scan: Scan) -> bool:
+    """Whether the scan is too large to be a crop around one nodule."""
     return bool((voxel_spacing(scan.affine) * scan.hu.shape).max() > _CHEST_MM)
 
 
@@ -65,7 +64,8 @@ def background(scan: Scan, boxes: np.ndarray) -> Background | None:
     lung = _away_from(in_body[(hu > LUNG_HU[0]) & (hu < LUNG_HU[1])], boxes)
     if not len(lung):
         return None
-    x, y, z = np.maximum(1, np.round(whole * _CHEST_VOXEL_MM / voxel_spacing(scan.affine))).astype(int)
+    voxel_mm = _CHEST_VOXEL_MM if whole else 0  # a crop keeps all its voxels
+    x, y, z = np.maximum(1, np.round(voxel_mm / voxel_spacing(scan.affine))).astype(int)
     thinned = Scan(scan.hu[::x, ::y, ::z].astype(np.int16, order="C"), scan.affine @ np.diag([x, y, z, 1]))
     return Background(thinned, lung, np.vstack([_away_from(anywhere, boxes), lung[: len(lung) // 4 + 1]]), whole)
 
@@ -75,24 +75,12 @@ def library_examples(folder: Path, left_out: Set[str]) -> list[Example]:
 
     A piece of chest wall, pasted with its nodule, would look like a part of that nodule.
     """
-    table = read_table(folder / "nodules.csv", ["name", "patient", "pixel_mm", "dz_mm"])
-    columns = table.text("name"), table.text("patient"), table.numbers("pixel_mm"), table.numbers("dz_mm")
-    path, examples = folder / "nodules.npz", []
-    try:
-        with np.load(path) as arrays:
-            for name, patient, pixel, dz in zip(*columns, strict=True):
-                identities = Source(patient, Path(patient), patient=patient_hash(patient)).identities
-                if identities & left_out:
-                    continue
-                hu, votes = arrays[f"{name}/hu"].T, arrays[f"{name}/votes"].T
-                if hu.ndim != 3 or hu.shape != votes.shape or not votes.any() or min(pixel, dz) <= 0:
-                    raise ValueError(f"{name} needs hu and votes of one 3D shape, an outline and a spacing over 0")
-                if ((hu > TISSUE_HU) & (votes == 0)).mean() < _MAX_TISSUE_AROUND:
-                    affine = np.diag([pixel, pixel, dz, 1.0])
-                    outline = Outline((votes / votes.max()).astype(np.float32), affine)
-                    examples.append(nodule_example(Scan(hu, affine), outline, identities))
-    except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
-        raise LungdetError(f"{path} is not a nodule library ({error}). See docs/training.md for its form.") from error
+    examples = []
+    for hu, votes, spacing, patient in read_library(folder, left_out):
+        if ((hu > TISSUE_HU) & (votes == 0)).mean() < _MAX_TISSUE_AROUND:
+            affine = np.diag([*spacing, 1.0])
+            outline = Outline((votes / votes.max()).astype(np.float32), affine)
+            examples.append(nodule_example(Scan(hu, affine), outline, patient))
     return examples
 
 

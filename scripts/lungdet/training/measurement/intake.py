@@ -18,7 +18,7 @@ from lungdet.labels.split import hold_out
 from lungdet.labels.study import Study
 from lungdet.measurement.outlines import outline_on_grid, volume_mm3
 from lungdet.measurement.outlining import MAX_LENGTH_MM
-from lungdet.records import Case, Outline, Scan
+from lungdet.records import Case, Outline
 from lungdet.training.measurement.examples import Background, Example, background, is_chest, nodule_example
 
 log = logging.getLogger(__name__)
@@ -28,6 +28,7 @@ _SPECK_MM3 = 8.0  # a ball of 2.5 mm
 
 
 def has_outlines(case: Case) -> bool:
+    """Whether any of the case's nodules has one."""
     return any(outline is not None for outline in case.outlines)
 
 
@@ -46,7 +47,9 @@ def with_masks(study: Study, masks: Path, root: Path, options: LabelOptions) -> 
 
     def outlined(case: Case) -> Case:
         own = drawn.get(case.source.scan_id)
-        return replace(own, excluded=joined(case.nodules, case.excluded)) if own and has_outlines(own) else case
+        if own is None or not has_outlines(own):
+            return case
+        return replace(own, excluded=joined(case.nodules, case.excluded))
 
     sections = {name: [*map(outlined, getattr(study, name))] for name in ("training", "validation", "testing")}
     return replace(study, **sections, problems=[*study.problems, *problems])  # type: ignore[arg-type]
@@ -54,7 +57,8 @@ def with_masks(study: Study, masks: Path, root: Path, options: LabelOptions) -> 
 
 def split_by_patient(study: Study, val_share: float, seed: int) -> tuple[list[Case], list[Case], set[str]]:
     """(training, validation, the hashes of all held-out patients). A study's own validation section comes first."""
-    training, validation = _without_specks(study.training), [*filter(has_outlines, _without_specks(study.validation))]
+    training = _without_specks(study.training)
+    validation = [case for case in _without_specks(study.validation) if has_outlines(case)]
     if not any(map(has_outlines, training)):
         raise LungdetError(
             "No training scan has an outlined nodule; boxes and points are not enough. Give masks, a DICOM SEG or an "
@@ -84,7 +88,9 @@ def read_examples(
         if not (wants_chest or has_outlines(case)):
             continue
         try:
-            scan = _usable_scan(case)
+            scan = read_scan(case.source)
+            if faults := [event.message for event in scan.events if event.is_error]:
+                raise LungdetError(faults[0])
         except LungdetError as error:
             errors.append(f"{case.source.scan_id} is left out. {error}")
             continue
@@ -121,11 +127,3 @@ def _without_specks(cases: Sequence[Case]) -> list[Case]:
     if specks:
         log.info("%d pieces of masks are under %g mm3, and are left out.", specks, _SPECK_MM3)
     return cleaned
-
-
-def _usable_scan(case: Case) -> Scan:
-    scan = read_scan(case.source)
-    for event in scan.events:
-        if event.is_error:
-            raise LungdetError(event.message)
-    return scan

@@ -10,9 +10,12 @@ from scipy.spatial.transform import Rotation
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from lungdet.anatomy.sampling import axial_axis
 from lungdet.geometry import coarser_affine, voxel_extent, voxel_spacing
 from lungdet.measurement.crops import CROP_SHAPE, CROP_SIDE, centred_affine, crop_side_mm, grid_points, resample
 from lungdet.records import Scan
+from lungdet.scans.grid import Grid
+from lungdet.training.augment.intensity import shift_density, smooth_noise
 from lungdet.training.measurement import drawing
 from lungdet.training.measurement.examples import TISSUE_HU, Background, Example
 
@@ -23,6 +26,7 @@ _GUESS_PROB, _FITTED, _GUESSED = 0.3, (0.035, 0.1), (0.14, 0.4)  # deviations: o
 _TILT, _STRETCH, _ZOOM = 0.2, 0.07, 0.08
 _THICK_PROB, _SHARPEN_PROB, _NOISE_PROB, _NEIGHBOUR_PROB, _REAL_LUNG_PROB = 0.15, 0.2, 0.35, 0.12, 0.25
 _NOISE_HU, _LUNG_SHIFT_HU, _TISSUE_SHIFT_HU = 70.0, 25.0, 25.0
+_LEVELS_HU, _FINEST_GRAIN = (-850, 0), 0.93  # of lung and tissue; of noise, in voxels
 _FAINT_HU, _LARGE_MM = -450, 18.0
 _ELLIPSOID_MM, _MASS_MM = (4.0, 90.0), (25.0, 130.0)  # their lengths
 _ATTEMPTS, _MIN_IN_LUNG = 5, 0.65
@@ -30,6 +34,8 @@ _BCE_WEIGHT, _VOLUME_WEIGHT = 5.0, 0.35
 
 
 class Sample(NamedTuple):
+    """A crop, and how much of each of its voxels the nodule fills."""
+
     hu: Tensor
     fraction: Tensor
     voxel_mm: float
@@ -50,11 +56,13 @@ class OutlineObjective(nn.Module):
         self.real, self.library = _Pool(examples), _Pool(library if backgrounds else [])
         self.large = _Pool([one for one in examples if one.length_mm > _LARGE_MM])
         self.chests = [one for one in backgrounds if one.is_chest]
-        available = {"enlarged": self.large.examples, "library": self.library.examples, "mass": self.chests}
-        chances = np.array([share * bool(available.get(kind, True)) for kind, share in _KINDS.items()])
+        sources = {"enlarged": self.large.examples, "library": self.library.examples, "mass": self.chests}
+        shares = _KINDS | {kind: 0.0 for kind, source in sources.items() if not source}
+        chances = np.array(list(shares.values()))
         self.chances = chances / chances.sum()
 
     def forward(self, rng: np.random.Generator) -> Tensor:
+        """The loss on one batch, whose kinds of crop are drawn by their shares."""
         kinds = rng.choice(list(_KINDS), _BATCH, p=self.chances)
         hu, fractions, voxels_mm = zip(*(self.sample(kind, rng) for kind in kinds), strict=True)
         device = next(self.network.parameters()).device
@@ -62,6 +70,7 @@ class OutlineObjective(nn.Module):
         return outline_loss(logits, torch.stack(fractions).to(device))
 
     def sample(self, kind: str, rng: np.random.Generator) -> Sample:
+        """One augmented crop. `kind` is a key of `_KINDS`, and the name of the method that draws it."""
         hu, fraction, voxel_mm = getattr(self, f"_{kind}")(rng)
         if rng.random() < _NEIGHBOUR_PROB and kind != "nothing":
             hu = drawing.draw_neighbour(hu, fraction, voxel_mm, rng)
@@ -93,9 +102,8 @@ class OutlineObjective(nn.Module):
         offset, voxel_mm = _guess(length, rng)
         hosts = self.backgrounds if length < _LARGE_MM else self.chests
         lung = self._lung(hosts, voxel_mm, rng) if hosts and rng.random() < _REAL_LUNG_PROB else None
-        return Sample(
-            *drawing.draw_ellipsoid(lung, voxel_mm, offset, drawing.ellipsoid_axes(length, rng), rng), voxel_mm
-        )
+        axes = drawing.ellipsoid_axes(length, rng)
+        return Sample(*drawing.draw_ellipsoid(lung, voxel_mm, offset, axes, rng), voxel_mm)
 
     def _mass(self, rng: np.random.Generator) -> Sample:
         length = _log_uniform(_MASS_MM, rng)
@@ -115,12 +123,14 @@ class OutlineObjective(nn.Module):
 
     def _lung(self, hosts: Sequence[Background], voxel_mm: float, rng: np.random.Generator) -> Tensor:
         """A crop without a nodule, whose middle is mostly lung."""
-        middle, tried = (slice(CROP_SIDE // 4, -CROP_SIDE // 4),) * 3, []
+        middle = (slice(CROP_SIDE // 4, -CROP_SIDE // 4),) * 3
+        enough = _MIN_IN_LUNG if voxel_mm > 1.3 else 0.85
+        tried = []
         for _ in range(_ATTEMPTS):
             host = hosts[int(rng.integers(len(hosts)))]
             hu = _surroundings(host, host.lung_mm, voxel_mm, rng)
             tried.append((float((hu[middle] < TISSUE_HU).float().mean()), hu))
-            if tried[-1][0] > (_MIN_IN_LUNG if voxel_mm > 1.3 else 0.85):
+            if tried[-1][0] > enough:
                 break
         return max(tried, key=lambda one: one[0])[1]
 
@@ -179,7 +189,8 @@ def _surroundings(host: Background, places: np.ndarray, voxel_mm: float, rng: np
 
 def _vary_resolution(scan: Scan, rng: np.random.Generator) -> Scan:
     """Thicker slices or a sharper kernel, now and then."""
-    chance, axis = rng.random(), int(np.abs(scan.affine[2, :3] / voxel_spacing(scan.affine)).argmax())
+    chance = rng.random()
+    axis = axial_axis(Grid(scan.hu.shape, scan.affine))
     merged = round(rng.uniform(2, 5) / voxel_extent(scan.affine)[2])
     if chance < _THICK_PROB and 1 < merged < scan.hu.shape[axis] / 4:
         first, factors = rng.integers(merged), np.where(np.arange(3) == axis, merged, 1)
@@ -197,11 +208,10 @@ def _vary_resolution(scan: Scan, rng: np.random.Generator) -> Scan:
 
 def _vary_intensity(hu: Tensor, voxel_mm: float, rng: np.random.Generator) -> Tensor:
     """Another depth of breath, dose of contrast agent and level of noise."""
-    lung, tissue = rng.normal(0, _LUNG_SHIFT_HU), rng.normal(0, _TISSUE_SHIFT_HU)
-    hu = hu + tissue + (lung - tissue) * (-hu / 850).clamp(0, 1.2)
+    hu = shift_density(hu, rng.normal(0, _LUNG_SHIFT_HU), rng.normal(0, _TISSUE_SHIFT_HU), _LEVELS_HU)
     if rng.random() < _NOISE_PROB:
-        knots = min(round(CROP_SIDE * voxel_mm / rng.uniform(0.6, 1.3)), CROP_SIDE + 4)
-        hu = hu + _NOISE_HU * rng.random() / max(1, voxel_mm) * drawing.smooth_noise(knots, rng)
+        grain = max(rng.uniform(0.6, 1.3) / voxel_mm, _FINEST_GRAIN)
+        hu = hu + _NOISE_HU * rng.random() / max(1, voxel_mm) * smooth_noise(CROP_SHAPE, grain, rng)
     return hu
 
 

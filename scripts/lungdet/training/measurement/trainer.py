@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import nn
+from torch.optim.swa_utils import update_bn
 
 from lungdet.devices import without_tf32
 from lungdet.errors import LungdetError
@@ -18,22 +18,24 @@ from lungdet.labels.study import Study
 from lungdet.measurement.density import SOLID, TypeRule
 from lungdet.measurement.measurer import Measurer
 from lungdet.measurement.network import OutlineNetwork
-from lungdet.measurement.outlines import volume_mm3
+from lungdet.measurement.outlines import equivalent_diameter_mm, volume_mm3
+from lungdet.measurement.outlining import NoOutlineError, find_outline
 from lungdet.measurement.weights import MeasurementWeights
 from lungdet.scoring.agreement import dice
 from lungdet.training.loop import fit, seeded
-from lungdet.training.measurement.calibration import calibrate
 from lungdet.training.measurement.examples import Example, library_examples
 from lungdet.training.measurement.intake import read_examples, split_by_patient
 from lungdet.training.measurement.objective import OutlineObjective
-from lungdet.training.measurement.textures import read_textures
-from lungdet.training.measurement.type_rule import MIN_OF_EACH, SOLID_TEXTURE, fit_type_rule
+from lungdet.training.measurement.textures import MIN_OF_EACH, SOLID_TEXTURE, fit_type_rule, read_textures
 
 log = logging.getLogger(__name__)
 
 CHECKPOINT_FILE = "measurement_checkpoint.pt"
 _FROM_SCRATCH, _FINE_TUNING = (7000, 3e-3), (500, 5e-4)  # steps and learning rate
 _STATISTICS_BATCHES = 100
+_LENGTHS_MM = ((0, 9), (15, 45))  # of the nodules that set each of `OutlineNetwork.logit_shifts`
+_MIN_NODULES, _MAX_NODULES = 30, 120
+_TRIAL_SHIFT, _MAX_SHIFT = 0.3, 0.5
 
 
 class MeasurementTrainer:
@@ -69,7 +71,8 @@ class MeasurementTrainer:
         resume: bool = False,
     ) -> None:
         default_steps, default_rate = _FINE_TUNING if start else _FROM_SCRATCH
-        self.steps, self.learning_rate = default_steps if steps is None else steps, learning_rate or default_rate
+        self.steps = default_steps if steps is None else steps
+        self.learning_rate = learning_rate or default_rate
         if type(self.steps) is not int or self.steps < (0 if start else 1):
             raise LungdetError(f"steps is {steps!r}. Give a whole number, of at least 1 to train from scratch.")
         if not self.steps and library:
@@ -79,6 +82,7 @@ class MeasurementTrainer:
         self.device, self.seed, self.resume = torch.device(device), seed, resume
 
     def run(self) -> MeasurementWeights:
+        """Train and validate. If the Dice fell, the result keeps the network that it started from."""
         training, held_out_cases, held_out = split_by_patient(self.study, self.val_share, self.seed)
         textures = read_textures(Path(self.types), [*training, *held_out_cases]) if self.types else {}
         log.info("Reading %d training and %d validation scans.", len(training), len(held_out_cases))
@@ -137,31 +141,52 @@ class MeasurementTrainer:
         return weights
 
 
-@torch.no_grad()
 def update_batch_norm(objective: OutlineObjective, rng: np.random.Generator) -> None:
     """Average the statistics over many batches. Those of the last few would shift every volume by chance."""
-    norms = [module for module in objective.modules() if isinstance(module, nn.BatchNorm3d)]
-    momenta = [norm.momentum for norm in norms]
-    for norm in norms:
-        norm.reset_running_stats()
-        norm.momentum = None
-    objective.train()
     with without_tf32(next(objective.parameters()).device):
-        for _ in range(_STATISTICS_BATCHES):
-            objective(rng)
+        update_bn([rng] * _STATISTICS_BATCHES, objective)
     objective.eval()
-    for norm, momentum in zip(norms, momenta, strict=True):
-        norm.momentum = momentum
+
+
+def calibrate(network: OutlineNetwork, examples: Sequence[Example]) -> None:
+    """Set the shifts at which the median volume error is 0. A size with too few nodules keeps its shift.
+
+    Readers draw a little outside the edge that drawn nodules teach, so the network errs towards too small.
+    """
+    shifts = list(network.logit_shifts)
+    for index, (shortest, longest) in enumerate(_LENGTHS_MM):
+        group = [one for one in examples if shortest <= one.length_mm < longest]
+        if len(group) < _MIN_NODULES:
+            continue
+        group = [group[n] for n in np.unique(np.linspace(0, len(group) - 1, _MAX_NODULES).astype(int))]
+        plain, shifted = (_log_ratios(network, group, shift) for shift in (0.0, _TRIAL_SHIFT))
+        if (usable := np.isfinite(plain + shifted)).sum() >= _MIN_NODULES:
+            slope = max(np.median((shifted - plain)[usable]) / _TRIAL_SHIFT, 1e-3)
+            shifts[index] = round(float(np.clip(-np.median(plain[usable]) / slope, -_MAX_SHIFT, _MAX_SHIFT)), 2)
+    network.logit_shifts = (shifts[0], shifts[1])
+    log.info("Logits are shifted by %+.2f for small nodules and %+.2f for large ones.", *shifts)
+
+
+def _log_ratios(network: OutlineNetwork, examples: Sequence[Example], shift: float) -> np.ndarray:
+    """Of each measured volume to the reference's; NaN where there is no outline."""
+    network.logit_shifts = (shift, shift)
+    ratios = []
+    for one in examples:
+        try:
+            outline = find_outline(network, one.scan, one.centre_mm, equivalent_diameter_mm(one.outline))
+            ratios.append(volume_mm3(outline) / volume_mm3(one.outline))
+        except NoOutlineError:
+            ratios.append(np.nan)
+    return np.log(ratios)
 
 
 def validate(measurer: Measurer, examples: Sequence[Example]) -> tuple[float, str]:
     """The mean Dice, and the figures as a sentence. A nodule without an outline has Dice 0 and an error of 100%."""
     dices, errors, types = [], [], []
     for one in examples:
-        volume = volume_mm3(one.outline)
-        (measured,) = measurer.measure(one.scan, np.r_[one.centre_mm, [np.cbrt(6 / np.pi * volume)] * 3])
+        (measured,) = measurer.measure(one.scan, np.r_[one.centre_mm, [equivalent_diameter_mm(one.outline)] * 3])
         dices.append(dice(measured.outline, one.outline) if measured.outline else 0.0)
-        errors.append(abs((measured.volume_mm3 or 0) / volume - 1))
+        errors.append(abs((measured.volume_mm3 or 0) / volume_mm3(one.outline) - 1))
         if one.texture is not None:
             is_solid = one.texture > SOLID_TEXTURE
             types.append((is_solid, measured.type is not None and (measured.type == SOLID) == is_solid))

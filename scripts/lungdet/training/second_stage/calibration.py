@@ -44,6 +44,7 @@ class HeldOut:
 def score_case(
     case: Case, volume: TrainingVolume, detect: Detect, stage: SecondStage, *, is_validation: bool
 ) -> HeldOut:
+    """Detect, rescore with the stage's classifiers, and match both sets of scores to the labels."""
     found = detect_mirrored(detect, volume, _MARGIN_MM if volume.is_crop else 0)
     boxes, scores = torch.from_numpy(to_voxels(found.boxes, volume.affine)), torch.from_numpy(found.scores)
     try:
@@ -106,11 +107,9 @@ def is_worse(cases: Sequence[HeldOut], before: Sequence[HeldOut] | None) -> bool
 
 def mean_sensitivity(cases: Sequence[HeldOut], name: str) -> float:
     """Of the validation nodules, at the false positive rates of all held-out whole scans."""
-    matches = [getattr(case, name) for case in cases]
-    false = np.sort(
-        np.concatenate([m.false_scores for m, case in zip(matches, cases, strict=True) if case.is_whole_scan])
-    )
-    allowed = (np.array(RATES) * sum(case.is_whole_scan for case in cases)).astype(int)
+    scans = [getattr(case, name).false_scores for case in cases if case.is_whole_scan]
+    false = np.sort(np.concatenate(scans))
+    allowed = (np.array(RATES) * len(scans)).astype(int)
     first_excess = np.r_[false[::-1], np.zeros(allowed.max() + 1)][allowed]
     return float((_validation_scores(cases, name) > first_excess[:, None]).mean())
 

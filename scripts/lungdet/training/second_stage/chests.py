@@ -18,6 +18,8 @@ _LUMP_SIZES_MM, _LUMP_SCORE = (6.0, 9.0, 14.0), 0.15  # as if the detector had g
 
 @dataclass(frozen=True, eq=False)
 class Chest:
+    """Arrays on the coarse grid, and its affine."""
+
     hu: np.ndarray
     lungs: np.ndarray  # with their vessels
     in_body: np.ndarray
@@ -25,10 +27,12 @@ class Chest:
 
     @property
     def lung_points(self) -> np.ndarray:
+        """(N, 3) in LPS mm."""
         return transform_points(np.argwhere(self.lungs), self.affine)
 
 
 def coarse_chest(volume: Volume, window_hu: Sequence[float]) -> Chest:
+    """`volume` was scaled from `window_hu`. Its lung mask is grown to the wall on the coarse grid."""
     image, to_volume = coarsen(volume.image, voxel_spacing(volume.affine))
     hu, affine = to_hu(image.numpy(), window_hu), volume.affine @ to_volume
     points = to_indices(volume.find_lungs(window_hu).points(), affine)

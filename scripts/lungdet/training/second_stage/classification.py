@@ -1,6 +1,9 @@
-"""The classifier's batches and loss."""
+"""Trains the classifiers. Each leaves out other whole scans, on which false positives can then be counted."""
 
+import hashlib
+import logging
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,8 +11,14 @@ from scipy.spatial.transform import Rotation
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from lungdet.second_stage.classifier import crop_reach_mm, sample_crop
+from lungdet.errors import LungdetError
+from lungdet.records import Case
+from lungdet.second_stage.classifier import CROP_SIDE, crop_reach_mm, sample_crop
+from lungdet.training.augment.intensity import add_noise, blend_neighbours, shift_density
+from lungdet.training.loop import fit
 from lungdet.training.second_stage.examples import Example
+
+log = logging.getLogger(__name__)
 
 _NODULES, _PASTED, _CROP_NEGATIVES, _SCAN_NEGATIVES = 11, 3, 11, 7  # in each batch
 _LABEL_SMOOTHING = 0.01
@@ -18,7 +27,7 @@ _MAX_LOSS = 1.0  # so that a wrong label cannot take over
 _JITTER_SHARE, _JITTER_MM, _SIZE_JITTER = 0.07, 0.3, 0.15  # a little more than the detector's own errors
 _TILT, _STRETCH, _ZOOM = 0.35, 0.07, 0.1
 _THICK_PROB, _NOISE_PROB, _NOISE = 0.25, 0.4, 0.035
-_LUNG_SHIFT, _TISSUE_SHIFT, _LUNG_LEVEL, _TISSUE_LEVEL = 0.025, 0.03, 0.12, 0.75  # of the window
+_LUNG_SHIFT, _TISSUE_SHIFT, _LEVELS = 0.025, 0.03, (0.12, 0.75)  # of the window
 
 
 class ClassifierObjective(nn.Module):
@@ -47,6 +56,7 @@ class ClassifierObjective(nn.Module):
         self.seam_donors = np.flatnonzero(~is_nodule & in_crop)
 
     def forward(self, rng: np.random.Generator) -> Tensor:
+        """The loss on one batch. It also updates each drawn example's running loss."""
         chances = self.weights * (_EASY_LOSS + self.losses.cpu().numpy().astype(np.float64))
         rows = np.concatenate([rng.choice(pool, n, p=chances[pool] / chances[pool].sum()) for pool, n in self.pools])
         batch = [self.examples[row] for row in rows]
@@ -63,7 +73,7 @@ class ClassifierObjective(nn.Module):
         if len(self.seam_donors) and (example.is_nodule or not example.in_crop):
             image, centre = with_seams(example, self.examples[rng.choice(self.seam_donors)], self.spacing_mm)
         if rng.random() < _THICK_PROB:
-            image = thicker_slices(image.float(), rng.uniform(0.15, 0.33))
+            image = blend_neighbours(image.float(), 2, rng.uniform(0.15, 0.33))  # thicker slices
         centre = centre + rng.normal(0, _JITTER_MM + _JITTER_SHARE * example.diameter_mm, 3) / self.spacing_mm
         reach_mm = crop_reach_mm(example.diameter_mm * np.exp(rng.normal(0, _SIZE_JITTER)))
         turn = Rotation.from_euler("zxy", [rng.uniform(0, 2 * np.pi), *rng.normal(0, _TILT, 2)]).as_matrix()
@@ -85,13 +95,58 @@ def with_seams(example: Example, donor: Example, spacing_mm: np.ndarray) -> tupl
 
 def vary_intensity(image: Tensor, rng: np.random.Generator) -> Tensor:
     """Another depth of breath, dose of contrast agent and level of noise, for an image scaled to 0..1."""
-    lung, tissue = rng.normal(0, _LUNG_SHIFT), rng.normal(0, _TISSUE_SHIFT)
-    image = image + lung + (tissue - lung) / (_TISSUE_LEVEL - _LUNG_LEVEL) * (image - _LUNG_LEVEL)
+    image = shift_density(image, rng.normal(0, _LUNG_SHIFT), rng.normal(0, _TISSUE_SHIFT), _LEVELS)
     if rng.random() < _NOISE_PROB:
-        image += rng.uniform(0, _NOISE) * torch.from_numpy(rng.standard_normal(image.shape, np.float32))
+        image = add_noise(image, rng.uniform(0, _NOISE), rng)
     return image.clamp_(0, 1)
 
 
-def thicker_slices(image: Tensor, neighbour: float) -> Tensor:
-    padded = torch.cat([image[..., :1], image, image[..., -1:]], -1)
-    return (1 - 2 * neighbour) * image + neighbour * (padded[..., :-2] + padded[..., 2:])
+def held_out_patients(
+    whole_scans: Sequence[Case], examples: Sequence[Example], folds: int, wanted: int
+) -> list[set[str]]:
+    """For each classifier, the patients that it does not train on: `wanted` in all, if that leaves it both classes."""
+    patients = sorted({case.source.group for case in whole_scans})[: max(wanted, 0)]
+    held_out = []
+    for fold in range(folds):
+        part = set(patients[fold::folds])
+        classes_left = {one.is_nodule for one in examples if one.group not in part}
+        held_out.append(part if folds > 1 and len(classes_left) == 2 else set())
+    return held_out
+
+
+def train_classifier(
+    network: nn.Module,
+    examples: Sequence[Example],
+    pasted: Sequence[Example],
+    held_out: set[str],
+    spacing_mm: np.ndarray,
+    **options: Any,
+) -> None:
+    """`options` are those of `fit`."""
+    examples, pasted = ([one for one in part if one.group not in held_out] for part in (examples, pasted))
+    nodules = sum(one.is_nodule for one in examples)
+    if not 0 < nodules < len(examples):
+        raise LungdetError(
+            f"The second stage needs nodules and false positives to train on, but the data gave {nodules} and "
+            f"{len(examples) - nodules}. Add labelled scans, or use the detector without a second stage."
+        )
+    device = _checked_device(network)
+    counts = options["checkpoint"].stem, nodules, len(pasted), len(examples) - nodules
+    log.info("%s: %d nodules, %d pasted nodules and %d false positives", *counts)
+    summary = np.array([(e.is_nodule, *e.centre.round(), *e.image.shape) for e in (*examples, *pasted)], np.int64)
+    objective = ClassifierObjective(network, examples, pasted, spacing_mm).to(device)
+    fit(objective, fingerprint=hashlib.sha256(summary.data).hexdigest(), **options)
+
+
+@torch.no_grad()
+def _checked_device(network: nn.Module) -> torch.device:
+    shape = (2, 1, *(CROP_SIDE,) * 3)
+    requirement = f"classifier_def must be a module with parameters that takes {shape} crops to 2 logits"
+    try:
+        device = next(network.parameters()).device
+        count = network.eval()(torch.zeros(shape, device=device)).numel()
+    except (AttributeError, RuntimeError, StopIteration, TypeError, ValueError) as error:
+        raise LungdetError(f"{requirement} ({error!r}).") from error
+    if count != shape[0]:
+        raise LungdetError(f"{requirement}, but it gave {count}.")
+    return device

@@ -30,6 +30,8 @@ _DRAWN_KINDS = ("ground-glass", "ground-glass", "part-solid", "spiculated", "lob
 
 @dataclass(frozen=True, eq=False)
 class Example:
+    """A nodule or a false positive, with the voxels that its crops are sampled from."""
+
     image: Tensor  # (X, Y, Z) float16, 0..1: a whole crop, or a block of a whole scan
     centre: np.ndarray  # in its voxels
     diameter_mm: float
@@ -41,6 +43,8 @@ class Example:
 
 @dataclass(frozen=True, eq=False)
 class TrainingVolume(Volume):
+    """A volume that knows whether it was cut out of a body."""
+
     is_crop: bool
 
 
@@ -77,6 +81,7 @@ def false_positives(
 
 
 def case_examples(case: Case, volume: TrainingVolume, negatives: Findings, window_hu: Sequence[float]) -> list[Example]:
+    """The case's nodules, except those at a crop's face, and then its `negatives`."""
     spacing, in_crop, image = voxel_spacing(volume.affine), volume.is_crop, volume.image.half()
 
     def example(centre_mm: np.ndarray, diameter_mm: float, is_nodule: bool, weight: float) -> Example:
@@ -90,9 +95,8 @@ def case_examples(case: Case, volume: TrainingVolume, negatives: Findings, windo
     nodules = case.nodules[_depth_mm(case.nodules.centres, volume) >= (SEAM_MM if in_crop else 0)]
     positives = [example(c, d, True, 1) for c, d in zip(nodules.centres, diameters(nodules), strict=True)]
     rows = zip(negatives.centres, negatives.diameters, negatives.scores, strict=True)
-    return [replace(one, weight=_nodule_weight(one, window_hu)) for one in positives] + [
-        example(centre, diameter, False, score - 0.05) for centre, diameter, score in rows
-    ]
+    positives = [replace(one, weight=_nodule_weight(one, window_hu)) for one in positives]
+    return positives + [example(centre, diameter, False, score - 0.05) for centre, diameter, score in rows]
 
 
 def pasted_examples(
@@ -105,9 +109,11 @@ def pasted_examples(
 ) -> list[Example]:
     """Up to `count` faint or large nodules, which labels have few of, each pasted into the lung near a negative."""
     hosts = [one for one in examples if not one.is_nodule]
+    if not hosts:
+        return []
     rare = [s for s in stamps if s.diameter_mm > 12 or (s.diameter_mm > 4.5 and np.median(s.excess[s.core > 0]) < 450)]
     pasted: list[Example] = []
-    for _ in range(5 * count if hosts else 0):
+    for _ in range(5 * count):
         if rng.random() < min(0.7, len(rare) / 100):
             stamp = rare[rng.integers(len(rare))]
         else:

@@ -1,24 +1,23 @@
 """The mass network's batches and loss. It learns from drawn masses, and from labelled ones if there are any."""
 
-import hashlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from scipy.spatial.transform import Rotation
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits, grid_sample, interpolate
+from torch.nn.functional import binary_cross_entropy_with_logits, interpolate
 
 from lungdet.geometry import ellipsoid, from_corners, to_voxels
+from lungdet.preprocess.resampling import sample_grid
 from lungdet.preprocess.volume import scaled
 from lungdet.records import Case
 from lungdet.scoring.matching import diameters
 from lungdet.second_stage.mass_network import COARSE_MM
+from lungdet.training.augment.intensity import blend_neighbours
 from lungdet.training.augment.masses import MIN_MM, Canvas, draw_aorta, draw_decoy, draw_gas, draw_mass, draw_opacity
-from lungdet.training.loop import fit
 from lungdet.training.second_stage.chests import Chest
-from lungdet.training.second_stage.classification import thicker_slices, vary_intensity
+from lungdet.training.second_stage.classification import vary_intensity
 
 _PATCH, _BATCH = (48, 48, 40), 4
 _LUNG_PATCH_PROB, _OPACITY_PROB, _THICK_PROB, _DENSE_LUNG_PROB, _SOFT_PROB = 0.9, 0.13, 0.4, 0.3, 0.5
@@ -46,6 +45,7 @@ class MassObjective(nn.Module):
         self.lung_voxels = [np.argwhere(chest[1, ::2, ::2, ::2].numpy()) * 2 for chest in chests]
 
     def forward(self, rng: np.random.Generator) -> Tensor:
+        """Cross-entropy and Dice on one batch."""
         device = next(self.parameters()).device
         patches = [self.patch(rng) for _ in range(_BATCH)]
         images, targets = (torch.stack(column).to(device) for column in zip(*patches, strict=True))
@@ -85,7 +85,7 @@ class MassObjective(nn.Module):
         image = scaled(canvas.hu, self.window_hu)
         if rng.random() < _THICK_PROB:
             for _ in range(rng.integers(1, 3)):  # slices of up to 10 mm
-                image = thicker_slices(image, rng.uniform(0.05, 0.3))
+                image = blend_neighbours(image, 2, rng.uniform(0.05, 0.3))
         return vary_intensity(image, rng)[None], torch.stack([canvas.mass, canvas.opacity])
 
 
@@ -95,15 +95,6 @@ def _warped(chest: Tensor, centre: np.ndarray, rng: np.random.Generator) -> Tens
     matrix *= np.exp(rng.normal(0, _STRETCH, 3) + rng.normal(0, _ZOOM))
     knots = np.stack(np.meshgrid(*(np.linspace(-side / 2, side / 2, 5) for side in _PATCH), indexing="ij"), -1)
     knots = centre + knots @ matrix.T + rng.normal(0, rng.uniform(0, _WARP_MM) / COARSE_MM, knots.shape)
-    # In grid_sample's frame -1 and 1 are the outer faces, and the last axis comes first.
-    frame = torch.from_numpy(((2 * knots + 1) / chest.shape[1:] - 1)[..., ::-1].astype(np.float32))
-    grid = interpolate(frame.movedim(-1, 0)[None], _PATCH, mode="trilinear", align_corners=True).movedim(1, -1)
-    return grid_sample(chest[None], grid, padding_mode="border", align_corners=False)[0]
-
-
-def train_mass_network(
-    network: nn.Module, chests: Sequence[Tensor], window_hu: Sequence[float], **options: Any
-) -> None:
-    """`options` are those of `fit`."""
-    summary = np.array([(*chest.shape, chest[2].count_nonzero()) for chest in chests], np.int64)
-    fit(MassObjective(network, chests, window_hu), fingerprint=hashlib.sha256(summary.data).hexdigest(), **options)
+    coarse = torch.from_numpy(knots).float().movedim(-1, 0)
+    voxels = interpolate(coarse[None], _PATCH, mode="trilinear", align_corners=True)[0]
+    return sample_grid(chest, np.eye(4), voxels, "border")[0]

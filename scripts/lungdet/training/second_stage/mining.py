@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -33,13 +33,12 @@ from lungdet.training.second_stage.examples import (
 
 log = logging.getLogger(__name__)
 
-Load = Callable[[Case], TrainingVolume]
-
 _MINING_MARGIN_MM = 7.0
 _SCAN_NEGATIVES, _LEAST_PER_SCAN = 4000, 10  # from all whole scans together; each takes about 0.6 MB of memory
 
 
 def load_volume(case: Case, recipe: Recipe) -> TrainingVolume:
+    """The whole scan on the recipe's grid. Raises LungdetError if it is unusable."""
     scan = read_scan(case.source)
     if error := Result(case.source, events=scan.events).error:
         raise LungdetError(f"{case.source.path} is unusable. {error}")
@@ -58,11 +57,11 @@ class CachedDetector:
         self.network, self.precision, self.folder, self.window_hu = network, precision, folder, window_hu
 
     @cached_property
-    def detector(self) -> Detector:
+    def _detector(self) -> Detector:
         return Detector(self.network)
 
     @cached_property
-    def identity(self) -> bytes:
+    def _identity(self) -> bytes:
         recipe = replace(self.network.recipe, patients=(), threshold=None, split=())
         digest = hashlib.sha256(f"{recipe.to_json()} {self.precision} {self.window_hu}".encode())
         for value in self.network.state_dict().values():
@@ -70,13 +69,13 @@ class CachedDetector:
         return digest.digest()
 
     def __call__(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        digest = hashlib.sha256(self.identity + str(tuple(image.shape)).encode())
+        digest = hashlib.sha256(self._identity + str(tuple(image.shape)).encode())
         digest.update(image.contiguous().numpy().data)
         path = self.folder / f"{digest.hexdigest()[:24]}.pt"
         if path.exists():
             saved = load_tensors(path)
             return saved["boxes"], saved["scores"]
-        found = self.detector(rescaled(image, self.window_hu, self.network.recipe.window_hu), self.precision)
+        found = self._detector(rescaled(image, self.window_hu, self.network.recipe.window_hu), self.precision)
         if error := next((event for event in found.events if event.is_error), None):
             log.warning("The detections in one image are not used. %s", error.message)
             return found.boxes[:0], found.scores[:0]
@@ -85,20 +84,16 @@ class CachedDetector:
 
 
 def mine(
-    cases: Sequence[Case], background: Sequence[Case], load: Load, detect: Detect | None, window_hu: Sequence[float]
+    cases: Sequence[Case], background: Sequence[Case], recipe: Recipe, detect: Detect
 ) -> tuple[list[Example], list[Case]]:
-    """The examples, and those of `cases` that are whole scans. In `background` scans the lungs are not labelled.
-
-    Without `detect` there are no examples.
-    """
-    if detect is None:
-        return [], [case for case in cases if not load(case).is_crop]
+    """The examples, and those of `cases` that are whole scans. In `background` scans the lungs are not labelled."""
     examples: list[Example] = []
     whole_scans = []
     for number, case in enumerate(cases, 1):
-        if (volume := load(case)).is_crop:
+        volume = load_volume(case, recipe)
+        if volume.is_crop:
             negatives = false_positives(case, volume, detect_mirrored(detect, volume, _MINING_MARGIN_MM))
-            examples += case_examples(case, volume, negatives, window_hu)
+            examples += case_examples(case, volume, negatives, recipe.window_hu)
         else:
             whole_scans.append(case)
         if number % 100 == 0:
@@ -106,16 +101,17 @@ def mine(
 
     for case in (*whole_scans, *background):
         quota = max(_LEAST_PER_SCAN, _SCAN_NEGATIVES // (len(whole_scans) + len(background)))
-        volume = load(case)
-        chest = coarse_chest(volume, window_hu)
+        volume = load_volume(case, recipe)
+        chest = coarse_chest(volume, recipe.window_hu)
         unread = chest.lung_points if case in background else None
         found = _joined(detect_mirrored(detect, volume, 0), detect_flipped(detect, volume))
         negatives = false_positives(case, volume, found, unread)[:quota]
-        lumps = false_positives(case, volume, lumps_in_gas(chest))[: quota // 3] if chest.lungs.any() else found[:0]
-        examples += case_examples(case, volume, _joined(negatives, lumps), window_hu)
-        log.info(
-            "Mining: %d false positives and %d lumps in gas in %s", len(negatives), len(lumps), case.source.scan_id
-        )
+        lumps = found[:0]
+        if chest.lungs.any():
+            lumps = false_positives(case, volume, lumps_in_gas(chest))[: quota // 3]
+        examples += case_examples(case, volume, _joined(negatives, lumps), recipe.window_hu)
+        counts = len(negatives), len(lumps)
+        log.info("Mining: %d false positives and %d lumps in gas in %s", *counts, case.source.scan_id)
     return examples, whole_scans
 
 

@@ -1,6 +1,7 @@
 """Trains a second stage for a finished detector."""
 
 import copy
+import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,16 +25,17 @@ from lungdet.second_stage.stage import SecondStage, stage_of
 from lungdet.settings import restore_hashes
 from lungdet.training.augment.pasting import allowed_stamps
 from lungdet.training.augment.stamps import Stamp
-from lungdet.training.loop import seeded
+from lungdet.training.loop import fit, seeded
 from lungdet.training.second_stage.calibration import HeldOut, calibrated, is_worse, score_case
 from lungdet.training.second_stage.chests import coarse_chest
+from lungdet.training.second_stage.classification import held_out_patients, train_classifier
 from lungdet.training.second_stage.examples import Example, pasted_examples
-from lungdet.training.second_stage.folds import THRESHOLD_SCANS, held_out_patients, train_classifier
-from lungdet.training.second_stage.masses import mass_channels, train_mass_network
+from lungdet.training.second_stage.masses import MassObjective, mass_channels
 from lungdet.training.second_stage.mining import CachedDetector, load_volume, mine
 
 log = logging.getLogger(__name__)
 
+_THRESHOLD_SCANS = 12  # with this many whole validation scans, no training scan is left out
 _MAX_CHESTS = 200  # for the mass network; each takes about 10 MB of memory
 _STEPS, _MASS_STEPS = 1500, 4000
 _LEARNING_RATE, _FINE_TUNING_RATE, _MASS_LEARNING_RATE_FACTOR = 2e-3, 5e-4, 2
@@ -84,11 +86,11 @@ class SecondStageTrainer:
                 f"A second stage learns from pasted nodules and drawn lung masses, but these weights have the domain "
                 f"{network.recipe.domain}. Use the detector alone."
             )
-        start = stage_of(network)
-        has_classifiers = bool(start and start.classifiers)
+        self.start = stage_of(network) or SecondStage((), None, network.recipe.window_hu)
+        has_classifiers = bool(self.start.classifiers)
         steps = _STEPS if steps is None else steps
         if mass_steps is None:
-            mass_steps = 0 if start is not None and start.mass_network is not None else _MASS_STEPS
+            mass_steps = _MASS_STEPS if self.start.mass_network is None else 0
         learning_rate = learning_rate or (_FINE_TUNING_RATE if has_classifiers else _LEARNING_RATE)
         counts = {"steps": steps, "mass_steps": mass_steps, "classifiers": classifiers, "pasted": pasted}
         for name, value in counts.items():
@@ -104,33 +106,34 @@ class SecondStageTrainer:
         self.classifier_def, self.background, self.library = classifier_def, background, library
         self.folder, self.seed, self.learning_rate = Path(ckpt_dir) / "second_stage", seed, learning_rate
         self.device, self.resume = next(network.parameters()).device, resume
-        self.start = start or SecondStage((), None, network.recipe.window_hu)
         self.recipe = replace(network.recipe, window_hu=self.start.window_hu)  # a second stage keeps its window
         precision = choose_precision(precision, self.device)
         self.detect = CachedDetector(network, precision, self.folder / "detections", self.recipe.window_hu)
 
     def run(self) -> SecondStage:
-        recipe, start = self.recipe, self.start
-        for path in () if self.resume else sorted(self.folder.glob("*.pt")):
-            if not Path(path.stem).suffix:  # or resuming this run would meet an earlier run's later checkpoints
+        """Train, and return the calibrated stage. Classifiers that do not help on validation are not returned."""
+        start = self.start
+        for path in sorted(self.folder.glob("*.pt")):
+            # Or resuming this run would meet an earlier run's later checkpoints.
+            if not self.resume and not Path(path.stem).suffix:
                 path.rename(unused_name(path))
         sources = find_scans(Path(restore_hashes(str(self.background)))) if self.background else []
         background, stamps = [Case(source) for source in sources], self._stamps()
 
-        load = partial(load_volume, recipe=recipe)
-        examples, whole_scans = mine(
-            self.training, background, load, self.detect if self.steps else None, recipe.window_hu
-        )
+        if self.steps:
+            examples, whole_scans = mine(self.training, background, self.recipe, self.detect)
+        else:
+            examples, whole_scans = [], [case for case in self.training if not load_volume(case, self.recipe).is_crop]
         if self.mass_steps and not (whole_scans or background):
             raise LungdetError("The mass network needs whole scans, but the data has only crops. Give --mass_steps 0.")
 
         classifiers, out_of_fold = start.classifiers, []
         if self.steps:
-            missing = THRESHOLD_SCANS - sum(not load(case).is_crop for case in self.validation)
+            missing = _THRESHOLD_SCANS - sum(not load_volume(case, self.recipe).is_crop for case in self.validation)
             folds = held_out_patients(whole_scans, examples, self.classifiers, missing)
             classifiers = self._train_classifiers(examples, stamps, folds)
             for classifier, patients in zip(classifiers, folds, strict=True):
-                out_of_fold += [(case, classifier) for case in whole_scans if case.source.group in patients]
+                out_of_fold += [(case, (classifier,)) for case in whole_scans if case.source.group in patients]
         del examples
         mass_network = self._train_mass_network(whole_scans, background) if self.mass_steps else start.mass_network
 
@@ -140,7 +143,7 @@ class SecondStageTrainer:
         if not classifiers:
             return stage
         log.info("Scoring %d validation and %d out-of-fold scans.", len(self.validation), len(out_of_fold))
-        held_out = self._score(stage, [(case, (classifier,)) for case, classifier in out_of_fold])
+        held_out = self._score(stage, out_of_fold)
         before = None
         if self.steps and start.classifiers:
             before = self._score(start, [(case, start.classifiers) for case, _ in out_of_fold])
@@ -170,9 +173,8 @@ class SecondStageTrainer:
     def _train_classifiers(
         self, examples: list[Example], stamps: list[Stamp], folds: list[set[str]]
     ) -> tuple[nn.Module, ...]:
-        recipe = self.recipe
-        spacing, rng = np.array(recipe.spacing_mm), np.random.default_rng(self.seed)
-        pasted = pasted_examples(examples, stamps, self.pasted, spacing, recipe.window_hu, rng)
+        spacing, rng = np.array(self.recipe.spacing_mm), np.random.default_rng(self.seed)
+        pasted = pasted_examples(examples, stamps, self.pasted, spacing, self.recipe.window_hu, rng)
         classifiers = []
         for fold, patients in enumerate(folds):
             classifier = self._starting_classifier(fold).to(self.device).requires_grad_()
@@ -200,21 +202,15 @@ class SecondStageTrainer:
         if len(scans) > _MAX_CHESTS:
             log.info("The mass network trains on the %d scans with the largest nodules.", _MAX_CHESTS)
             scans = sorted(scans, key=lambda case: -case.nodules.diameters.max(initial=0))[:_MAX_CHESTS]
-        chests = [
-            mass_channels(case, coarse_chest(load_volume(case, recipe), recipe.window_hu))
-            for case in (*scans, *background)
-        ]
+        cases = [*scans, *background]
+        chests = [mass_channels(case, coarse_chest(load_volume(case, recipe), recipe.window_hu)) for case in cases]
         network = copy.deepcopy(self.start.mass_network) or seeded(MassNetwork, self.seed)
         options = self._options("masses", self.mass_steps, self.seed, _MASS_LEARNING_RATE_FACTOR * self.learning_rate)
-        train_mass_network(network.to(self.device).requires_grad_(), chests, recipe.window_hu, **options)
+        objective = MassObjective(network.to(self.device).requires_grad_(), chests, recipe.window_hu)
+        summary = np.array([(*chest.shape, chest[2].count_nonzero()) for chest in chests], np.int64)
+        fit(objective, fingerprint=hashlib.sha256(summary.data).hexdigest(), **options)
         return network
 
     def _options(self, name: str, steps: int, seed: int, learning_rate: float) -> dict[str, Any]:
-        checkpoint = self.folder / f"{name}.pt"
-        return {
-            "steps": steps,
-            "seed": seed,
-            "learning_rate": learning_rate,
-            "checkpoint": checkpoint,
-            "resume": self.resume,
-        }
+        options: dict[str, Any] = {"steps": steps, "seed": seed, "learning_rate": learning_rate}
+        return options | {"checkpoint": self.folder / f"{name}.pt", "resume": self.resume}
