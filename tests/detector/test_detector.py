@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from lungdet.detector import detector as detector_module
 from lungdet.detector.cpu import compact, convolutions
 from lungdet.detector.detector import Detector
-from lungdet.detector.inferer import WindowInferer
+from lungdet.detector.inferer import WindowInferer, windows
 from lungdet.detector.weights import load_network
-from lungdet.detector.windows import windows
 from lungdet.pipeline.pipeline import build_pipeline
 from lungdet.pipeline.transforms import PrepareScand
 from lungdet.records import Source

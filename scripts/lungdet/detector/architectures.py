@@ -33,6 +33,8 @@ class Plan:
 
 @dataclass(frozen=True)
 class Architecture:
+    """A built-in network, with its defaults for training and inference."""
+
     recipe: Recipe
     feature_extractor: type[nn.Module]  # takes no arguments, and has the attribute `out_channels`
     head_tower: Callable[[int], nn.Module]
@@ -109,6 +111,7 @@ DEFAULT_ARCHITECTURE = DEFAULT_RECIPE.architecture
 
 
 def get_architecture(name: str | None) -> Architecture:
+    """None gives the default architecture."""
     name = name or DEFAULT_ARCHITECTURE
     if name not in ARCHITECTURES:
         raise LungdetError(

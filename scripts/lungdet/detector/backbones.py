@@ -1,6 +1,5 @@
 """The built-in feature extractors: a body, and a feature pyramid on top of it."""
 
-from collections import OrderedDict
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,6 +23,7 @@ class ConvUnit(nn.Sequential):
         super().__init__(conv, nn.BatchNorm3d(outputs), nn.ReLU6(inplace=True))
 
     def fold_batch_norm(self) -> None:
+        """In place, and for evaluation only."""
         _fold(self, "0", "1")
 
 
@@ -55,6 +55,7 @@ class CompactFeatures(nn.Module):
         self.coarse_level = ConvUnit(96, self.out_channels)
 
     def forward(self, images: Tensor) -> list[Tensor]:
+        """(B, 1, X, Y, Z) images to two maps, the finer first."""
         fine = self.body["fine"](images)
         coarse = self.body["coarse"](fine)
         merged = fine + interpolate(self.top_down(coarse), scale_factor=2.0)
@@ -75,11 +76,11 @@ class ResNet50Features(nn.Module):
         stride: Any = (2, 2, 1)  # MONAI annotates it as one number
         resnet = ResNet("bottleneck", [3, 4, 1, 1], [64, 128, 1, 1], n_input_channels=1, conv1_t_stride=stride)
         used = ("conv1", "bn1", "act", "maxpool", "layer1", "layer2")
-        self.body = nn.ModuleDict(OrderedDict((name, getattr(resnet, name)) for name in used))
+        self.body = nn.ModuleDict({name: getattr(resnet, name) for name in used})
         self.fpn = FeaturePyramidNetwork(3, [256, 512], self.out_channels, LastLevelMaxPool(3))
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        # What `fpn` would compute, but it holds five of the largest maps at once, and this holds three.
+        """The three levels that `fpn` would give. It holds five of the largest maps at once, and this holds three."""
         fine = images
         for name, module in self.body.items():
             if name != "layer2":
@@ -91,6 +92,7 @@ class ResNet50Features(nn.Module):
         return [self.fpn.layer_blocks[0](fine), coarse, max_pool3d(coarse, [1, 1, 1], [2, 2, 2])]
 
     def fold_batch_norm(self) -> None:
+        """In place, and for evaluation only."""
         _fold(self.body, "conv1", "bn1")
         for block in (*self.body["layer1"].children(), *self.body["layer2"].children()):
             for number in (1, 2, 3):

@@ -20,6 +20,7 @@ _FIXED_IN_VERSION_1 = {
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
+    """The file's content, migrated to the current format."""
     content = load_tensors(path)
     if content.get("format_version") == 1:
         content = _from_version_1(content)
@@ -64,6 +65,7 @@ def changed_parts(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 
 def changed_keys_and_data(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """A phrase for each difference between the records of two runs."""
     changes = [
         f"{name} was {value} and is now {now['keys'][name]}"
         for name, value in before["keys"].items()

@@ -38,7 +38,8 @@ def cluster_boxes(sets: Sequence[Detections], min_iou: float, votes: Sequence[in
         weights = overlaps * scores
         candidates = np.flatnonzero(is_free & (labels == labels[first]) & (overlaps > min(min_iou, 0.99)))
         candidates = candidates[np.argsort(-weights[candidates], kind="stable")]
-        rows = candidates[np.sort(np.unique(owners[candidates], return_index=True)[1])]  # the best of each set
+        _, best_of_each_set = np.unique(owners[candidates], return_index=True)
+        rows = candidates[np.sort(best_of_each_set)]
         is_free[rows] = False
         # As offsets from the first, so that equal values have exactly that mean.
         row_votes = counts[owners[rows]]
@@ -48,7 +49,8 @@ def cluster_boxes(sets: Sequence[Detections], min_iou: float, votes: Sequence[in
 
     best_first = np.argsort(-fused_scores, kind="stable")
     # Never stricter than the sets themselves were.
-    lowest, most = scores.min(initial=SCORE_THRESHOLD), max(MAX_DETECTIONS, ranks.max(initial=0) + 1)
+    lowest = scores.min(initial=SCORE_THRESHOLD)
+    most = max(MAX_DETECTIONS, ranks.max(initial=0) + 1)
     kept = best_first[fused_scores[best_first] >= lowest][:most]
     return Detections(
         torch.from_numpy(fused_boxes[kept]).to(sets[0].boxes.dtype),

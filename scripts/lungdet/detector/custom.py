@@ -28,6 +28,7 @@ class CustomNetwork(DetectionNetwork):
         self.register_load_state_dict_pre_hook(_add_prefix)
 
     def forward(self, images: Tensor) -> Tensor:
+        """The module's output, in the form that `DetectionNetwork` describes."""
         output = self.wrapped(images)
         if isinstance(output, Tensor):
             return output
@@ -64,7 +65,8 @@ def as_detection_network(module: Any, recipe: Recipe) -> DetectionNetwork:
 
 
 def _fitted_recipe(module: nn.Module, recipe: Recipe) -> Recipe:
-    output, name = dry_run(module, "network_def"), f"network_def ({class_name(module)})"
+    output = dry_run(module, "network_def")
+    name = f"network_def ({class_name(module)})"
     if isinstance(output, Tensor):
         return _recipe_of_wrapper(module, recipe, output, name)
     try:

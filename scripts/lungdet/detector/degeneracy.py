@@ -38,7 +38,8 @@ class ScoreSummary:
 
 def score_faults(parts: Sequence[ScoreSummary]) -> list[Event]:
     """Constant or saturated scores. Non-finite ones compare as false here, and are counted elsewhere."""
-    anchors, firing = sum(part.anchors for part in parts), int(sum(part.firing for part in parts))
+    anchors = sum(part.anchors for part in parts)
+    firing = int(sum(part.firing for part in parts))
     spread = float(torch.stack([part.spread for part in parts]).max())
     best = float(torch.stack([part.best for part in parts]).max())
     if firing > _MAX_FIRING * anchors:
@@ -66,13 +67,11 @@ def input_response_faults(network: DetectionNetwork) -> list[Event]:
 
 def box_faults(sides: Tensor, scores: Tensor, shape: Sequence[int], recipe: Recipe) -> list[Event]:
     """Collapsed or absurd candidates, if most are, or if the best one is and scores over 0.5."""
-    too_long = sides * torch.tensor(recipe.spacing_mm) > recipe.longest_box_mm
+    too_long = (sides * torch.tensor(recipe.spacing_mm) > recipe.longest_box_mm).any(1)
+    fills_scan = (sides >= 0.99 * torch.tensor(shape)).all(1)
     kinds = {
         "collapsed_boxes": ((sides < MIN_SIDE).any(1), "have no size, or lie outside the scan"),
-        "absurd_boxes": (
-            too_long.any(1) | (sides >= 0.99 * torch.tensor(shape)).all(1),
-            f"fill the scan, or are over {recipe.longest_box_mm:.0f} mm long",
-        ),
+        "absurd_boxes": (too_long | fills_scan, f"fill the scan, or are over {recipe.longest_box_mm:.0f} mm long"),
     }
     events = []
     for kind, (bad, what) in kinds.items():

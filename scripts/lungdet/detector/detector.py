@@ -38,9 +38,11 @@ class Detections:
 
     @property
     def faults(self) -> list[Event]:
+        """The events that make the output degenerate."""
         return [event for event in self.events if event.status == "degenerate"]
 
     def with_event(self, event: Event) -> Self:
+        """A copy whose first event is `event`."""
         return replace(self, events=(event, *self.events))
 
 
@@ -48,7 +50,8 @@ class Detector:
     """Runs a frozen copy of `network`. `inferer` is a `WindowInferer`, or one of MONAI's."""
 
     def __init__(self, network: DetectionNetwork, inferer: Any = None) -> None:
-        self.recipe, self.inferer = network.recipe, inferer or WindowInferer()
+        self.recipe = network.recipe
+        self.inferer = inferer or WindowInferer()
         # Folding and bounded activations can both turn an infinite weight into a finite, meaningless output.
         self.nonfinite_weights = nonfinite_entries(network.state_dict())
         self.network = self.fast_network = inference_copy(network)
@@ -63,11 +66,11 @@ class Detector:
 
     def __call__(self, image: Tensor, precision: str = "fp32") -> Detections:
         """`image` is (X, Y, Z), scaled to 0..1. Output that is degenerate in another precision is retried in fp32."""
-        found, recipe = self._in_any_precision(image, precision), self.recipe
-        if not recipe.window_share:
+        found = self._in_any_precision(image, precision)
+        if not self.recipe.window_share:
             return found
         share = share_within(sparse_values(image.detach().cpu().numpy()), (_ROUNDING, 1 - _ROUNDING))
-        unseen = check_window(share, recipe.window_share, recipe.window_hu, "The scan")
+        unseen = check_window(share, self.recipe.window_share, self.recipe.window_hu, "The scan")
         return replace(found, events=(*unseen, *found.events))
 
     def _in_any_precision(self, image: Tensor, precision: str) -> Detections:
@@ -78,14 +81,16 @@ class Detector:
         weights_are_usable = not self.nonfinite_weights and not self.recipe.nothing_learnt
         if not found.faults or precision == "fp32" or not weights_are_usable:
             return found
-        fault, found = found.faults[0], self._within_memory(image, "fp32")
+        fault = found.faults[0]
+        found = self._within_memory(image, "fp32")
         if any(event.is_error for event in found.events):
             return found
         message = f"{precision} gave {fault.kind.replace('_', ' ')}, fp32 did not. If it recurs, use --precision fp32."
         return found.with_event(Event("precision_rerun", message, "recovered", fault.details))
 
     def _within_memory(self, image: Tensor, precision: str) -> Detections:
-        for shrink in _SHRINKS if isinstance(self.inferer, WindowInferer) else (1,):
+        shrinks = _SHRINKS if isinstance(self.inferer, WindowInferer) else (1,)
+        for shrink in shrinks:
             try:
                 found = self._detect(image, precision, shrink)
             except Exception as error:
@@ -105,16 +110,15 @@ class Detector:
         summaries = []
         for output in self._outputs(image, precision, shrink):
             summaries.append(ScoreSummary.of(output.logits))
-            selections[output.level].append(
-                select_boxes(
-                    output.logits,
-                    output.deltas,
-                    output.grid,
-                    threshold=SCORE_THRESHOLD,
-                    max_boxes=CANDIDATES_PER_LEVEL,
-                    image_size=tuple(image.shape),
-                )
+            selection = select_boxes(
+                output.logits,
+                output.deltas,
+                output.grid,
+                threshold=SCORE_THRESHOLD,
+                max_boxes=CANDIDATES_PER_LEVEL,
+                image_size=tuple(image.shape),
             )
+            selections[output.level].append(selection)
         nonfinite = torch.stack([torch.stack([s.nonfinite for s in level]).sum() for level in selections]).tolist()
         boxes, scores, labels = (torch.cat(column).cpu() for column in zip(*map(_best, selections), strict=True))
 
@@ -165,8 +169,8 @@ class Detector:
 
 def _best(selections: Sequence) -> tuple[Tensor, Tensor, Tensor]:
     """One level's best candidates over all windows."""
-    boxes, scores, labels = (
-        torch.cat([getattr(s, name) for s in selections]) for name in ("boxes", "scores", "labels")
-    )
+    boxes = torch.cat([selection.boxes for selection in selections])
+    scores = torch.cat([selection.scores for selection in selections])
+    labels = torch.cat([selection.labels for selection in selections])
     order = scores.argsort(descending=True, stable=True)[:CANDIDATES_PER_LEVEL]
     return boxes[order], scores[order], labels[order]

@@ -37,7 +37,9 @@ def dry_run(module: nn.Module, name: str, shape: Sequence[int] = (SIDE,) * 3) ->
 
 def as_list(maps: Any) -> list[Tensor]:
     """Feature maps from a tensor, a sequence or a dict."""
-    return [maps] if isinstance(maps, Tensor) else list(maps.values() if isinstance(maps, Mapping) else maps)
+    if isinstance(maps, Mapping):
+        return list(maps.values())
+    return [maps] if isinstance(maps, Tensor) else list(maps)
 
 
 def strides_of(maps: Sequence[Any], name: str) -> tuple[Triple, ...]:
@@ -82,7 +84,9 @@ def default_anchors(
     smallest_mm = [max(np.multiply(stride, spacing_mm)) for stride in strides]
     levels = []
     for low in smallest_mm:
-        high = max(_LEVEL_SPAN * low, largest_mm if low == max(smallest_mm) else 0)
+        high = _LEVEL_SPAN * low
+        if low == max(smallest_mm):
+            high = max(high, largest_mm)
         sides = np.geomspace(low, high, count) if count > 1 else [math.sqrt(low * high)]
         levels.append(tuple(tuple(np.round(side / np.array(spacing_mm), 2).tolist()) for side in sides))
     return tuple(levels)

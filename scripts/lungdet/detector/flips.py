@@ -45,10 +45,12 @@ def transformed(found: Detections, matrix: np.ndarray) -> Detections:
 
 
 def errors_of(found: Detections) -> list[Event]:
+    """The events that make these detections unusable."""
     return [event for event in found.events if event.is_error]
 
 
 def distinct(events: list[Event]) -> list[Event]:
+    """One event for each kind and message, in their first order."""
     return list({(event.kind, event.message): event for event in events}.values())
 
 
@@ -56,5 +58,6 @@ def _mirror(shape: torch.Size, axes: tuple[int, ...]) -> np.ndarray:
     """The matrix that is its own inverse. An index is a voxel's centre, so `i` becomes `side - 1 - i`."""
     matrix = np.eye(4)
     for axis in axes:
-        matrix[axis, axis], matrix[axis, 3] = -1, shape[axis] - 1
+        matrix[axis, axis] = -1
+        matrix[axis, 3] = shape[axis] - 1
     return matrix

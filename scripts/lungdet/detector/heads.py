@@ -21,16 +21,18 @@ def _conv(inputs: int, outputs: int, kernel: int, bias: float = 0.0) -> nn.Conv3
 
 
 def zoo_tower(channels: int) -> nn.Sequential:
+    """Four units of convolution, GroupNorm and ReLU, as in the model zoo's heads."""
     units = [(_conv(channels, channels, 3), nn.GroupNorm(8, channels), nn.ReLU(inplace=True)) for _ in range(4)]
     return nn.Sequential(*(layer for unit in units for layer in unit))
 
 
 def compact_tower(channels: int) -> nn.Sequential:
+    """One pointwise convolution, so that a head sees one cell at a time."""
     return nn.Sequential(nn.Conv3d(channels, channels, 1), nn.ReLU6(inplace=True))
 
 
 class ClassificationHead(nn.Module):
-    """One level's features to (B, anchors * classes, X, Y, Z) logits."""
+    """A tower and a last convolution that scores the anchors."""
 
     def __init__(self, tower: nn.Module, channels: int, outputs: int, kernel: int) -> None:
         super().__init__()
@@ -38,11 +40,12 @@ class ClassificationHead(nn.Module):
         self.cls_logits = _conv(channels, outputs, kernel, bias=math.log(PRIOR / (1 - PRIOR)))
 
     def forward(self, features: Tensor) -> Tensor:
+        """One level's features to (B, anchors * classes, X, Y, Z) logits."""
         return self.cls_logits(self.conv(features))
 
 
 class BoxHead(nn.Module):
-    """One level's features to (B, anchors * 6, X, Y, Z) offsets from the anchors."""
+    """A tower and a last convolution that moves and resizes the anchors."""
 
     def __init__(self, tower: nn.Module, channels: int, outputs: int, kernel: int) -> None:
         super().__init__()
@@ -50,6 +53,7 @@ class BoxHead(nn.Module):
         self.bbox_reg = _conv(channels, outputs, kernel)
 
     def forward(self, features: Tensor) -> Tensor:
+        """One level's features to (B, anchors * 6, X, Y, Z) offsets from the anchors."""
         return self.bbox_reg(self.conv(features))
 
 

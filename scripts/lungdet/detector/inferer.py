@@ -1,5 +1,6 @@
 """Running a network over a volume of any size, window by window."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,6 @@ from torch.nn.functional import pad
 
 from lungdet.detector.architectures import get_architecture
 from lungdet.detector.recipe import Recipe
-from lungdet.detector.windows import Span, windows
 from lungdet.errors import LungdetError, require_choice
 from lungdet.ops import AnchorGrid
 
@@ -21,6 +21,16 @@ Predict = Callable[[Tensor], list[tuple[Tensor, Tensor]]]  # from images to each
 _BLENDED_OVERLAP = 0.25  # the model zoo's
 # A custom network's memory use and receptive field are unknown.
 _CUSTOM_WINDOW, _CUSTOM_HALO_STRIDES = 256, 3
+
+
+@dataclass(frozen=True)
+class Span:
+    """One axis of a window: the network sees `start:stop`, and reports for `own_start:own_stop`."""
+
+    start: int
+    stop: int
+    own_start: int
+    own_stop: int
 
 
 @dataclass(frozen=True)
@@ -51,17 +61,22 @@ class WindowInferer:
         require_choice("mode", self.mode, ("tiled", "blended"))
 
     def blends(self, recipe: Recipe) -> bool:
+        """Whether overlapping windows are averaged for this network."""
         depends_on_windows = recipe.custom_network or get_architecture(recipe.architecture).blended_window
         return self.mode == "blended" and bool(depends_on_windows)
 
     def window_size(self, recipe: Recipe, shrink: int = 1) -> list[int]:
+        """The largest window in voxels, with its sides divided by `shrink`."""
         architecture = get_architecture(recipe.architecture)
-        default: Sequence[int] = (self.blends(recipe) and architecture.blended_window) or architecture.window
+        default: Sequence[int] = architecture.window
+        if self.blends(recipe) and architecture.blended_window:
+            default = architecture.blended_window
         if recipe.custom_network:
             default = [min(side, _CUSTOM_WINDOW) for side in default]
         return recipe.padded([max(side // shrink, 1) for side in recipe.padded(self.window or default)])
 
     def tiles(self, shape: Sequence[int], recipe: Recipe, shrink: int = 1) -> list[tuple[Span, ...]]:
+        """The windows of the mode "tiled" for a volume of this shape."""
         halo: Sequence[int] = get_architecture(recipe.architecture).halo
         if recipe.custom_network:
             halo = [max(side, _CUSTOM_HALO_STRIDES * step) for side, step in zip(halo, recipe.strides[-1], strict=True)]
@@ -77,6 +92,32 @@ class WindowInferer:
         fits = image.numel() < math.prod(window)
         inferer = SimpleInferer() if fits else SlidingWindowInferer(window, overlap=_BLENDED_OVERLAP)
         return run_monai_inferer(inferer, image, predict, recipe)
+
+
+def windows(
+    shape: Sequence[int], limit: Sequence[int], multiple: Sequence[int], halo: Sequence[int]
+) -> list[tuple[Span, ...]]:
+    """The fewest windows within `limit` whose own parts tile `shape`, each with `halo` voxels of context.
+
+    A limit too small to hold the context is raised to three times the halo.
+    """
+    return list(itertools.product(*map(_spans, shape, limit, multiple, halo)))
+
+
+def _spans(length: int, limit: int, multiple: int, halo: int) -> list[Span]:
+    # In units of the coarsest stride, so that every window's anchors fall on the same grid.
+    cells, context = math.ceil(length / multiple), math.ceil(halo / multiple)
+    most = max(limit // multiple, 3 * context)
+    if cells <= most:
+        return [Span(0, cells * multiple, 0, length)]
+    inner = cells - 2 * context  # the two outer windows need no context on their outer side
+    count = math.ceil(inner / (most - 2 * context))
+    cuts = [0, *(context + inner * n // count for n in range(1, count)), cells]
+    spans = []
+    for low, high in itertools.pairwise(cuts):
+        start, stop = max(low - context, 0), min(high + context, cells)
+        spans.append(Span(start * multiple, stop * multiple, low * multiple, min(high * multiple, length)))
+    return spans
 
 
 def run_monai_inferer(

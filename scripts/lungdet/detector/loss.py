@@ -28,9 +28,11 @@ class Targets:
     valid: Tensor  # (X, Y, Z) bool: false in padding
 
     def to(self, device: torch.device) -> "Targets":
+        """A copy on `device`. Copying from the CPU does not wait for the device."""
         return self.map(lambda value: value.to(device, non_blocking=value.is_cpu))
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Targets":
+        """A copy with `function` applied to each tensor."""
         return Targets(*map(function, vars(self).values()))
 
 
@@ -64,7 +66,8 @@ class _Masks:
 
     def indices(self, positives: int, regressed: int, negatives: int, boxes: int) -> _Assignment:
         """The arguments are `counts`, as numbers."""
-        kept, learn_box = _where(self.matches >= 0, positives), _where(self.box_of_anchor >= 0, regressed)
+        kept = _where(self.matches >= 0, positives)
+        learn_box = _where(self.box_of_anchor >= 0, regressed)
         return _Assignment(
             positives=self.matches[kept],
             positive_boxes=self.match_boxes[kept],
@@ -107,13 +110,14 @@ class DetectionLoss:
 
     def __call__(self, predictions: Predictions, targets: Sequence[Targets]) -> dict[str, Tensor]:
         anchors = predictions.anchors
-        sums, count, deltas, references, boxes = [], 0, [], [], []
         patches = list(zip(predictions.logits, predictions.deltas, targets, strict=True))
         masks = [
             self._assign(MatchInputs(target.boxes, target.labels, predictions.grids, anchors, logits, offsets), target)
             for logits, offsets, target in patches
         ]
         counts = torch.stack([one.counts for one in masks]).tolist()  # the only time that it waits for the device
+        sums, deltas, references, boxes = [], [], [], []
+        count = 0
         for (logits, offsets, target), patch_masks, patch_counts in zip(patches, masks, counts, strict=True):
             assignment = patch_masks.indices(*patch_counts)
             patch_sum, patch_count = self._classification_loss(logits, target.labels, assignment)

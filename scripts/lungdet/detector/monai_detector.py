@@ -47,6 +47,7 @@ class NanTolerantHead(nn.Module):
         self.train(head.training)
 
     def forward(self, features: Tensor | Sequence[Tensor]) -> list[Tensor]:
+        """One map for each level. With `guard`, all values are finite."""
         levels = [features] if isinstance(features, Tensor) else features
         outputs = [getattr(self, self.output_name)(self.conv(level)) for level in levels]
         if not self.guard:
@@ -97,10 +98,11 @@ class ATSSMatcher(ATSS_matcher.ATSSMatcher):
     def compute_matches(
         self, boxes: Tensor, anchors: Tensor, num_anchors_per_level: Sequence[int], num_anchors_per_loc: int
     ) -> tuple[Tensor, Tensor]:
-        # Despite its name, MONAI's third argument counts cells.
+        """The overlaps, and each anchor's box. Despite its name, MONAI's `num_anchors_per_level` counts cells."""
         levels = anchors.float().split([cells * num_anchors_per_loc for cells in num_anchors_per_level])
         grids = [_grid_of(level, num_anchors_per_loc) for level in levels]
-        boxes, exact_anchors = boxes.float(), torch.cat([grid.boxes(boxes.device) for grid in grids])
+        boxes = boxes.float()
+        exact_anchors = torch.cat([grid.boxes(boxes.device) for grid in grids])
         positives, positive_boxes = self._assign(boxes, grids, exact_anchors)
         matches = torch.full((len(anchors),), self.BELOW_LOW_THRESHOLD, device=boxes.device)
         matches[positives] = positive_boxes
@@ -120,7 +122,8 @@ class HungarianMatcher(ATSSMatcher):
         super().__init__()
 
     def _assign(self, boxes: Tensor, grids: Sequence[AnchorGrid], anchors: Tensor) -> tuple[Tensor, Tensor]:
-        labels, zeros = torch.zeros(len(boxes), dtype=torch.long, device=boxes.device), torch.zeros_like(anchors)
+        labels = torch.zeros(len(boxes), dtype=torch.long, device=boxes.device)
+        zeros = torch.zeros_like(anchors)
         return hungarian(MatchInputs(boxes, labels, grids, anchors, zeros[:, :1], zeros))
 
 

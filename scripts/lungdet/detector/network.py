@@ -69,10 +69,12 @@ class RetinaNet(DetectionNetwork):
             channels = [level.shape[1] for level in maps]
             self.recipe = as_custom(fit_recipe(recipe, extractor, as_list, strides, None), extractor)
 
-        width, anchors = channels[0], len(self.recipe.anchors[0])
+        width = channels[0]
+        self.projections = nn.ModuleList()
         if len(set(channels)) > 1:  # the heads need one width
             width = 8 * math.ceil(min(channels) / 8)
-        self.projections = nn.ModuleList(nn.Conv3d(count, width, 1) for count in channels if len(set(channels)) > 1)
+            self.projections.extend(nn.Conv3d(count, width, 1) for count in channels)
+        anchors = len(self.recipe.anchors[0])
         tower, kernel = architecture.head_tower, architecture.head_kernel
         self.classification_head = ClassificationHead(tower(width), width, anchors * len(recipe.classes), kernel)
         self.regression_head = BoxHead(tower(width), width, anchors * 6, kernel)
@@ -84,6 +86,7 @@ class RetinaNet(DetectionNetwork):
             self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
 
     def forward(self, images: Tensor) -> Tensor:
+        """See `DetectionNetwork` for the shapes."""
         output = self.feature_extractor(images)
         if isinstance(output, Tensor):
             maps = [output]
@@ -112,7 +115,8 @@ def as_custom(recipe: Recipe, module: nn.Module) -> Recipe:
 
 
 def class_name(module: nn.Module) -> str:
-    return getattr(module, "original_name", type(module).__name__)  # a scripted module remembers its class
+    """For a scripted module, that of the class that it was made from."""
+    return getattr(module, "original_name", type(module).__name__)
 
 
 def level_outputs(network: DetectionNetwork, images: Tensor) -> list[tuple[Tensor, Tensor]]:
@@ -126,6 +130,7 @@ def level_outputs(network: DetectionNetwork, images: Tensor) -> list[tuple[Tenso
 
 @torch.no_grad()  # or the copy of a scripted module would stay in the original's graph
 def frozen_copy(network: DetectionNetwork) -> DetectionNetwork:
+    """A deep copy whose parameters need no gradients."""
     return copy.deepcopy(network).requires_grad_(False)
 
 
@@ -170,7 +175,8 @@ def _adopt_plan(network: DetectionNetwork, stored: Recipe, different: list[str])
 
 def _read_recipe(network: DetectionNetwork, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     """Let stock loaders take a weights file strictly, and keep what it says about those weights."""
-    entry, stage = state.pop(prefix + RECIPE_KEY, None), pop_entries(state, prefix)
+    entry = state.pop(prefix + RECIPE_KEY, None)
+    stage = pop_entries(state, prefix)
     if entry is not None:
         if network.loads_second_stage:
             network.second_stage = stage or None

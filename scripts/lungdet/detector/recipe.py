@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, get_args
 
@@ -37,6 +37,8 @@ class Decision(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
+    """What must be known about a network, beside its weights, to run it or to train it further."""
+
     architecture: str  # for a custom network, the architecture whose defaults it started from
     spacing_mm: tuple[float, float, float]  # along R, A and S
     window_hu: tuple[float, float]  # scaled to 0..1, and clipped
@@ -77,10 +79,12 @@ class Recipe:
     def other_plan_than(self, other: "Recipe") -> list[str]:
         """The keys whose values would give the same weights another meaning."""
         keys = {"domain": "domain", "spacing": "spacing_mm", "window_hu": "window_hu"}
-        keys |= {"anchors": "anchors"} if self.strides == other.strides else {}
+        if self.strides == other.strides:
+            keys["anchors"] = "anchors"
         return [key for key, field in keys.items() if getattr(self, field) != getattr(other, field)]
 
     def origin(self, key: str) -> Origin:
+        """Where the value of a planned key came from."""
         return next((decision.origin for decision in self.decisions if decision.key == key), "default")
 
     @property
@@ -99,13 +103,17 @@ class Recipe:
 
         stride = self.strides[level]
         x, y, z = (math.ceil((high - low) / step) for low, high, step in zip(start, stop, stride, strict=True))
-        i, j, k = (low + (step // 2 if self.anchor_offset else 0) for low, step in zip(start, stride, strict=True))
+        i, j, k = start
+        if self.anchor_offset:
+            i, j, k = (low + step // 2 for low, step in zip(start, stride, strict=True))
         return AnchorGrid((x, y, z), stride, self.anchors[level], (i, j, k))
 
     def grids(self, shape: Sequence[int]) -> list["AnchorGrid"]:
+        """Each level's anchors for an image of this shape."""
         return [self.grid(level, shape) for level in range(len(self.strides))]
 
     def to_json(self) -> str:
+        """The stored form, with its format version."""
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)})
 
     @classmethod
@@ -125,23 +133,8 @@ class Recipe:
             recipe = cls(**values)
         except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
             raise LungdetError(f"The recipe in {name} is damaged ({error}). Copy the file again.") from error
-        for field, (is_valid, requirement) in _RULES.items():
-            value = getattr(recipe, field)
-            if not is_valid(value):
-                raise LungdetError(
-                    f"The recipe in {name} is invalid: {field} is {str(value)[:80]}, but must be {requirement}. "
-                    "Use the file as training wrote it."
-                )
-        if len(recipe.anchors) != len(recipe.strides) or len(set(map(len, recipe.anchors))) != 1:
-            raise LungdetError(
-                f"The recipe in {name} is invalid: anchors must list equally many sizes for each of its "
-                f"{len(recipe.strides)} strides. Use the file as training wrote it."
-            )
-        if (recipe.domain == "other") != (recipe.profile is not None):
-            raise LungdetError(
-                f"The recipe in {name} is invalid: the domain other needs a profile, and no other domain has one. "
-                "Use the file as training wrote it."
-            )
+        if problem := _first_problem(recipe):
+            raise LungdetError(f"The recipe in {name} is invalid: {problem}. Use the file as training wrote it.")
         return recipe
 
 
@@ -157,6 +150,18 @@ DEFAULT_RECIPE = Recipe(
 DEFAULT_PATCH = (64, 64, 64)
 
 
+def _first_problem(recipe: Recipe) -> str | None:
+    for field, (is_valid, requirement) in _RULES.items():
+        value = getattr(recipe, field)
+        if not is_valid(value):
+            return f"{field} is {str(value)[:80]}, but must be {requirement}"
+    if len(recipe.anchors) != len(recipe.strides) or len(set(map(len, recipe.anchors))) != 1:
+        return f"anchors must list equally many sizes for each of its {len(recipe.strides)} strides"
+    if (recipe.domain == "other") != (recipe.profile is not None):
+        return "the domain other needs a profile, and no other domain has one"
+    return None
+
+
 def _as_tuples(value: Any) -> Any:
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
@@ -165,8 +170,12 @@ def _is_number(value: Any, low: float, high: float) -> bool:
     return type(value) in (int, float) and low <= value <= high
 
 
+def _are_all(values: Any, is_valid: Callable[[Any], bool], at_least: int = 0) -> bool:
+    return isinstance(values, tuple) and len(values) >= at_least and all(map(is_valid, values))
+
+
 def _are_numbers(values: Any, count: int, low: float, high: float) -> bool:
-    return isinstance(values, tuple) and len(values) == count and all(_is_number(v, low, high) for v in values)
+    return _are_all(values, lambda value: _is_number(value, low, high)) and len(values) == count
 
 
 def _is_stride(values: Any) -> bool:
@@ -174,15 +183,11 @@ def _is_stride(values: Any) -> bool:
 
 
 def _are_sizes(sizes: Any) -> bool:
-    return _is_filled(sizes) and all(_are_numbers(size, 3, *ANCHOR_VOXELS) for size in sizes)
-
-
-def _is_filled(values: Any) -> bool:
-    return isinstance(values, tuple) and len(values) > 0
+    return _are_all(sizes, lambda size: _are_numbers(size, 3, *ANCHOR_VOXELS), at_least=1)
 
 
 def _are_names(values: Any) -> bool:
-    return isinstance(values, tuple) and all(isinstance(value, str) for value in values)
+    return _are_all(values, lambda value: isinstance(value, str))
 
 
 def _is_profile(profile: ScanProfile) -> bool:
@@ -194,11 +199,11 @@ _RULES: dict[str, tuple[Any, str]] = {
     "architecture": (lambda v: isinstance(v, str), "a name"),
     "spacing_mm": (lambda v: _are_numbers(v, 3, *SPACING_MM), "three numbers from {:g} to {:g}".format(*SPACING_MM)),
     "window_hu": (lambda v: _are_numbers(v, 2, *HU_RANGE) and v[0] < v[1], "a lower and a higher HU value"),
-    "strides": (lambda v: _is_filled(v) and all(map(_is_stride, v)), "three whole numbers over 0 for each level"),
-    "anchors": (lambda v: _is_filled(v) and all(map(_are_sizes, v)), "sizes of three positive numbers"),
+    "strides": (lambda v: _are_all(v, _is_stride, at_least=1), "three whole numbers over 0 for each level"),
+    "anchors": (lambda v: _are_all(v, _are_sizes, at_least=1), "sizes of three positive numbers"),
     "nms_iou": (lambda v: _is_number(v, 0, 1), "a number from 0 to 1"),
     "anchor_offset": (lambda v: isinstance(v, bool), "true or false"),
-    "classes": (lambda v: _is_filled(v) and _are_names(v), "a list of names"),
+    "classes": (lambda v: _are_names(v) and len(v) > 0, "a list of names"),
     "threshold": (lambda v: v is None or _is_number(v, 0, 1), "null or a number from 0 to 1"),
     "patients": (_are_names, "a list of hashes"),
     "nothing_learnt": (lambda v: isinstance(v, bool), "true or false"),
@@ -211,10 +216,7 @@ _RULES: dict[str, tuple[Any, str]] = {
     "decisions": (lambda v: all(_are_names(one[:3]) for one in v), "a list of keys with their origins and reasons"),
     "window_share": (lambda v: v is None or _is_number(v, 0, 1), "null or a number from 0 to 1"),
     "coverage": (lambda v: v is None or _is_number(v, 0, 1), "null or a number from 0 to 1"),
-    "split": (
-        lambda v: isinstance(v, tuple) and len(v) in (0, 3) and all(map(_are_names, v)),
-        "three lists of digests",
-    ),
+    "split": (lambda v: _are_all(v, _are_names) and len(v) in (0, 3), "three lists of digests"),
     "without_classifiers": (lambda v: isinstance(v, str), "a reason"),
     "without_masses": (lambda v: isinstance(v, str), "a reason"),
 }

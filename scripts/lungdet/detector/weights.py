@@ -40,6 +40,7 @@ class Weights:
     second_stage_path: Path | None = None  # if they come from another file
 
     def require_built_in(self) -> Recipe:
+        """The recipe. Raises unless it is that of a built-in network."""
         if self.recipe is None:
             raise LungdetError(
                 f"{self.path} fits no built-in network ({', '.join(ARCHITECTURES)}). Give weights that lungdet or the "
@@ -60,6 +61,7 @@ def with_recipe(state: Mapping[str, Tensor], recipe: Recipe) -> dict[str, Tensor
 
 
 def serialized(content: Any) -> bytes:
+    """What torch.save would write, in a form that loads anywhere with `weights_only`."""
     buffer = io.BytesIO()
     content = tree_map_only(Tensor, Tensor.cpu, content)  # so that it loads without a GPU
     # One NumPy scalar would make the whole file unreadable with weights_only.
@@ -68,7 +70,7 @@ def serialized(content: Any) -> bytes:
 
 
 def save_tensors(path: Path, content: dict[str, Any]) -> None:
-    # Through memory, because torch.save turns a full disk into an error that names neither disk nor file.
+    """Write through memory, because torch.save turns a full disk into an error that names neither disk nor file."""
     write_bytes(path, serialized(content))
 
 
@@ -109,10 +111,7 @@ def _verify_checksums(path: Path, data: bytes) -> None:
 
 def read_weights(path: Path) -> Weights:
     """A file of ours, of the model zoo, or of a stock saver such as MONAI's CheckpointSaver."""
-    state = load_tensors(path)
-    nested = [value for value in state.values() if isinstance(value, dict)]
-    named = [state[name] for name in ("model", "network", "net", "state_dict") if isinstance(state.get(name), dict)]
-    state = next(iter([value for value in nested if stored_recipe(path, value)] + named), state)
+    state = _network_state(path, load_tensors(path))
     recipe = stored_recipe(path, state)
     state = {str(name).removeprefix("module.").removeprefix("_orig_mod."): value for name, value in state.items()}
     state.pop(RECIPE_KEY, None)
@@ -122,16 +121,24 @@ def read_weights(path: Path) -> Weights:
     return Weights(path, state, recipe or _guess_recipe(state), second_stage)
 
 
+def _network_state(path: Path, content: dict[str, Any]) -> dict[str, Any]:
+    """A stock saver puts the network's state dict inside another dict."""
+    with_recipes = [value for value in content.values() if isinstance(value, dict) and stored_recipe(path, value)]
+    named = [content.get(name) for name in ("model", "network", "net", "state_dict")]
+    return next((value for value in with_recipes + named if isinstance(value, dict)), content)
+
+
 def load_weights(network: DetectionNetwork, weights: Weights) -> None:
     """Load every entry, or raise. With another number of classes or anchors, the last layers stay as they are."""
-    path, own, stored = weights.path, network.recipe, weights.recipe
-    if not own.custom_network:
-        stored = weights.require_built_in()
+    own = network.recipe
+    stored = weights.recipe if own.custom_network else weights.require_built_in()
     expected = network.state_dict()
     state = _renamed_to_fit(weights.state, expected)
-    for what, layer, rows in _resized_layers(stored, own) if stored else ():
+    for what, layer, rows in _resized_layers(stored, own):
         log.info("The number of %s changes, so the last %s layer starts from random weights.", what, layer)
-        state |= {n: v for n, v in expected.items() if n in state and (*state[n].shape[:1], *v.shape[:1]) == rows}
+        for name, fresh in expected.items():
+            if name in state and (*state[name].shape[:1], *fresh.shape[:1]) == rows:
+                state[name] = fresh
 
     misfits = _misfits(expected, state)
     if stored and stored.strides != own.strides:
@@ -141,14 +148,16 @@ def load_weights(network: DetectionNetwork, weights: Weights) -> None:
     if misfits:
         remedy = _SAME_OVERLAY if own.custom_network else "Give weights that lungdet or the model zoo's bundle wrote."
         raise LungdetError(
-            f"{path} does not fit the {own.custom_network or own.architecture} network: {misfits[0]} "
+            f"{weights.path} does not fit the {own.custom_network or own.architecture} network: {misfits[0]} "
             f"({len(misfits)} differences). {remedy}"
         )
     network.load_state_dict(state)
 
 
-def _resized_layers(stored: Recipe, own: Recipe) -> Iterator[tuple[str, str, tuple[int, int]]]:
+def _resized_layers(stored: Recipe | None, own: Recipe) -> Iterator[tuple[str, str, tuple[int, int]]]:
     """What changes, in which head, and the rows of its last layer before and after."""
+    if stored is None:
+        return
     before, after = len(stored.anchors[0]), len(own.anchors[0])
     other_anchors = before != after and own.origin("anchors") == "given"
     if other_anchors or len(stored.classes) != len(own.classes):
@@ -167,6 +176,7 @@ def load_network(path: Path) -> RetinaNet:
 
 
 def file_sha256(path: Path) -> str:
+    """The digest in hexadecimal."""
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
@@ -192,6 +202,7 @@ def download_zoo_weights() -> Path:
 
 
 def stored_recipe(path: Path, state: dict[str, Any]) -> Recipe | None:
+    """The recipe in a state dict or its metadata, or None. `path` is for messages."""
     for name in (RECIPE_KEY, f"module.{RECIPE_KEY}"):
         if (entry := state.get(name)) is not None:
             is_bytes = isinstance(entry, Tensor) and entry.dtype == torch.uint8
@@ -209,8 +220,10 @@ def _guess_recipe(state: dict[str, Any]) -> Recipe | None:
             names = RetinaNet(architecture.recipe).state_dict().keys()
         if len(names ^ state.keys()) < len(names) / 10:
             recipe = architecture.recipe
-            classes = len(state[_LOGITS]) // len(recipe.anchors[0]) if _LOGITS in state else 1
-            return replace(recipe, classes=tuple(f"class {n}" for n in range(classes))) if classes > 1 else recipe
+            classes = len(state.get(_LOGITS, ())) // len(recipe.anchors[0])
+            if classes > 1:
+                return replace(recipe, classes=tuple(f"class {n}" for n in range(classes)))
+            return recipe
     return None
 
 

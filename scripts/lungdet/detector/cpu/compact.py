@@ -38,9 +38,6 @@ class _Layer:
         elif dtype == torch.bfloat16 and self.stride == 1 and not torch.cpu._is_amx_tile_supported():
             self.winograd = NarrowBf16Convolution(conv.weight, conv.bias)  # AMX leaves little time to save
 
-    def new_map(self, cells: Tensor) -> Tensor:
-        return cells.new_empty(*(side // self.stride for side in cells.shape[:3]), len(self.bias))
-
     def planes(self, cells: Tensor, start: int, stop: int) -> Tensor:
         """The output's planes `start:stop`."""
         stop_if_cancelled()
@@ -55,11 +52,12 @@ class _Layer:
         return conv3d(batch.movedim(-1, 1), self.weight, self.bias, self.stride, (0, 1, 1)).movedim(1, -1).flatten(0, 1)
 
     def slabs(self, cells: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        length, (height, depth, channels) = len(cells) // self.stride, cells.shape[1:]
+        length = len(cells) // self.stride
         if self.winograd:
             step = self.winograd.thickness(cells)
             parts = [slice(low, min(low + step, length)) for low in range(0, length, step)]
         else:
+            _, height, depth, channels = cells.shape
             thickness = max(_SLAB_VALUES / depth, _MIN_FAST_VALUES) / (self.stride * height * channels)
             parts = _even_parts(length, thickness)
         for part in parts:
@@ -67,7 +65,8 @@ class _Layer:
 
     def __call__(self, cells: Tensor, out: Tensor | None = None) -> Tensor:
         """With its ReLU6."""
-        out = self.new_map(cells) if out is None else out
+        if out is None:
+            out = cells.new_empty(*(side // self.stride for side in cells.shape[:3]), len(self.bias))
         for part, slab in self.slabs(cells):
             torch.clamp(slab, 0, 6, out=out[part])
         return out
@@ -99,6 +98,7 @@ class SlabbedCompact(DetectionNetwork):
         use_onednn_for_pointwise(network)
 
     def forward(self, images: Tensor) -> Tensor:
+        """A batch, a small image or a network with hooks takes the ordinary way."""
         if len(images) > 1 or math.prod(images.shape[3:]) < _MIN_PLANE or _has_hooks(self.network):
             return self.network(images)
         features: Any = self.network.feature_extractor

@@ -40,19 +40,21 @@ class FastConv(nn.Module):
         self.wide = not self.pointwise and min(conv.in_channels, conv.out_channels) >= _WIDE
 
     @cached_property
-    def bf16_filters(self) -> Tensor:
+    def _bf16_filters(self) -> Tensor:
         return winograd.bf16_filters(self.direct.weight)
 
     def forward(self, images: Tensor) -> Tensor:
-        dtype, cells, weight = cpu_dtype(images), images.movedim(1, -1), self.direct.weight
+        """Input and output are (B, channels, X, Y, Z), as for `nn.Conv3d`."""
+        dtype = cpu_dtype(images)
+        cells = images.movedim(1, -1)
         if dtype == torch.bfloat16 and self.wide:
-            cells = winograd.convolve_bf16(cells, self.bf16_filters, self.bias)
+            cells = winograd.convolve_bf16(cells, self._bf16_filters, self.bias)
         elif dtype != torch.float32 or math.prod(cells.shape[2:]) < _MIN_PLANE:
             return self.direct(images)
         elif self.pointwise:  # on one thread, torch's own is several times slower
-            cells = linear(cells, weight.flatten(1), self.bias)
+            cells = linear(cells, self.direct.weight.flatten(1), self.bias)
         else:
-            cells = winograd.convolve_fp32(cells, weight, self.bias, along_y=self.wide)
+            cells = winograd.convolve_fp32(cells, self.direct.weight, self.bias, along_y=self.wide)
         return cells.movedim(-1, 1)
 
 

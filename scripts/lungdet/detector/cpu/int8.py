@@ -17,6 +17,7 @@ _SLAB = 4  # planes that are held as floats at a time, to stay in the processor'
 
 
 def require_int8(network: DetectionNetwork) -> None:
+    """Raise unless this machine can run this network in int8."""
     remedy = "Give another --precision."
     if not next(network.parameters()).is_cpu:
         raise LungdetError(f"precision is int8, which runs only on a CPU. {remedy} Or give --device cpu.")
@@ -46,6 +47,7 @@ class Int8Compact(DetectionNetwork):
         self.is_finite = not nonfinite_entries(network.state_dict())  # folding a BatchNorm can make NaN
 
     def forward(self, images: Tensor) -> Tensor:
+        """Takes and returns floats, as `RetinaNet` does."""
         features: Any = self.network.feature_extractor
         fine = _run(_quantized(images), *features.body["fine"])
         coarse = _run(fine, *features.body["coarse"])
@@ -66,7 +68,8 @@ def _quantized(images: Tensor) -> _Map:
 
 def _run(source: _Map, *blocks: Any) -> _Map:
     for block in blocks:
-        source = _sum(source, _run(source, *block.branch)) if hasattr(block, "branch") else _convolve(source, block[0])
+        is_residual = hasattr(block, "branch")
+        source = _sum(source, _run(source, *block.branch)) if is_residual else _convolve(source, block[0])
     return source
 
 
@@ -76,7 +79,8 @@ def _convolve(source: _Map, conv: Any) -> _Map:
     largest = 127 if torch.cpu._is_vnni_supported() else 63
     steps = conv.weight.abs().amax((1, 2, 3, 4)).clamp(min=1e-30) / largest
     weight = (conv.weight / steps.view(-1, 1, 1, 1, 1)).round().to(torch.int8).contiguous()
-    step, layout = source.top / _LAST_CODE, (conv.stride, conv.padding, (1, 1, 1), 1)
+    step = source.top / _LAST_CODE
+    layout = (conv.stride, conv.padding, (1, 1, 1), 1)
     packed = torch.ops.onednn.qconv_prepack(weight, steps, step, 0, *layout, source.codes.shape)
     operands = (source.codes, step, 0, packed, steps, torch.zeros_like(steps, dtype=torch.long), conv.bias)
     codes = torch.ops.onednn.qconv_pointwise(*operands, *layout, _RELU6 / _LAST_CODE, 0, None, "none", [], None)

@@ -29,7 +29,8 @@ def stop_if_cancelled() -> None:
 
 def two_at_once(work: Callable[[Item], Output], items: Iterator[Item], count: int) -> Iterator[Output]:
     """Like `map`, for the first `count` items, which are read one after the other. Torch must have two threads."""
-    threads, cancelled = torch.get_num_threads(), threading.Event()
+    threads = torch.get_num_threads()
+    cancelled = threading.Event()
     shares = [threads // 2, threads - threads // 2]
 
     def start_thread(share: int) -> None:

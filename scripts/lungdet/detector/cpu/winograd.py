@@ -37,12 +37,15 @@ class Fp32Convolution:
         filters = torch.einsum("ax,oixyz->aoyzi", _F6_FILTER, weight)
         if along_y:
             filters = torch.einsum("by,aoyzi->abozi", _F6_FILTER, filters).unsqueeze(3)
-        self.filters, self.bias, self.along_y = filters.contiguous().movedim(-1, -3), bias, along_y
+        self.filters = filters.contiguous().movedim(-1, -3)
+        self.bias, self.along_y = bias, along_y
         self._scratch = _scratch(weight)
 
     def thickness(self, cells: Tensor) -> int:
         """How many planes of (X, Y, Z, inputs) `cells` are best worked on at a time."""
-        return 6 * (math.ceil(_F6_VALUES / math.prod(cells.shape[1:])) if self.along_y else 1)
+        if not self.along_y:
+            return 6
+        return 6 * math.ceil(_F6_VALUES / math.prod(cells.shape[1:]))
 
     def __call__(self, cells: Tensor, start: int, stop: int, out: Tensor) -> Tensor:
         """From (X, Y, Z, inputs) `cells`, write the planes `start:stop` to `out`."""
@@ -53,7 +56,8 @@ class Fp32Convolution:
 
     def _slab(self, cells: Tensor, start: int, out: Tensor) -> None:
         _, height, depth, inputs = cells.shape
-        outputs, lows = len(self.bias), range(0, len(out), 6)
+        outputs = len(self.bias)
+        lows = range(0, len(out), 6)
         # The planes of all tiles along X lie below each other, with a row of zeros between them as their padding.
         rows = 6 * math.ceil(len(lows) * (height + 1) / 6)
         buffer = self._scratch(0, 8, (rows + 2) * depth * max(inputs, outputs))
@@ -86,7 +90,8 @@ class Fp32Convolution:
 
 def convolve_fp32(cells: Tensor, weight: Tensor, bias: Tensor, *, along_y: bool) -> Tensor:
     """(B, X, Y, Z, inputs) to (B, X, Y, Z, outputs)."""
-    convolve, result = Fp32Convolution(weight, bias, along_y=along_y), cells.new_empty(*cells.shape[:-1], len(bias))
+    convolve = Fp32Convolution(weight, bias, along_y=along_y)
+    result = cells.new_empty(*cells.shape[:-1], len(bias))
     for source, target in zip(cells, result, strict=True):
         convolve(source, 0, len(source), target)
     return result
@@ -114,6 +119,7 @@ class NarrowBf16Convolution:
         self.bias = bias.bfloat16()
 
     def thickness(self, cells: Tensor) -> int:
+        """How many planes of (X, Y, Z, inputs) `cells` are best worked on at a time."""
         return 2 * math.ceil(_F2_VALUES / math.prod(cells.shape[1:]))
 
     def __call__(self, cells: Tensor, start: int, stop: int, out: Tensor) -> Tensor:
@@ -134,11 +140,13 @@ class NarrowBf16Convolution:
 
 def padded_planes(cells: Tensor, start: int, stop: int) -> Tensor:
     """The planes `start:stop`, with zeros for those past the ends."""
-    before, after, inside = max(-start, 0), max(stop - len(cells), 0), cells[max(start, 0) : stop]
+    before, after = max(-start, 0), max(stop - len(cells), 0)
+    inside = cells[max(start, 0) : stop]
     return pad(inside, (0, 0, 0, 0, 0, 0, before, after)) if before or after else inside
 
 
 def bf16_filters(weight: Tensor) -> Tensor:
+    """A convolution's weight as (4, 4, 4, inputs, outputs) filters for `convolve_bf16`."""
     with torch.autocast("cpu", enabled=False):
         return torch.einsum("ax,by,cz,oixyz->abcio", *[_F2_FILTER] * 3, weight).bfloat16().contiguous()
 
@@ -146,7 +154,8 @@ def bf16_filters(weight: Tensor) -> Tensor:
 def convolve_bf16(cells: Tensor, filters: Tensor, bias: Tensor) -> Tensor:
     """(B, X, Y, Z, inputs) to (B, X, Y, Z, outputs), by F(2, 3) along each axis. `filters` is from `bf16_filters`."""
     cells, bias = cells.bfloat16(), bias.bfloat16()
-    result, scratch = cells.new_empty(*cells.shape[:-1], len(bias)), _scratch(cells)
+    result = cells.new_empty(*cells.shape[:-1], len(bias))
+    scratch = _scratch(cells)
     for corner in itertools.product(*(range(0, side, _F2_BLOCK) for side in cells.shape[1:-1])):
         target = result[(slice(None), *(slice(low, low + _F2_BLOCK) for low in corner))]
         source = cells[(slice(None), *(slice(max(low - 1, 0), low + _F2_BLOCK + 1) for low in corner))]
@@ -168,7 +177,8 @@ def _f2_block(cells: Tensor, filters: Tensor, out: Tensor, scratch: Callable[...
         return torch.matmul(cells, filters, out=out)
     a, b, c, d = cells.unfold(axis, 4, 2).unbind(-1)
     even, odd = out.unflatten(axis, (-1, 2)).unbind(axis + 1)
-    mixed, parts = scratch(5 * axis + 4, *a.shape), [scratch(5 * axis + n, *even.shape) for n in range(4)]
+    mixed = scratch(5 * axis + 4, *a.shape)
+    parts = [scratch(5 * axis + n, *even.shape) for n in range(4)]
     for n, (left, sign, right) in enumerate(((a, -1, c), (b, 1, c), (c, -1, b), (b, -1, d))):
         _f2_block(torch.add(left, right, alpha=sign, out=mixed), filters[n], parts[n], scratch, axis + 1)
     first, second, third, fourth = parts
