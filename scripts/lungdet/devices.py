@@ -60,7 +60,8 @@ def _automatic_device() -> str:
     problems = [_why_unusable(index) for index in range(count)]
     if "" in problems:
         return "cuda" if "LOCAL_RANK" in os.environ else f"cuda:{problems.index('')}"
-    if problem := problems[0] if problems else _why_invisible():
+    problem = problems[0] if problems else _why_invisible()
+    if problem:
         _warn_once(f"Running on the CPU. {problem}")
     return "cpu"
 
@@ -116,6 +117,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 def has_native_bf16(device: torch.device) -> bool:
+    """Whether the hardware computes in bf16. Emulating it is slow."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return bool(torch.cpu._is_avx512_bf16_supported())
@@ -131,6 +133,7 @@ def choose_precision(name: str, device: torch.device) -> str:
 
 
 def wider_precision(precision: str, device: torch.device) -> str | None:
+    """The next precision to try after an overflow, or None after fp32."""
     if precision == "fp32":
         return None
     return "bf16" if precision == "fp16" and has_native_bf16(device) else "fp32"
@@ -138,6 +141,7 @@ def wider_precision(precision: str, device: torch.device) -> str | None:
 
 @contextmanager
 def autocast(device: torch.device, precision: str) -> Iterator[None]:
+    """Like `torch.autocast`, but fp32 is full float32 on a GPU too."""
     with without_tf32(device), torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32"):
         yield
 
@@ -145,8 +149,8 @@ def autocast(device: torch.device, precision: str) -> Iterator[None]:
 @contextmanager
 def without_tf32(device: torch.device) -> Iterator[None]:
     """By default a GPU's float32 convolutions keep only 10 bits of each input, as fp16 does."""
-    backends: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.cuda.matmul) if device.type == "cuda" else ()
-    changed = [backend for backend in backends if backend.allow_tf32]
+    backends: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.cuda.matmul)
+    changed = [backend for backend in backends if device.type == "cuda" and backend.allow_tf32]
     for backend in changed:
         backend.allow_tf32 = False
     try:

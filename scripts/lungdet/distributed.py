@@ -16,10 +16,12 @@ T = TypeVar("T")
 
 
 def world_size() -> int:
+    """The number of ranks; 1 without torchrun."""
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def rank() -> int:
+    """This process's number among all ranks; 0 without torchrun."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 
@@ -57,6 +59,7 @@ def from_main_process(function: Callable[[], T]) -> T:
 
 
 def all_mean(values: Tensor) -> Tensor:
+    """The mean over the ranks. It may overwrite `values`."""
     if world_size() > 1:
         dist.all_reduce(values)
     return values / world_size()
@@ -72,7 +75,10 @@ def means(values: Mapping[str, Tensor | float], device: torch.device) -> dict[st
 
 
 def on_any_rank(flag: bool, device: torch.device) -> bool:
-    return means({"flag": flag}, device)["flag"] > 0 if world_size() > 1 else flag
+    """Whether `flag` is true on at least one rank."""
+    if world_size() == 1:
+        return flag
+    return means({"flag": flag}, device)["flag"] > 0
 
 
 @contextmanager
@@ -81,9 +87,11 @@ def process_group(device: torch.device, timeout_minutes: float) -> Iterator[None
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
         yield
         return
+    backend = "gloo"
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(minutes=timeout_minutes))
+        backend = "nccl"
+    dist.init_process_group(backend, timeout=timedelta(minutes=timeout_minutes))
     try:
         yield
     finally:

@@ -21,8 +21,10 @@ def overlaps(sizes: ArrayLike, anchors: ArrayLike) -> np.ndarray:
 
 
 def coverage(recipe: Recipe, sizes_mm: np.ndarray) -> float | None:
-    """The share of the labels that some anchor overlaps well."""
-    return float(np.mean(overlaps(sizes_mm, recipe.anchors_mm).max(axis=1) >= COVERING_IOU)) if len(sizes_mm) else None
+    """The share of the labels that some anchor overlaps well, or None if there are no labels."""
+    if not len(sizes_mm):
+        return None
+    return float(np.mean(overlaps(sizes_mm, recipe.anchors_mm).max(axis=1) >= COVERING_IOU))
 
 
 def fitted_anchors(recipe: Recipe, sizes_mm: np.ndarray) -> tuple[Sizes, ...]:

@@ -19,6 +19,7 @@ _TURNED_OFF = {
 
 
 def describe_plan(recipe: Recipe) -> dict[str, Any]:
+    """The planned values and the reasons for them, ready for JSON."""
     return {
         "domain": recipe.domain,
         "spacing_mm": list(recipe.spacing_mm),
@@ -30,6 +31,7 @@ def describe_plan(recipe: Recipe) -> dict[str, Any]:
 
 
 def value_text(recipe: Recipe, key: str) -> str:
+    """A planned key's value with its unit, or "" for any other key."""
     low, high = recipe.window_hu
     anchors = map(_anchor_text, recipe.anchors_mm)
     return {
@@ -43,14 +45,16 @@ def value_text(recipe: Recipe, key: str) -> str:
 
 def _anchor_text(sides_mm: Iterable[float]) -> str:
     sides = list(map(size_text, sides_mm))
-    return "x".join(sides[:1] if len(set(sides)) == 1 else sides)
+    return sides[0] if len(set(sides)) == 1 else "x".join(sides)
 
 
 def size_text(mm: float) -> str:
+    """Two significant digits, or whole millimetres from 10 on. No unit."""
     return f"{mm:.2g}" if mm < 10 else f"{mm:.0f}"
 
 
 def sides_text(sides: Iterable[float]) -> str:
+    """Such as "0.7 x 0.7 x 1.25"."""
     return " x ".join(f"{side:.3g}" for side in sides)
 
 
@@ -64,14 +68,11 @@ def log_plan(recipe: Recipe) -> list[Event]:
             message = f"The value of {key}, {value} ({_ORIGINS[origin]}), does not suit the data. {reason}"
             warnings.append(Event("plan_mismatch", message, details={"key": key}))
     if recipe.origin("domain") == "planned" and recipe.domain in _TURNED_OFF:
-        message = _TURNED_OFF[recipe.domain]
-        warnings.append(
-            Event(
-                "not_lung_nodules",
-                f"{message} If the labels are lung nodules, check the unit and the "
-                "values of scans and labels, and give --domain lung_nodules.",
-            )
+        remedy = (
+            "If the labels are lung nodules, check the unit and the values of scans and labels, and give "
+            "--domain lung_nodules."
         )
+        warnings.append(Event("not_lung_nodules", f"{_TURNED_OFF[recipe.domain]} {remedy}"))
     return warnings
 
 
@@ -80,9 +81,11 @@ def log_coverage(recipe: Recipe, labels: int) -> list[Event]:
     if recipe.coverage is None:
         return []
     message = f"The anchors cover {recipe.coverage:.0%} of the {labels} training labels."
-    suits = recipe.coverage >= ENOUGH_COVERAGE
-    if suits or any(one.key == "anchors" and not one.suits for one in recipe.decisions):
-        log.log(logging.INFO if suits else logging.WARNING, "%s", message)
+    if recipe.coverage >= ENOUGH_COVERAGE:
+        log.info("%s", message)
+        return []
+    if any(one.key == "anchors" and not one.suits for one in recipe.decisions):
+        log.warning("%s", message)
         return []
     remedy = "The others are harder to learn. Give more --anchors, or --anchors auto."
     return [Event("plan_mismatch", f"{message} {remedy}", details={"key": "anchors"})]

@@ -31,7 +31,7 @@ PLANNED: dict[str, tuple[str, Callable[[Recipe, Survey, Recipe], rules.Verdict]]
 def planned_recipe(start: Recipe, settings: Settings, survey: Survey | None, *, automatic: bool) -> Recipe:
     """`start` is the weights' recipe or the architecture's. If `automatic`, a key that is not given counts as auto."""
     recipe = replace(start, decisions=(), coverage=None)
-    for key in PLANNED:
+    for key, (_, review) in PLANNED.items():
         given = getattr(settings, key)
         if given == AUTO and survey is None:
             raise LungdetError(
@@ -43,15 +43,19 @@ def planned_recipe(start: Recipe, settings: Settings, survey: Survey | None, *, 
         is_inherited = settings.weights and (key != "patch_size" or has_own_patch(start))
         origin: Origin = "weights" if is_inherited else "default"
         if given not in (None, AUTO):
-            recipe, origin = with_given(recipe, key, given), "given"
+            recipe = with_given(recipe, key, given)
+            origin = "given"
         recipe = replace(recipe, decisions=(*recipe.decisions, Decision(key, origin, "")))
         if survey is not None:
-            recipe = _after(PLANNED[key][1](recipe, survey, start), recipe, is_auto)
+            recipe = _apply_verdict(review(recipe, survey, start), recipe, is_auto)
     recipe = replace(recipe, window_share=_window_share(recipe, survey, start))
     if recipe.domain != "other":
         return replace(recipe, profile=None)
-    known = [start.profile] if start.profile and start.spacing_mm == recipe.spacing_mm else []
-    profiles = [*known, survey.profile] if survey else known
+    profiles = []
+    if start.profile and start.spacing_mm == recipe.spacing_mm:
+        profiles.append(start.profile)
+    if survey:
+        profiles.append(survey.profile)
     return replace(recipe, profile=joint_profile(profiles) if profiles else ANY_SCAN)
 
 
@@ -73,7 +77,9 @@ def require_sizes(cases: Sequence[Case], recipe: Recipe) -> None:
 def _window_share(recipe: Recipe, survey: Survey | None, start: Recipe) -> float | None:
     if recipe.window_hu[1] - recipe.window_hu[0] >= NARROW_HU:
         return None
-    known = [start.window_share] if start.window_share and start.window_hu == recipe.window_hu else []
+    known = []
+    if start.window_share and start.window_hu == recipe.window_hu:
+        known.append(start.window_share)
     if survey is not None:
         shares = np.array([share_within(scan.values, recipe.window_hu) for scan in survey.scans])
         known.append(round(float(shares[shares >= np.median(shares) / 3].min()), 4))  # a spoilt scan sets no limit
@@ -81,18 +87,21 @@ def _window_share(recipe: Recipe, survey: Survey | None, start: Recipe) -> float
 
 
 def with_given(recipe: Recipe, key: str, value: Any) -> Recipe:
-    changes: dict[str, Any] = {PLANNED[key][0]: given_anchors(recipe, value) if key == "anchors" else value}
-    return replace(recipe, **changes)
+    """`recipe` with the user's value for a planned key. Anchors are given in millimetres."""
+    if key == "anchors":
+        value = given_anchors(recipe, value)
+    field, _ = PLANNED[key]
+    return replace(recipe, **{field: value})
 
 
-def _after(verdict: rules.Verdict, recipe: Recipe, is_auto: bool) -> Recipe:
+def _apply_verdict(verdict: rules.Verdict, recipe: Recipe, is_auto: bool) -> Recipe:
     """Apply a verdict on the recipe's last decision."""
-    (*earlier, (key, origin, *_)), (reason, better, suits) = recipe.decisions, verdict
-    if better and is_auto:
-        recipe, decision = better, Decision(key, "planned", reason)
-    elif better:
-        remedy = "Planning would give" if key == "patch_size" else f"--{key} auto gives"
-        decision = Decision(key, origin, f"{reason} {remedy} {value_text(better, key)}.", suits)
-    else:
-        decision = Decision(key, origin, reason)
+    *earlier, last = recipe.decisions
+    decision = last._replace(reason=verdict.reason)
+    if verdict.better and is_auto:
+        return replace(verdict.better, decisions=(*earlier, decision._replace(origin="planned")))
+    if verdict.better:
+        remedy = "Planning would give" if last.key == "patch_size" else f"--{last.key} auto gives"
+        reason = f"{verdict.reason} {remedy} {value_text(verdict.better, last.key)}."
+        decision = last._replace(reason=reason, suits=verdict.suits)
     return replace(recipe, decisions=(*earlier, decision))

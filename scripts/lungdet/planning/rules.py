@@ -32,20 +32,26 @@ _NO_SIZES = "No label has a size to plan from."
 
 
 class Verdict(NamedTuple):
+    """What a rule says about the present value of its key."""
+
     reason: str
     better: Recipe | None = None  # what `auto` gives, if that is another value
     suits: bool = True
 
 
 def review_domain(recipe: Recipe, survey: Survey, start: Recipe) -> Verdict:
+    """Whether the data are lung nodules, other lesions in human chests, or something else."""
     domain, reason = _domain(survey)
+    if domain == recipe.domain:
+        return Verdict(reason)
     # Assuming less than is known does no harm.
     suits = get_args(Domain).index(recipe.domain) >= get_args(Domain).index(domain)
-    return Verdict(reason, None if domain == recipe.domain else replace(recipe, domain=domain), suits)
+    return Verdict(reason, replace(recipe, domain=domain), suits)
 
 
 def _domain(survey: Survey) -> tuple[Domain, str]:
-    scans, lesions, why_not_nodules = survey.scans, survey.lesions, ""
+    scans, lesions = survey.scans, survey.lesions
+    why_not_nodules = ""
     if len(survey.sizes_mm) and not _NODULE_MM[0] <= np.median(survey.diameters_mm) <= _NODULE_MM[1]:
         why_not_nodules = f"The labels are {survey.size_range}, and lung nodules 3 to 30 mm."
     elif lesions and np.median([lesion.aerated_share for lesion in lesions]) < _MIN_AERATED:
@@ -59,7 +65,8 @@ def _domain(survey: Survey) -> tuple[Domain, str]:
         return "other", f"{lacking.total()} of {len(scans)} sampled scans show {lacking.most_common(1)[0][0]}."
     if lesions and np.median([lesion.surroundings_hu for lesion in lesions]) < _PLAIN_AIR_HU and lacking:
         return "other", f"Most labels lie in plain air, and {lacking.total()} sampled scans show no lungs."
-    if why_not_nodules and (unusable := sum(scan.is_unusable for scan in scans)) > _MOST_ODD_CHESTS * len(scans):
+    unusable = sum(scan.is_unusable for scan in scans)
+    if why_not_nodules and unusable > _MOST_ODD_CHESTS * len(scans):
         return "other", f"{why_not_nodules} {unusable} of {len(scans)} sampled scans fail the checks for a chest."
     if why_not_nodules:
         return "chest", why_not_nodules
@@ -67,7 +74,9 @@ def _domain(survey: Survey) -> tuple[Domain, str]:
 
 
 def review_spacing(recipe: Recipe, survey: Survey, start: Recipe) -> Verdict:
-    spacing, voxel, sized = np.array(recipe.spacing_mm), survey.voxel_mm, len(survey.sizes_mm) > 0
+    """Whether lesions span enough voxels, but not too many, and few slices are interpolated."""
+    spacing, voxel = np.array(recipe.spacing_mm), survey.voxel_mm
+    sized = len(survey.sizes_mm) > 0
     labels = f", and the labels are {survey.size_range}" if sized else ""
     facts = f"The scans' voxels are {sides_text(voxel)} mm{labels}."
     problem = _scale_problem(recipe, survey)
@@ -92,7 +101,8 @@ def review_spacing(recipe: Recipe, survey: Survey, start: Recipe) -> Verdict:
 
 
 def _scale_problem(recipe: Recipe, survey: Survey) -> str:
-    spacing, at = np.array(recipe.spacing_mm), f"At {sides_text(recipe.spacing_mm)} mm"
+    spacing = np.array(recipe.spacing_mm)
+    at = f"At {sides_text(recipe.spacing_mm)} mm"
     if len(survey.sizes_mm):
         small, median, large = np.quantile(survey.diameters_mm, [0.1, 0.5, 0.9]) / np.cbrt(spacing.prod())
         fewest, most = _LESION_VOXELS
@@ -100,7 +110,8 @@ def _scale_problem(recipe: Recipe, survey: Survey) -> str:
             return f"{at}, the small ones are only {small:.1f} voxels across."
         if median > 1.15 * most or (large > 2 * most and small > 2 * fewest):
             return f"{at}, the large ones are {large:.0f} voxels across."
-    across, is_finer = (survey.extent_mm / spacing).max(), (survey.voxel_mm < spacing / 2).all()
+    across = (survey.extent_mm / spacing).max()
+    is_finer = (survey.voxel_mm < spacing / 2).all()
     if recipe.domain == "other" and is_finer and across < 2 * _LESION_VOXELS[1]:
         return f"{at}, a whole scan is only {across:.0f} voxels across."
     return ""
@@ -114,6 +125,7 @@ def _rounded(wanted: float, voxel: float) -> float:
 
 
 def review_window(recipe: Recipe, survey: Survey, start: Recipe) -> Verdict:
+    """Whether the window holds the lesions, and shows their contrast with their surroundings."""
     if not survey.lesions:
         return Verdict(_NO_SIZES)
     values = np.array([(lesion.core_hu, lesion.surroundings_hu) for lesion in survey.lesions])
@@ -143,6 +155,7 @@ def _visible_contrast(values: np.ndarray, window_hu: tuple[float, float]) -> flo
 
 
 def review_anchors(recipe: Recipe, survey: Survey, start: Recipe) -> Verdict:
+    """Whether the anchors overlap most labels well."""
     if (covered := coverage(recipe, survey.sizes_mm)) is None:
         return Verdict(_NO_SIZES)
     new_scale = recipe.origin("anchors") == "default" and recipe.spacing_mm != start.spacing_mm
@@ -156,26 +169,28 @@ def review_anchors(recipe: Recipe, survey: Survey, start: Recipe) -> Verdict:
     if covered >= ENOUGH_COVERAGE:
         return Verdict(f"They follow the labels, which are {survey.size_range}.", better)
     smallest, largest = np.quantile(np.cbrt(np.prod(recipe.anchors_mm, axis=1)), [0, 1])
-    reason = (
-        f"Anchors of {size_text(smallest)} to {size_text(largest)} mm cover {covered:.0%} of the labels, which are "
-    )
+    span = f"{size_text(smallest)} to {size_text(largest)} mm"
+    reason = f"Anchors of {span} cover {covered:.0%} of the labels, which are {survey.size_range}."
     if (coverage(better, survey.sizes_mm) or 0) <= covered:
-        return Verdict(f"{reason}{survey.size_range}. No other set covers more.")
-    return Verdict(f"{reason}{survey.size_range}.", better, suits=False)
+        return Verdict(f"{reason} No other set covers more.")
+    return Verdict(reason, better, suits=False)
 
 
 def review_patch(recipe: Recipe, survey: Survey, start: Recipe) -> Verdict:
+    """Whether a patch holds the largest lesions with some context."""
     if not len(survey.sizes_mm) or recipe.patch_size is None:
         return Verdict(_NO_SIZES)
-    largest_mm, patch = np.quantile(survey.sizes_mm, 0.99, axis=0), np.array(recipe.patch_size)
+    largest_mm = np.quantile(survey.sizes_mm, 0.99, axis=0)
     largest_mm[:2] = largest_mm[:2].max()  # training turns the axial plane
     largest = largest_mm / recipe.spacing_mm
     reason = f"The largest lesions are {sides_text(np.ceil(largest))} voxels."
-    wanted = np.maximum(patch, needed := np.minimum(_PATCH_FACTOR * largest, _LARGEST_PATCH))
-    if recipe.spacing_mm != start.spacing_mm and ((scan := survey.extent_mm / recipe.spacing_mm) < wanted - 4).any():
+    needed = np.minimum(_PATCH_FACTOR * largest, _LARGEST_PATCH)
+    wanted = np.maximum(recipe.patch_size, needed)
+    scan = survey.extent_mm / recipe.spacing_mm
+    if recipe.spacing_mm != start.spacing_mm and (scan < wanted - 4).any():
         reason += f" The scans are {sides_text(scan.round())}."
         wanted = np.minimum(wanted, np.maximum(scan, needed))
     x, y, z = np.maximum(recipe.padded(wanted.round().tolist()), 3 * np.array(recipe.multiple)).tolist()
     better = None if (x, y, z) == recipe.patch_size else replace(recipe, patch_size=(x, y, z))
     typical = np.quantile(survey.sizes_mm, 0.9, axis=0) / recipe.spacing_mm
-    return Verdict(reason, better, suits=bool((typical <= patch).all()))
+    return Verdict(reason, better, suits=bool((typical <= recipe.patch_size).all()))

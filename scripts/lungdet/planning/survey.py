@@ -29,12 +29,16 @@ _CORE, _SHELL = 0.3, (0.75, 1.0)  # distances from a box's centre, as shares of 
 
 
 class Lesion(NamedTuple):
+    """The median intensities inside one label and around it."""
+
     core_hu: float
     surroundings_hu: float
     aerated_share: float  # of its surroundings
 
 
 class SurveyedScan(NamedTuple):
+    """What is kept of one sampled scan."""
+
     voxel_mm: np.ndarray  # along x, y and z
     extent_mm: np.ndarray
     lacks: str  # what it lacks to be a human chest, or a crop of one
@@ -47,11 +51,14 @@ class SurveyedScan(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Survey:
+    """All label sizes, and a sample of the scans."""
+
     sizes_mm: np.ndarray  # (N, 3): the sides of each label that has a size
     scans: Sequence[SurveyedScan]
 
     @property
     def diameters_mm(self) -> np.ndarray:
+        """(N,): the geometric mean of each label's sides."""
         return np.cbrt(self.sizes_mm.prod(axis=1))
 
     @property
@@ -60,40 +67,50 @@ class Survey:
 
     @property
     def voxel_mm(self) -> np.ndarray:
+        """The median voxel, of the scans with lesions if there are any."""
         return np.median([scan.voxel_mm for scan in self._typical], axis=0)
 
     @property
     def extent_mm(self) -> np.ndarray:
+        """The median field of view, of the same scans as `voxel_mm`."""
         return np.median([scan.extent_mm for scan in self._typical], axis=0)
 
     @property
     def profile(self) -> ScanProfile:
+        """The ranges that are usual among the sampled scans."""
         return usual_profile([scan.profile for scan in self.scans])
 
     @property
     def lesions(self) -> list[Lesion]:
+        """Those of the sampled scans only."""
         return [lesion for scan in self.scans for lesion in scan.lesions]
 
     @property
     def size_range(self) -> str:
+        """The 10th to 90th percentile of the diameters, in words."""
         small, large = map(size_text, np.quantile(self.diameters_mm, [0.1, 0.9]))
         return f"about {small} mm" if small == large else f"mostly {small} to {large} mm"
 
 
 def label_sizes(cases: Sequence[Case]) -> np.ndarray:
+    """(N, 3): the sides in millimetres of every label that has a size."""
     return np.vstack([np.empty((0, 3)), *(_sized_boxes(case)[:, 3:] for case in cases)])
 
 
 def survey(cases: Sequence[Case]) -> Survey | None:
     """None if no scan can be read. The order of `cases` makes no difference."""
     ordered = sorted(cases, key=lambda case: case.source.scan_id)
-    labelled, healthy = ([case for case in ordered if bool(len(case.nodules)) == kind] for kind in (True, False))
+    labelled = [case for case in ordered if len(case.nodules)]
+    healthy = [case for case in ordered if not len(case.nodules)]
     scans = []
-    for group, count in ((labelled, _SCANS), (healthy, _HEALTHY_SCANS if labelled else _SCANS)):
-        for index in evenly(len(group), count) if group else ():
-            with suppress(LungdetError):  # preparing the scans reports it
-                scans.append(_survey_scan(group[index], read_scan(group[index].source)))
+    for case in _spread(labelled, _SCANS) + _spread(healthy, _HEALTHY_SCANS if labelled else _SCANS):
+        with suppress(LungdetError):  # preparing the scans reports it
+            scans.append(_survey_scan(case, read_scan(case.source)))
     return Survey(label_sizes(ordered), scans) if scans else None
+
+
+def _spread(cases: list[Case], count: int) -> list[Case]:
+    return [cases[index] for index in evenly(len(cases), count)] if cases else []
 
 
 def _sized_boxes(case: Case) -> np.ndarray:
@@ -118,8 +135,9 @@ def _survey_scan(case: Case, scan: Scan) -> SurveyedScan:
 
 def _lacks(scan: Scan, grid: Grid) -> str:
     faults = {event.kind for event in scan.events if event.is_error}
-    if named := [text for kind, text in _NOT_A_CHEST.items() if kind in faults]:
-        return named[0]
+    for kind, text in _NOT_A_CHEST.items():
+        if kind in faults:
+            return text
     if not faults:
         return ""
     # Slices get lost or shuffled from head to foot. A jump in the axial plane is a flat wall, which no lung has.
