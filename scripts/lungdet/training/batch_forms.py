@@ -17,12 +17,15 @@ from lungdet.training.augment.resampling import sample_on_device
 
 @dataclass(frozen=True)
 class Batch:
+    """One step's patches, scaled to 0..1 and ready for the network."""
+
     images: Tensor  # (B, 1, X, Y, Z)
     targets: list[Targets]
     scan_ids: list[str]
     events: list[Event]  # scans that could no longer be read
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """A copy with `function` applied to each tensor."""
         return replace(self, images=function(self.images), targets=[one.map(function) for one in self.targets])
 
     def pin_memory(self) -> Self:
@@ -32,6 +35,8 @@ class Batch:
 
 @dataclass(frozen=True)
 class RawPatch:
+    """A patch in HU, before its intensity augmentation."""
+
     hu: Tensor  # the patch or, with `to_block`, the block of its scan that it is yet to be cut from
     to_block: np.ndarray | None
     targets: Targets  # with `to_block`, its mask is yet to be made too
@@ -41,6 +46,8 @@ class RawPatch:
 
 @dataclass(frozen=True)
 class RawBatch:
+    """One step's raw patches, with what `finished` needs to make a `Batch` of them."""
+
     patches: list[RawPatch]
     scan_ids: list[str]
     events: list[Event]
@@ -49,6 +56,7 @@ class RawBatch:
     acquisition: RandAcquisitiond | None
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """A copy with `function` applied to each tensor."""
         patches = [replace(one, hu=function(one.hu), targets=one.targets.map(function)) for one in self.patches]
         return replace(self, patches=patches)
 
@@ -60,7 +68,8 @@ class RawBatch:
         """Resample and augment on `device`, without waiting for it."""
         images, targets = [], []
         for patch in self.patches:
-            hu, target = patch.hu.to(device, non_blocking=True), patch.targets.to(device)
+            hu = patch.hu.to(device, non_blocking=True)
+            target = patch.targets.to(device)
             if patch.to_block is not None:
                 hu, valid = sample_on_device(hu, patch.to_block, self.patch_size)
                 target = replace(target, valid=valid)

@@ -48,12 +48,8 @@ _NODULE_SHARE = 0.5  # of all patches
 _MINED_SHARE, _LUNG_SHARE = 0.45, 0.88  # of the patches that are not on a nodule, and of those that then remain
 _CROPS_PER_STEP = 4  # in an epoch's length: a crop gives about one patch, and a whole scan a batch
 _SEAMS_PROB = 0.5  # that a patch of a whole scan gets seams too, where there are crops
-_DEFORMATIONS = {
-    "Rand3DElasticd",
-    "RandGridDistortiond",
-    "GridDistortiond",
-    "RandSmoothDeformd",
-}  # they keep the affine
+# They keep the affine.
+_DEFORMATIONS = {"Rand3DElasticd", "RandGridDistortiond", "GridDistortiond", "RandSmoothDeformd"}
 
 
 class PatchDataset(Dataset):
@@ -93,14 +89,15 @@ class PatchDataset(Dataset):
         dataset_dir: str | Path | None = None,
         label_options: LabelOptions | None = None,
     ) -> None:
-        self.recipe, self.cache, self.patch_size = network.recipe, cache, network.recipe.padded(patch_size)
-        self.batch_size, self.seed, self.rank = batch_size, seed, distributed.rank()
+        self.recipe, self.cache, self.batch_size, self.seed = network.recipe, cache, batch_size, seed
+        self.patch_size = self.recipe.padded(patch_size)
+        self.rank = distributed.rank()
         self.pose, self.transforms = _split_off_pose(transforms)
         self.cases = as_cases(data, dataset_dir, label_options)
         if not isinstance(data, TrainingCases):
             self.cases = usable_cases(self.cases, cache, self.recipe.classes, HealthLog(Path(output_dir)))
-        self.knows_crops, self.sizes = True, Sizes.of(self.cases, cache)
-        self._chances = self.sizes.chances() if self.sizes.crops else None
+        self.knows_crops = True
+        self.sizes = Sizes.of(self.cases, cache)
         self._given_steps, self._min_steps = steps_per_epoch, min_steps_per_epoch
         self.mined: dict[int, np.ndarray] = {}  # by case: (N, 3) voxels where the network was wrong
         self.nodules = [(n, centre) for n, case in enumerate(self.cases) for centre in case.nodules.centres]
@@ -116,20 +113,23 @@ class PatchDataset(Dataset):
         self._draws = pastes and self.recipe.domain == "lung_nodules"
         if self.cases and not self.nodules and not pastes:
             log.warning("No training scan has a nodule and none is pasted, so the network will learn to find nothing.")
-        # Where lung nodules are pasted, a few real ones need not fill half of all patches.
-        self.nodule_share = min(_NODULE_SHARE, 0.05 + len(self.nodules) / 100) if self._draws else _NODULE_SHARE
+        self.nodule_share = _NODULE_SHARE
+        if self._draws:  # where lung nodules are pasted, a few real ones need not fill half of all patches
+            self.nodule_share = min(_NODULE_SHARE, 0.05 + len(self.nodules) / 100)
         pasted = (patient for paster in pasters for patient in paster.patients)
         self.patients = traces((case.source for case in self.cases), pasted)
 
     @property
     def steps_per_epoch(self) -> int:
+        """For each rank. See the argument of this name."""
         scans = len(self.cases) - len(self.sizes.crops) * (1 - 1 / _CROPS_PER_STEP)
         return self._given_steps or max(math.ceil(scans / distributed.world_size()), self._min_steps)
 
     @property
     def batch_bytes(self) -> int:
         """A float and a mask for each voxel or, for a GPU to resample, a block that is larger than the patch."""
-        return (12 if self._for_gpu and not self._in_worker else 5) * self.batch_size * math.prod(self.patch_size)
+        bytes_per_voxel = 12 if self._for_gpu and not self._in_worker else 5
+        return bytes_per_voxel * self.batch_size * math.prod(self.patch_size)
 
     def for_gpu(self) -> None:
         """From now on items are `RawBatch`es, unless a stock transform comes last, and pasting is quicker.
@@ -139,12 +139,14 @@ class PatchDataset(Dataset):
         if self._in_worker and type(self._in_worker[-1]) is RandAcquisitiond and not self._for_gpu:
             *self._in_worker, self._acquisition = self._in_worker
         self._for_gpu = True
-        for draw in (synthetic_vessel, synthetic_band) if self._draws else ():
-            decoy_stock(draw)  # once, for all workers
+        if self._draws:  # once, for all workers
+            decoy_stock(synthetic_vessel)
+            decoy_stock(synthetic_band)
 
     def treat_crops_as_scans(self) -> None:
         """For a resumed run that began that way."""
-        self.knows_crops, self.sizes, self._chances = False, Sizes(self.sizes.volumes_ml, {}, []), None
+        self.knows_crops = False
+        self.sizes = Sizes(self.sizes.volumes_ml, {}, [])
 
     def __len__(self) -> int:
         return self.steps_per_epoch
@@ -185,13 +187,15 @@ class PatchDataset(Dataset):
 
     @lru_cache(_OPEN_SCANS)  # noqa: B019
     def prepared(self, index: int) -> Prepared:
+        """The resampled scan of case `index`. Recent ones stay open."""
         return self.cache.load(self.cases[index].source)
 
     def _filled(self, patch: Patch, values: np.ndarray, to_values: np.ndarray) -> Patch | RawPatch:
         if self._for_gpu and not self._in_worker:  # nothing here needs the voxels
             block, to_block = needed_block(values, to_values, self.patch_size)
             return _raw(patch, torch.from_numpy(block.copy()), to_block)
-        hu, valid = (sample_quickly if self._for_gpu else sample)(values, to_values, self.patch_size)
+        resample = sample_quickly if self._for_gpu else sample
+        hu, valid = resample(values, to_values, self.patch_size)
         patch = _transformed(replace(patch, hu=hu, valid=valid), self._in_worker)
         return _raw(patch, patch.hu, None) if self._is_raw else patch
 
@@ -211,9 +215,9 @@ class PatchDataset(Dataset):
         """A case, and perhaps the centre of one of its nodules in millimetres, or a mined voxel of a crop."""
         if self.nodules and rng.random() < self.nodule_share:
             return *self.nodules[rng.integers(len(self.nodules))], None
-        if self._chances is None:
+        if not self.sizes.crops:
             return int(rng.integers(len(self.cases))), None, None
-        index = int(rng.choice(len(self.cases), p=self._chances))
+        index = int(rng.choice(len(self.cases), p=self.sizes.chances))
         if index in self.sizes.crops and rng.random() < _MINED_SHARE:
             # Most crops have no false positive, so all crops draw from one pool.
             pool = sorted(crop for crop, places in self.mined.items() if crop in self.sizes.crops and len(places))
@@ -236,8 +240,9 @@ class PatchDataset(Dataset):
     def _draw_seams(
         self, index: int, prepared: Prepared, focus: np.ndarray, rng: np.random.Generator
     ) -> np.ndarray | None:
-        bounds, around_nodules = self.sizes.crops.get(index), self.sizes.nodule_bounds
+        bounds = self.sizes.crops.get(index)
         if bounds is None:
+            around_nodules = self.sizes.nodule_bounds
             if not around_nodules or rng.random() >= _SEAMS_PROB:
                 return None
             # As if it had been cropped like one of the crops' nodules.
@@ -281,5 +286,6 @@ def _split_off_pose(transforms: Any) -> tuple[RandPosed | None, list[Any]]:
                 f"{type(step).__name__} would move the image but not its boxes. Put it between BoxToMaskd and "
                 "MaskToBoxd, and give it the mask too."
             )
-    has_pose = bool(entries) and isinstance(entries[0], RandPosed)
-    return (entries[0], list(entries[1:])) if has_pose else (None, list(entries))
+    if entries and isinstance(entries[0], RandPosed):
+        return entries[0], list(entries[1:])
+    return None, list(entries)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,9 @@ class Sizes:
 
     @classmethod
     def of(cls, cases: Sequence[Case], cache: ScanCache) -> "Sizes":
-        volumes, crops, nodule_bounds = np.zeros(len(cases)), {}, []
+        """Loads each scan from the cache."""
+        volumes = np.zeros(len(cases))
+        crops, nodule_bounds = {}, []
         for index, case in enumerate(cases):
             with suppress(LungdetError):  # whatever uses the scan reports it
                 scan = cache.load(case.source).scan
@@ -47,6 +50,7 @@ class Sizes:
 
     @property
     def whole(self) -> list[int]:
+        """The indices of the readable cases that are not crops."""
         return [index for index in np.flatnonzero(self.volumes_ml).tolist() if index not in self.crops]
 
     def scan_shares(self, among: Sequence[int] | None = None) -> np.ndarray:
@@ -55,8 +59,9 @@ class Sizes:
         is_whole = np.isin(indices, self.whole)
         return is_whole.astype(np.float64) if is_whole.any() else self.volumes_ml[indices] / LUNGS_ML
 
+    @cached_property
     def chances(self) -> np.ndarray:
-        """By volume. Whole scans share their part evenly, as a larger field of view holds no more lung."""
+        """Of drawing each case, by volume. Whole scans get equal ones: a wider field of view holds no more lung."""
         weights = self.volumes_ml.copy()
         if self.whole:
             weights[self.whole] = weights[self.whole].mean()
@@ -70,7 +75,8 @@ class MirrorCrops:
     transform: Transform
 
     def __call__(self, data: Mapping[str, Any]) -> Any:
-        crop, output = is_crop(data["scan"]), self.transform(data)
+        crop = is_crop(data["scan"])
+        output = self.transform(data)
         if not crop or not isinstance(output, Mapping) or getattr(output.get("image"), "ndim", None) != 4:
             return output
         image, affine = mirror_padded(torch.as_tensor(output["image"][0]).cpu().numpy(), image_affine(output))
@@ -105,6 +111,7 @@ class CropScoring:
         return replace(evaluation, metrics=evaluation.metrics | {"scans": self.scans})
 
     def without_mirror_images(self, results: Sequence[Result]) -> list[Result]:
+        """One result for each case. A crop's loses the detections in its mirror images."""
         kept = list(results)
         for index in self.sizes.crops:
             case = self.cases[index]

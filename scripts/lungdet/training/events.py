@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 
 
 class TrainingEvents(EventEnum):
+    """What our trainer fires beside Ignite's and MONAI's events."""
+
     EPOCH_TRAINED = "epoch_trained"  # after an epoch's last step, and before any handler of EPOCH_COMPLETED
     EPOCH_CHECKED = "epoch_checked"  # after the handlers of EPOCH_TRAINED have checked the weights
     FAILURE = "failure"  # a handler that recovers from `state.failure` sets it to None
@@ -20,6 +22,8 @@ class TrainingEvents(EventEnum):
 
 @dataclass(frozen=True)
 class Failure:
+    """A fault that persists, so that skipping steps is not enough."""
+
     reason: str
     may_be_precision: bool  # whether a wider precision could help
 
@@ -35,12 +39,11 @@ def report_failure(engine: Engine, failure: Failure) -> None:
 
 
 def stop_training(engine: Engine, reason: str) -> NoReturn:
-    health = getattr(engine, "health", None)
-    remedy = f"Lower --learning_rate, or run `lungdet check` on the scans that {health.path} names." if health else ""
-    message = (
-        f"Training no longer learns: {reason}. Earlier checkpoints are intact. "
-        f"{remedy or 'Lower the learning rate, and check the data.'}"
-    )
+    """Log the reason, and raise it with a remedy."""
+    remedy = "Lower the learning rate, and check the data."
+    if health := getattr(engine, "health", None):
+        remedy = f"Lower --learning_rate, or run `lungdet check` on the scans that {health.path} names."
+    message = f"Training no longer learns: {reason}. Earlier checkpoints are intact. {remedy}"
     log_event(engine, "stopped", message)
     raise LungdetError(message)
 

@@ -86,9 +86,7 @@ def usable_cases(cases: Sequence[Case], cache: ScanCache, classes: Sequence[str]
     found = list(reversed(agreed.values()))
 
     if len(crops) > _FEW_CROPS:
-        found = [
-            (scan_id, event, rank) for scan_id, event, rank in found if event.kind != "crop" or scan_id not in crops
-        ]
+        found = [(name, event, rank) for name, event, rank in found if event.kind != "crop" or name not in crops]
         message = f"{len(crops)} of the {len(cases)} scans are crops, not whole chests. See docs/training.md."
         health.add(Event("crop", message, details={"crops": len(crops)}))
     with health.grouping_warnings():
@@ -97,10 +95,10 @@ def usable_cases(cases: Sequence[Case], cache: ScanCache, classes: Sequence[str]
     require_labels_fit(sum(len(case.nodules) > 0 for case in cases), [event for _, event, _ in found])
     bad = {scan_id: event for scan_id, event, _ in found if event.is_error}
     if len(bad) > len(cases) / 2:
+        hint = "" if cache.profile else " If they are not human chests, give --domain other."
         raise LungdetError(
             f"{len(bad)} of {len(cases)} training scans are unusable; `lungdet check` lists them. "
-            f"The first: {next(iter(bad.values())).message}"
-            + ("" if cache.profile else " If they are not human chests, give --domain other.")
+            f"The first: {next(iter(bad.values())).message}{hint}"
         )
     for scan_id, event in bad.items():
         health.add(Event("scan_set_aside", f"{scan_id} is set aside ({event.kind}).", "failed"), scan_id=scan_id)
@@ -136,7 +134,8 @@ class Split:
         fold_index: int | None = None,
         same_detector: bool = False,
     ) -> None:
-        health, checkpoint = HealthLog(settings.outputs), settings.models / CHECKPOINT_FILE
+        health = HealthLog(settings.outputs)
+        checkpoint = settings.models / CHECKPOINT_FILE
         resumed = read_checkpoint(checkpoint) if settings.resume and checkpoint.exists() else {}
         for event in study.problems:
             health.add(event)
@@ -159,7 +158,7 @@ class Split:
             crops = set()
         parts = {case.source.scan_id: part for case, part in known.items()}
         undecided = [case for case in usable if case.source.scan_id not in parts]
-        for case in _hold_out_each_kind(undecided, crops, settings.val_share, settings.seed)[1]:
+        for case in _validation_cases(undecided, crops, settings.val_share, settings.seed):
             parts[case.source.scan_id] = Part.VALIDATION
         self.validation = [case for case in usable if parts.get(case.source.scan_id) == Part.VALIDATION]
         training = [case for case in usable if parts.get(case.source.scan_id) != Part.VALIDATION]
@@ -198,16 +197,16 @@ def _earlier_split(study: Study, network: DetectionNetwork, resumed: dict[str, A
 def _inherited(study: Study, earlier: Record, settings: Settings, same_detector: bool) -> dict[Case, Part]:
     """Another split would validate the weights on what they have learnt, and train on what they were tested on."""
     known = {} if settings.folds else known_parts(study.training, earlier)
-    is_released = {
-        Part.TRAINING: False,
-        Part.VALIDATION: not (same_detector or settings.val_share),
-        Part.TEST: study.listed or not (same_detector or settings.test_share),
-    }
+    released = set()  # the parts whose patients may now be trained on
+    if not (same_detector or settings.val_share):
+        released.add(Part.VALIDATION)
+    if study.listed or not (same_detector or settings.test_share):
+        released.add(Part.TEST)
     if known:
         log.info(
             "%d scans keep their parts in the weights' own split. The seed and the shares divide the rest.", len(known)
         )
-    return {case: Part.TRAINING if is_released[part] else part for case, part in known.items()}
+    return known | {case: Part.TRAINING for case, part in known.items() if part in released}
 
 
 def _without_test_patients(
@@ -239,7 +238,8 @@ def _one_patient(scans: int) -> Event:
 def _save_split(path: Path, training: Sequence[Case], test: Sequence[Case]) -> None:
     """An earlier split is kept under a numbered name, unless it is the same."""
     with TemporaryDirectory() as folder:
-        save_data_list(draft := Path(folder, path.name), training, test)
+        draft = Path(folder, path.name)
+        save_data_list(draft, training, test)
         content = draft.read_bytes()
     if not path.exists() or path.read_bytes() != content:
         keep_copy(path)
@@ -247,23 +247,23 @@ def _save_split(path: Path, training: Sequence[Case], test: Sequence[Case]) -> N
     log.info("The split is saved as the data list %s.", path)
 
 
-def _hold_out_each_kind(cases: list[Case], crops: set[Case], share: float, seed: int) -> tuple[list[Case], list[Case]]:
+def _validation_cases(cases: list[Case], crops: set[Case], share: float, seed: int) -> list[Case]:
     """Patients with a whole scan are divided apart from the others, as validation needs one for its false positives."""
     groups = patient_groups([case.source for case in cases])
     with_whole_scan = {group for case, group in zip(cases, groups, strict=True) if case not in crops}
-    held_out: set[Case] = set()
+    held_out: list[Case] = []
     for kind in (True, False):
         part = [case for case, group in zip(cases, groups, strict=True) if (group in with_whole_scan) == kind]
-        held_out.update(hold_out(part, share, seed)[1])
-    if not held_out:  # one patient of each kind
-        return hold_out(cases, share, seed)
-    return [case for case in cases if case not in held_out], [case for case in cases if case in held_out]
+        held_out += hold_out(part, share, seed)[1]
+    return held_out or hold_out(cases, share, seed)[1]  # with one patient of each kind, none was held out
 
 
 def _describe(cases: Sequence[Case], crops: set[Case], *, name_crops: bool) -> str:
-    count, nodules = sum(case in crops for case in cases), sum(len(case.nodules) for case in cases)
+    count = sum(case in crops for case in cases)
+    nodules = sum(len(case.nodules) for case in cases)
     names = [case.source.scan_id for case in cases if name_crops or count <= _FEW_CROPS or case not in crops]
-    rest = ["all crops that are not named below"] if len(names) < len(cases) else []
+    if len(names) < len(cases):
+        names.append("all crops that are not named below")
     whole = len(cases) - count
     scans = f"{counted(whole, 'whole scan')}, {counted(count, 'crop')}" if count else counted(whole, "scan")
-    return f"{scans}, {counted(nodules, 'nodule')}. {', '.join(names + rest)}"
+    return f"{scans}, {counted(nodules, 'nodule')}. {', '.join(names)}"

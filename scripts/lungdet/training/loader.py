@@ -60,15 +60,19 @@ class PatchLoader(DataLoader):
                 f"train#dataset is a {type(dataset).__name__}, with which a run could not resume. Keep "
                 "lungdet.PatchDataset, and override its data or train#random_transforms."
             )
-        self.device, prefetch = choose_device(device), prefetch_factor or _PREFETCH
+        self.device = choose_device(device)
+        prefetch = prefetch_factor or _PREFETCH
         on_gpu = self.device.type == "cuda"
-        if self.device.type != "cpu" if augment_on_device is None else augment_on_device:
+        if augment_on_device is None:
+            augment_on_device = self.device.type != "cpu"
+        if augment_on_device:
             dataset.for_gpu()
         count = workers.choose_workers(num_workers, on_gpu=on_gpu, batch_bytes=dataset.batch_bytes, prefetch=prefetch)
         self.shield = workers.SignalShield()
         self.steps_done: Callable[[], int] = lambda: 0
         self._batches: Any = None
-        self._next_step, self._mined = 0, dict(dataset.mined)
+        self._next_step = 0
+        self._mined = dict(dataset.mined)
         super().__init__(
             dataset,
             batch_size=None,
@@ -87,7 +91,8 @@ class PatchLoader(DataLoader):
         for step in range(first, (first // len(self) + 1) * len(self)):
             if self._batches is None or step != self._next_step or self._mining_changed():
                 self._start(step)
-            batch, self._next_step = next(self._batches), step + 1
+            batch = next(self._batches)
+            self._next_step = step + 1
             if isinstance(batch, LungdetError):
                 raise batch
             yield batch.finished(self.device) if isinstance(batch, RawBatch) else batch
@@ -100,7 +105,8 @@ class PatchLoader(DataLoader):
 
     def _start(self, step: int) -> None:
         self.close()
-        self.sampler.first, self._mined = step, dict(self.dataset.mined)
+        self.sampler.first = step
+        self._mined = dict(self.dataset.mined)
         with workers.signals_deferred():
             self._batches = super().__iter__()
 

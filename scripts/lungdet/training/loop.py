@@ -58,14 +58,17 @@ def fit(
     groups = [{"params": matrices, "weight_decay": weight_decay}, {"params": vectors, "weight_decay": 0.0}]
     optimizer = torch.optim.AdamW(groups, learning_rate, betas=(0.9, 0.99))
     run = {"steps": steps, "seed": seed, "learning_rate": learning_rate, "data": fingerprint}
-    done = _resume(checkpoint, run, objective, optimizer) if resume and checkpoint.exists() else 0
+    done = 0
     if not resume:
         keep_copy(checkpoint)
+    elif checkpoint.exists():
+        done = _resume(checkpoint, run, objective, optimizer)
 
     objective.train()
     losses: list[float] = []
     skipped: deque[bool] = deque(maxlen=2 * _PATIENCE)
-    with catching_signals(stop_requested := threading.Event()), torch.random.fork_rng(devices=[]):
+    stop_requested = threading.Event()
+    with catching_signals(stop_requested), torch.random.fork_rng(devices=[]):
         for step in range(done, steps):
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate * _schedule((step + 0.5) / steps)

@@ -19,6 +19,8 @@ _EMA_RAMP_STEPS = 10  # a young average forgets quickly, or a short run would be
 
 
 class Optimization:
+    """Takes the optimizer's steps, and keeps `ema`, the weights' moving average."""
+
     def __init__(
         self,
         network: DetectionNetwork,
@@ -40,13 +42,16 @@ class Optimization:
 
     @property
     def has_torch_scheduler(self) -> bool:
+        """Only a scheduler from torch has state to save."""
         return isinstance(self.scheduler, LRScheduler)
 
     @property
     def learning_rate(self) -> float:
+        """That of the first parameter group, lowered by any rollbacks."""
         return float(self.optimizer.param_groups[0]["lr"]) * self.rate_factor
 
     def set_precision(self, precision: str) -> None:
+        """Also starts a new GradScaler, which is enabled for fp16 only."""
         self.precision = precision
         self.scaler = torch.amp.GradScaler(next(self.network.parameters()).device.type, enabled=precision == "fp16")
 
@@ -58,9 +63,11 @@ class Optimization:
 
     @torch.no_grad()
     def step(self, gradient_norm: Tensor, progress: float) -> None:
+        """Clip the gradients, update the weights, average the ranks' buffers, and update `ema`."""
         # Not before the checks: clipping by a NaN norm would hide which layer the NaN came from.
         nn.utils.clip_grads_with_norm_(self.network.parameters(), self.max_gradient_norm, gradient_norm)
-        self.steps, self.progress = self.steps + 1, progress
+        self.steps += 1
+        self.progress = progress
         if isinstance(self.scheduler, WarmupScheduler):
             self.scheduler.set_progress(progress)
         # A torch scheduler computes each rate from the last, so the factor must not stay in the optimizer.
@@ -80,6 +87,7 @@ class Optimization:
             torch._foreach_lerp_(_floats(self.ema), _floats(self.network), 1 - decay)
 
     def restart_ema(self) -> None:
+        """Set the average to the present weights."""
         self.ema.load_state_dict(self.network.state_dict())
 
     @contextmanager
@@ -93,12 +101,13 @@ class Optimization:
             self.network.load_state_dict(own)
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy."""
+        """A deep copy, which later steps do not change."""
         parts: dict[str, Any] = {"network": self.network, "average": self.ema, "optimizer": self.optimizer}
         copies = copy.deepcopy({name: part.state_dict() for name, part in parts.items()})
         return copies | {"steps": self.steps, "progress": self.progress, "factor": self.rate_factor}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Raises if `state` is of another network or optimizer."""
         try:
             self.ema.load_state_dict(state["average"])
             self.network.load_state_dict(state["network"])
@@ -110,7 +119,9 @@ class Optimization:
         self.steps, self.progress, self.rate_factor = state["steps"], state["progress"], state["factor"]
 
     def roll_back(self, state: dict[str, Any], factor: float) -> None:
-        rates, rate_factor = self._rates(), self.rate_factor * factor
+        """Go back to `state`, and multiply the present learning rate by `factor`."""
+        rates = self._rates()
+        rate_factor = self.rate_factor * factor
         self.load_state_dict(state)
         self.rate_factor = rate_factor
         if not isinstance(self.scheduler, WarmupScheduler):  # any other schedule goes on from where it is

@@ -29,15 +29,11 @@ def build_optimizer(
     """
     has_backbone = backbone_lr or hasattr(network, "feature_extractor")
     body = set(backbone(network, "backbone_learning_rate").parameters()) if has_backbone else set()
-    groups = [
-        {
-            "params": [p for p in network.parameters() if (p in body) == in_body and (p.ndim > 1) == decays],
-            "lr": (in_body and backbone_lr) or lr,
-            "weight_decay": weight_decay if decays else 0.0,
-        }
-        for in_body in (False, True)
-        for decays in (True, False)
-    ]
+    groups = []
+    for in_body, rate in ((False, lr), (True, backbone_lr or lr)):
+        parameters = [p for p in network.parameters() if (p in body) == in_body]
+        groups.append({"params": [p for p in parameters if p.ndim > 1], "lr": rate, "weight_decay": weight_decay})
+        groups.append({"params": [p for p in parameters if p.ndim <= 1], "lr": rate, "weight_decay": 0.0})
     if require_choice("optimizer#name", name, ("adamw", "sgd")) == "sgd":
         return torch.optim.SGD(groups, momentum=0.9, nesterov=True)
     return torch.optim.AdamW(groups)
@@ -65,6 +61,7 @@ class WarmupScheduler:
         return ramp * (0.505 + 0.495 * math.cos(math.pi * min(progress, 1.0)))
 
     def set_progress(self, progress: float) -> None:
+        """Set the optimizer's rates for `progress`, from 0 to 1."""
         for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=True):
             group["lr"] = peak * self.factor(progress)
 

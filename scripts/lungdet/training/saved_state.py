@@ -41,7 +41,8 @@ def stateful_parts(handlers: Sequence[Any]) -> dict[str, Any]:
     for handler in handlers:
         name = type(handler).__name__
         counts[name] += 1
-        name += f".{counts[name]}" if counts[name] > 1 else ""
+        if counts[name] > 1:
+            name += f".{counts[name]}"
         has_state = hasattr(handler, "state_dict") and hasattr(handler, "load_state_dict")
         if has_state:
             parts[name] = handler
@@ -61,8 +62,10 @@ def get_state(part: Any) -> Any:
     state = part.state_dict()
     if type(part).__module__.startswith("lungdet.") or _is_loadable(state):
         return state
+    if not isinstance(state, dict):
+        return {}
     kept = {}
-    for name, value in state.items() if isinstance(state, dict) else ():
+    for name, value in state.items():
         if isinstance(value, LRScheduler):
             kept[name] = get_state(value)
         elif _is_loadable(value):
@@ -77,6 +80,7 @@ def get_state(part: Any) -> Any:
 
 
 def set_state(part: Any, saved: Any) -> None:
+    """Restore what `get_state` gave. Entries that it left out keep their present values."""
     state = part.state_dict()
     if not isinstance(state, dict) or not isinstance(saved, dict):
         part.load_state_dict(saved)

@@ -12,14 +12,16 @@ def catching_signals(stop_requested: threading.Event) -> Iterator[None]:
 
     A second SIGTERM does not: a rank gets one from Slurm, and another that torchrun passes on.
     """
-    signals = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    if threading.current_thread() is not threading.main_thread():  # no other can set handlers
+        yield
+        return
 
     def request_stop(number: int, _frame: object) -> None:
         stop_requested.set()
         if number == signal.SIGINT:
             signal.signal(number, signal.SIG_DFL)
 
-    before = {number: signal.signal(number, request_stop) for number in signals}
+    before = {number: signal.signal(number, request_stop) for number in (signal.SIGTERM, signal.SIGINT)}
     try:
         yield
     finally:

@@ -43,7 +43,7 @@ _RANK_SEED_STEP = 1_000_003
 
 
 class StepOutput(list[dict[str, float]]):
-    """A finished step's output. Stock loggers read its numbers from `output[0]`; It also reads as a dict."""
+    """A finished step's output. Stock loggers read its numbers from `output[0]`. It also reads as a dict."""
 
     def __init__(self, numbers: dict[str, float], everything: dict[str, Any]) -> None:
         super().__init__([numbers])
@@ -136,10 +136,12 @@ class DetectionTrainer(SupervisedTrainer):
             event_names=[TrainingEvents],
             decollate=False,
         )
-        self.logger, self.health = engine_log, HealthLog(Path(output_dir))
+        self.logger = engine_log
+        self.health = HealthLog(Path(output_dir))
         self.planned_epochs, self.max_minutes, self.seed = max_epochs, max_minutes, seed
         self.freeze_norm_at = 0.0 if freeze_backbone else freeze_norm_at
-        self.state.seconds, self.state.skipped, self.state.validation_cpm = 0.0, None, None
+        self.state.seconds = 0.0
+        self.state.skipped = self.state.validation_cpm = None
         sizes_mm = label_sizes(self.dataset.cases)
         network.recipe = replace(network.recipe, coverage=coverage(network.recipe, sizes_mm))
         for event in log_coverage(network.recipe, len(sizes_mm)):
@@ -155,10 +157,8 @@ class DetectionTrainer(SupervisedTrainer):
         handlers = flat_handlers(train_handlers, "train#handlers")
         handlers += scheduling_handlers(lr_scheduler, scheduler_interval, handlers)
         self.handlers = sorted(handlers, key=lambda handler: getattr(handler, "attach_last", False))
-        for handler in self.all_handlers:
-            if (
-                isinstance(handler, EarlyStopHandler) and handler._handler is None
-            ):  # a config cannot give it the trainer
+        for handler in self.all_handlers:  # a config cannot give one the trainer
+            if isinstance(handler, EarlyStopHandler) and handler._handler is None:
                 handler.set_trainer(self)
         for handler in self.handlers:
             handler.attach(self)
@@ -171,33 +171,41 @@ class DetectionTrainer(SupervisedTrainer):
 
     @property
     def all_handlers(self) -> list[Any]:
+        """The trainer's own handlers, and those of its validators."""
         return [*self.handlers, *(handler for validator in self.validators for handler in validator.handlers)]
 
     @property
     def dataset(self) -> PatchDataset:
+        """That of the training loader."""
         return self.data_loader.dataset
 
     @property  # type: ignore[override]
     def scaler(self) -> torch.amp.GradScaler:
+        """The one in use, under MONAI's name. A change of precision replaces it."""
         return self.optimization.scaler
 
     @scaler.setter
     def scaler(self, scaler: torch.amp.GradScaler | None) -> None:
-        self.optimization.scaler = scaler or self.optimization.scaler  # MONAI's constructor sets None
+        """Ignores None, which MONAI's constructor sets."""
+        self.optimization.scaler = scaler or self.optimization.scaler
 
     @property
     def in_last_epoch(self) -> bool:
+        """Also true once the run has finished."""
         return self.state.epoch >= self.state.max_epochs
 
     @property
     def out_of_time(self) -> bool:
+        """Whether `max_minutes` has been used up, counting the time before a resume."""
         return self.max_minutes is not None and self.state.seconds >= 60 * self.max_minutes
 
     def run(self) -> None:  # type: ignore[override]
+        """Train until the last epoch or the time limit. A finished run does nothing."""
         if not self.dataset.cases:
             raise LungdetError(NO_SCANS)
-        self._clock, self._first_step = time.monotonic(), True
-        if self.state.epoch >= self.state.max_epochs:
+        self._clock = time.monotonic()
+        self._first_step = True
+        if self.in_last_epoch:
             return
         for validator in self.validators:
             validator.loader.worker_init_fn = self.data_loader.shield
@@ -246,7 +254,8 @@ class DetectionTrainer(SupervisedTrainer):
         state = self.state
         if self.scaler.is_enabled():  # get_scale() would wait
             logged = logged | {"loss_scale": self.scaler.scale(torch.ones((), device=state.device))}
-        elapsed, self._clock = time.monotonic() - self._clock, time.monotonic()
+        elapsed = time.monotonic() - self._clock
+        self._clock += elapsed
         numbers = distributed.means(logged | {"_seconds": elapsed, "_lost": len(state.batch.events)}, state.device)
         state.seconds += numbers.pop("_seconds")
         state.lost_scans = numbers.pop("_lost") > 0  # on any rank
@@ -266,11 +275,12 @@ class DetectionTrainer(SupervisedTrainer):
 
     def _memory_advice(self) -> str:
         dataset, device, precision = self.dataset, self.state.device, self.optimization.precision
-        remedies = [f"--batch_size (now {dataset.batch_size})"] if dataset.batch_size > 1 else []
-        remedies.append(f"--patch_size (now {' x '.join(map(str, dataset.patch_size))})")
+        sizes = f"--patch_size (now {' x '.join(map(str, dataset.patch_size))})"
+        if dataset.batch_size > 1:
+            sizes = f"--batch_size (now {dataset.batch_size}) or {sizes}"
         half = ", use --precision auto" if precision != choose_precision("auto", device) and precision == "fp32" else ""
         return (
-            f"Memory ran out on {device} in step {max(self.state.iteration, 1)}. Lower {' or '.join(remedies)}{half}, "
+            f"Memory ran out on {device} in step {max(self.state.iteration, 1)}. Lower {sizes}{half}, "
             "or end other programs that use the memory. --resume True then continues from the last checkpoint."
         )
 

@@ -37,6 +37,7 @@ class Judgement:
 
     @property
     def cpm(self) -> float | None:
+        """None if any scan is unusable, or the CPM is undefined."""
         return None if self.unusable else self.evaluation.metrics["cpm"]
 
     def found(self, threshold: float | None) -> int:
@@ -63,7 +64,8 @@ class Validation:
 
     def of_weights(self, weights: dict[str, Any]) -> Judgement:
         """Of the content of a weights file. No handler runs: they would take it for an epoch."""
-        network, state = frozen_copy(self.trainer.network), dict(weights)
+        network = frozen_copy(self.trainer.network)
+        state = dict(weights)
         del state[RECIPE_KEY]
         network.second_stage = build_stage(network, pop_entries(state), "the weights to validate")
         network.load_state_dict(state)
@@ -90,12 +92,14 @@ class Validation:
         scoring = CropScoring(self.validator.cases, self.trainer.dataset.cache)
         if not scoring.sizes.crops:
             return
-        dataset, crops = self.validator.loader.dataset, len(scoring.sizes.crops)
-        self.validator.score, dataset.transform = scoring, MirrorCrops(dataset.transform)
+        dataset = self.validator.loader.dataset
+        dataset.transform = MirrorCrops(dataset.transform)
+        self.validator.score = scoring
         self.whole_scans = scoring.sizes.whole
         if scoring.sizes.whole:
             log.info("Validation counts false positives in its %d whole scans, not in its crops.", scoring.scans)
         else:
+            crops = len(scoring.sizes.crops)
             message = (
                 f"Validation has {crops} crops and no whole scan. It counts {LUNGS_ML / 1000:g} litres of crops as one "
                 f"scan, which makes {scoring.scans:.2g} scans, so the CPM and the stored threshold are rough. Add "

@@ -35,11 +35,13 @@ def usable_cores() -> int:
 def choose_workers(asked: int | None, *, on_gpu: bool, batch_bytes: int, prefetch: int) -> int:
     """By default all but one of this rank's cores for a GPU. On a CPU the network has better use for them."""
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    default = min(max(usable_cores() // ranks - 1, 1), _MAX_WORKERS) if on_gpu else 0
-    workers = default if asked is None else asked
+    workers = asked or 0
+    if asked is None and on_gpu:
+        workers = min(max(usable_cores() // ranks - 1, 1), _MAX_WORKERS)
     if workers <= 0 or not SHARED_MEMORY.is_dir():
         return workers
-    free, needed = shutil.disk_usage(SHARED_MEMORY).free, ranks * (workers * prefetch + _BATCHES_IN_USE) * batch_bytes
+    free = shutil.disk_usage(SHARED_MEMORY).free
+    needed = ranks * (workers * prefetch + _BATCHES_IN_USE) * batch_bytes
     if needed <= free:
         return workers
     problem = (
@@ -55,7 +57,8 @@ def choose_workers(asked: int | None, *, on_gpu: bool, batch_bytes: int, prefetc
 
 def start_method() -> str | None:
     """Forking where it is safe, unless the program has chosen: any other way imports MONAI again in each worker."""
-    return multiprocessing.get_start_method(allow_none=True) or ("fork" if sys.platform == "linux" else None)
+    default = "fork" if sys.platform == "linux" else None
+    return multiprocessing.get_start_method(allow_none=True) or default
 
 
 class SignalShield:
@@ -79,6 +82,7 @@ class SignalShield:
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        """Within this, the workers ignore SIGTERM while their parent lives."""
         self._active.value = 1
         try:
             yield

@@ -56,13 +56,15 @@ class CheckpointHandler:
         keys: dict[str, Any] | None = None,
         parts: dict[str, Any] | None = None,
     ) -> None:
-        self.path, self.minutes, self.resume = Path(ckpt_dir) / CHECKPOINT_FILE, minutes, resume
-        self.keys, self.parts = keys or {}, parts or {"layout": "", "digests": {}, "overridden": []}
+        self.path = Path(ckpt_dir) / CHECKPOINT_FILE
+        self.minutes, self.resume, self.keys = minutes, resume, keys or {}
+        self.parts = parts or {"layout": "", "digests": {}, "overridden": []}
         self.stop_requested = threading.Event()
         self._owns_file = False
         self._run: dict[str, Any] = {}
 
     def attach(self, trainer: DetectionTrainer) -> None:
+        """With `resume`, this also restores the trainer and its other handlers."""
         self._saved_at = time.monotonic()
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
@@ -88,7 +90,8 @@ class CheckpointHandler:
             _stop(trainer)
 
     def _save(self, trainer: DetectionTrainer) -> None:
-        self._saved_at, optimization, network = time.monotonic(), trainer.optimization, trainer.network
+        self._saved_at = time.monotonic()
+        optimization, network = trainer.optimization, trainer.network
         if not distributed.is_main_process() or nonfinite_entries(network.state_dict()):
             return
         if not self._owns_file:
@@ -114,7 +117,8 @@ class CheckpointHandler:
     def _describe_run(self, trainer: DetectionTrainer) -> dict[str, Any]:
         if self._run:
             return self._run
-        dataset, voxels = trainer.dataset, {}
+        dataset = trainer.dataset
+        voxels = {}
         for index, case in enumerate(dataset.cases):
             with suppress(LungdetError):  # the batch that draws this scan reports it
                 slabs = np.ascontiguousarray(dataset.prepared(index).scan.hu[::_SLAB_STEP])
@@ -143,7 +147,8 @@ class CheckpointHandler:
         parts = checkpoint_file.changed_parts(content["run"]["parts"], self.parts)
         essential = [name for name in parts if name not in _REPLACEABLE and not name.startswith("validate#")]
         recipe = stored_recipe(self.path, content["model"])
-        essential += network.recipe.other_plan_than(recipe) if recipe else []
+        if recipe:
+            essential += network.recipe.other_plan_than(recipe)
         checkpoint_file.require_same_run(self.path, content, _identity(trainer), essential)
         state.seconds, state.iteration = content["seconds"], content["iteration"]
         changes = checkpoint_file.changed_keys_and_data(content["run"], self._describe_run(trainer))

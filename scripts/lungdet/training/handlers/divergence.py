@@ -28,14 +28,17 @@ class DivergenceHandler:
         self._images: Tensor | None = None  # the last healthy batch
 
     def attach(self, trainer: DetectionTrainer) -> None:
+        """Collect the loss after each step, and check before each epoch's validation."""
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
         trainer.add_event_handler(TrainingEvents.FAILURE, lambda: self.losses.clear())
         trainer.add_event_handler(TrainingEvents.EPOCH_TRAINED, self._after_epoch)
 
     def state_dict(self) -> dict[str, Any]:
+        """The losses of this epoch so far."""
         return {"losses": self.losses}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a checkpoint's state."""
         self.losses = list(state["losses"])
 
     def _after_step(self, trainer: DetectionTrainer) -> None:
@@ -60,9 +63,12 @@ class DivergenceHandler:
         if self._images is None:
             return []
         x, y, z = (3 * side for side in ema.recipe.multiple)  # a corner is enough, and costs little
-        logits = level_outputs(ema.eval(), self._images[:1, :, :x, :y, :z].to(trainer.state.device))[0][0][0]
+        corner = self._images[:1, :, :x, :y, :z].to(trainer.state.device)
+        logits, _ = level_outputs(ema.eval(), corner)[0]
         if not logits.isfinite().all():
             return ["the network's output is not finite"]
         # Low, even scores may be right for that corner, so only high scores everywhere count.
-        saturated = any(event.details.get("firing") for event in score_faults([ScoreSummary.of(logits)]))
-        return ["the network's scores are constant or saturated"] if saturated or input_response_faults(ema) else []
+        saturated = any(event.details.get("firing") for event in score_faults([ScoreSummary.of(logits[0])]))
+        if saturated or input_response_faults(ema):
+            return ["the network's scores are constant or saturated"]
+        return []

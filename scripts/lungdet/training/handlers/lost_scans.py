@@ -19,6 +19,7 @@ class LostScanHandler:
         self.lost: set[str] = set()
 
     def attach(self, trainer: DetectionTrainer) -> None:
+        """Check after each step."""
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
 
     def _after_step(self, trainer: DetectionTrainer) -> None:

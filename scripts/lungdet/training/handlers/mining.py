@@ -49,20 +49,24 @@ class HardNegativeHandler:
         self.new_per_scan, self.kept_per_scan = new_per_scan, kept_per_scan
 
     def attach(self, trainer: DetectionTrainer) -> None:
+        """Search after every `interval` epochs, except the last."""
         self.dataset = trainer.dataset
         if self.interval:
             trainer.add_event_handler(Events.EPOCH_COMPLETED(every=self.interval), self._mine)
 
     def state_dict(self) -> dict[str, Any]:
+        """The voxels of the false positives, by case."""
         return {"mined": {index: torch.from_numpy(places) for index, places in self.dataset.mined.items()}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Give the saved false positives back to the dataset."""
         self.dataset.mined = {index: places.numpy() for index, places in state["mined"].items()}
 
     def _mine(self, trainer: DetectionTrainer) -> None:
         if trainer.in_last_epoch:
             return
-        sizes, mined, scans = self.dataset.sizes, self.dataset.mined, self.scans * distributed.world_size()
+        sizes, mined = self.dataset.sizes, self.dataset.mined
+        scans = self.scans * distributed.world_size()
         search = trainer.state.epoch // self.interval - 1
         optimization = trainer.optimization
         pipeline = self.evaluator.pipeline.without_measuring(

@@ -30,6 +30,7 @@ class ProgressHandler:
         self._writer: Any = None
 
     def attach(self, trainer: DetectionTrainer) -> None:
+        """TensorBoard's files and the bar open when the run starts."""
         trainer.add_event_handler(Events.STARTED, self._open)
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
@@ -37,18 +38,22 @@ class ProgressHandler:
         trainer.add_event_handler(Events.COMPLETED, self._close)
 
     def state_dict(self) -> dict[str, Any]:
+        """The record of all steps so far."""
         return {"rows": self.rows}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a checkpoint's state."""
         self.rows = list(state["rows"])
 
     def steps(self, first: int = 0) -> list[dict[str, Any]]:
+        """The record from index `first` on. A missing or non-finite value is None."""
         return [dict(zip(_COLUMNS, row, strict=True)) for row in self.rows[first:]]
 
     def _open(self, trainer: DetectionTrainer) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        state, main = trainer.state, distributed.is_main_process()
+        state = trainer.state
+        main = distributed.is_main_process()
         if main and self.log_dir:
             self._writer = SummaryWriter(self.log_dir, purge_step=state.iteration + 1)
         total = None if trainer.max_minutes else state.max_epochs * state.epoch_length
@@ -56,12 +61,12 @@ class ProgressHandler:
 
     def _after_step(self, trainer: DetectionTrainer) -> None:
         state, numbers = trainer.state, trainer.state.output[0]
-        values = [numbers[name] if math.isfinite(numbers.get(name, math.nan)) else None for name in _CURVES]
-        self.rows.append((state.iteration, *values, state.skipped))
-        self._bar.set_postfix(loss=values[0], refresh=False)
+        finite = {name: numbers[name] for name in _CURVES if math.isfinite(numbers.get(name, math.nan))}
+        self.rows.append((state.iteration, *map(finite.get, _CURVES), state.skipped))
+        self._bar.set_postfix(loss=finite.get("loss"), refresh=False)
         self._bar.update()
-        for name, value in zip(_CURVES, values, strict=True):
-            if self._writer and value is not None:
+        if self._writer:
+            for name, value in finite.items():
                 self._writer.add_scalar(f"train/{name}", value, state.iteration)
 
     def _after_epoch(self, trainer: DetectionTrainer) -> None:

@@ -31,15 +31,18 @@ class RollbackHandler:
         self.unresolved = False  # no step has been taken since the last failure
 
     def attach(self, trainer: DetectionTrainer) -> None:
+        """Keep a copy of each good epoch's state, and listen for failures."""
         trainer.add_event_handler(Events.GET_BATCH_STARTED, self._before_step)
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
         trainer.add_event_handler(TrainingEvents.FAILURE, self._recover)
         trainer.add_event_handler(TrainingEvents.EPOCH_CHECKED, self._after_epoch)
 
     def state_dict(self) -> dict[str, Any]:
+        """The last good state, and the counts of what has failed."""
         return {name: getattr(self, name) for name in ("good", "rollbacks", "searches", "cause", "unresolved")}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a checkpoint's state."""
         vars(self).update(state)
 
     def _before_step(self, trainer: DetectionTrainer) -> None:

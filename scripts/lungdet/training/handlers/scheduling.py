@@ -11,19 +11,25 @@ from lungdet.errors import LungdetError, require_choice
 
 
 class SchedulerHandler:
+    """ReduceLROnPlateau gets the validation CPM in its mode "max", and otherwise the epoch's mean loss."""
+
     def __init__(self, scheduler: LRScheduler, interval: str) -> None:
-        per_step = isinstance(scheduler, CyclicLR | OneCycleLR) if interval == "auto" else interval == "step"
-        self.scheduler, self.per_step = scheduler, per_step and not isinstance(scheduler, ReduceLROnPlateau)
+        self.scheduler = scheduler
+        per_step = interval == "step" or (interval == "auto" and isinstance(scheduler, CyclicLR | OneCycleLR))
+        self.per_step = per_step and not isinstance(scheduler, ReduceLROnPlateau)
         self.losses: list[float] = []
 
     def attach(self, trainer: Any) -> None:
+        """Step after each epoch, or after each step that was not skipped."""
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
 
     def state_dict(self) -> dict[str, Any]:
+        """The losses of this epoch so far. The scheduler's own state is saved apart."""
         return {"losses": self.losses}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a checkpoint's state."""
         self.losses = list(state["losses"])
 
     def _after_step(self, trainer: Any) -> None:
@@ -35,10 +41,10 @@ class SchedulerHandler:
     def _after_epoch(self, trainer: Any) -> None:
         losses, self.losses = self.losses, []
         if isinstance(self.scheduler, ReduceLROnPlateau):
-            mean_loss = statistics.fmean(losses) if losses else None
-            metric = trainer.state.validation_cpm if self.scheduler.mode == "max" else mean_loss
-            if metric is not None:
-                self.scheduler.step(metric)
+            if self.scheduler.mode == "max" and trainer.state.validation_cpm is not None:
+                self.scheduler.step(trainer.state.validation_cpm)
+            elif self.scheduler.mode == "min" and losses:
+                self.scheduler.step(statistics.fmean(losses))
         elif not self.per_step:
             self.scheduler.step()
 
@@ -52,4 +58,6 @@ def scheduling_handlers(scheduler: Any, interval: str, handlers: Sequence[Any]) 
             "A handler in train#handlers has a learning-rate scheduler of its own, which conflicts with lr_scheduler. "
             'Put it in lr_scheduler, and give the handler "@lr_scheduler".'
         )
-    return [SchedulerHandler(scheduler, interval)] if isinstance(scheduler, LRScheduler) and not stepped else []
+    if stepped or not isinstance(scheduler, LRScheduler):
+        return []
+    return [SchedulerHandler(scheduler, interval)]

@@ -2,6 +2,8 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +14,8 @@ from torch.utils._pytree import tree_leaves
 
 from lungdet import distributed
 from lungdet.detector.heads import Predictions
+from lungdet.detector.network import nonfinite_entries
 from lungdet.errors import LungdetError
-from lungdet.training.diagnosis import first_nonfinite_layer
 from lungdet.training.events import Failure, log_event, report_failure
 
 _CAUSES = ("forward", "statistics", "loss", "gradient")  # in the order in which one leads to the next
@@ -41,14 +43,17 @@ class SkipStepHandler:
         self._checked_step = 0
 
     def attach(self, engine: Engine) -> None:
+        """Check each step between its backward pass and the optimizer's step."""
         engine.add_event_handler(Events.ITERATION_STARTED, self._before_step)
         engine.add_event_handler(IterationEvents.BACKWARD_COMPLETED, self._check_step)
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
 
     def state_dict(self) -> dict[str, Any]:
+        """Which of the recent steps failed."""
         return {"recent": list(self.recent)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a checkpoint's state."""
         self.recent = deque(state["recent"], self.recent.maxlen)
 
     def _network(self, engine: Any) -> nn.Module:
@@ -58,20 +63,24 @@ class SkipStepHandler:
         raise LungdetError("SkipStepHandler finds no network on its engine. Give it one with network=.")
 
     def _before_step(self, engine: Any) -> None:
+        engine.state.skipped = None
         # The forward pass changes BatchNorm's statistics long before the step is checked.
-        engine.state.skipped, self._buffers = None, list(self._network(engine).buffers())
+        self._buffers = list(self._network(engine).buffers())
         if [buffer.shape for buffer in self._buffers] != [buffer.shape for buffer in self._saved_buffers]:
             self._saved_buffers = [buffer.clone() for buffer in self._buffers]
         _copy(self._saved_buffers, self._buffers)
 
     def _check_step(self, engine: Any) -> None:
-        output, self._checked_step = engine.state.output, engine.state.iteration
+        self._checked_step = engine.state.iteration
+        output = engine.state.output
         loss, predictions = output["loss"], output.get("pred")
         if isinstance(predictions, Predictions):
             predictions = [predictions.logits, predictions.deltas]
         buffers = [buffer.flatten() for buffer in self._network(engine).buffers() if buffer.is_floating_point()]
         gradients = [output["gradient_norm"]] if "gradient_norm" in output else _gradients(engine)
-        checked = (tree_leaves(predictions), [torch.cat(buffers)] if buffers else [], [loss], gradients)
+        if buffers:
+            buffers = [torch.cat(buffers)]  # one check, however many there are
+        checked = (tree_leaves(predictions), buffers, [loss], gradients)
         failed_here = torch.stack([_any_nonfinite(values, loss.device) for values in checked])
         # The only time that a healthy step waits for the device here.
         failed_anywhere = distributed.all_mean(failed_here.float()).tolist()
@@ -97,13 +106,13 @@ class SkipStepHandler:
             cause = LOSS_SCALE
         else:
             self.recent.append(True)
-        engine.state.skipped, self._details = cause, details
+        engine.state.skipped = cause
+        self._details = details
 
     def _diagnose(self, engine: Any, cause: str) -> tuple[dict[str, Any], bool]:
         output = engine.state.output
-        images = output.get("image") if isinstance(output.get("image"), Tensor) else None
         rerun = getattr(engine, "recompute_loss", None)
-        layer, recurred = first_nonfinite_layer(self._network(engine), cause, images, rerun)
+        layer, recurred = first_nonfinite_layer(self._network(engine), cause, output.get("image"), rerun)
         details = {"rank": distributed.rank(), "layer": layer}
         if isinstance(output.get("pred"), Predictions):
             anchors = [int(level.sum()) for level in output["pred"].nonfinite()]
@@ -131,6 +140,51 @@ class SkipStepHandler:
             summary = f"{sum(self.recent)} of the last {len(self.recent)} steps failed ({reason})"
             self.recent.clear()
             report_failure(engine, Failure(summary, may_be_precision=True))
+
+
+def first_nonfinite_layer(
+    network: nn.Module, cause: str, images: object, recompute_loss: Callable[[], Tensor] | None
+) -> tuple[str, bool]:
+    """The layer, and whether the fault came back when the batch was run again without loss scaling.
+
+    Healthy steps never come here. That run changes the network's buffers, which the caller restores.
+    """
+    gradients = {name: p.grad for name, p in network.named_parameters() if p.grad is not None}
+    # Gradients flow from the last layer to the first.
+    suspects = {"statistics": dict(network.named_buffers()), "gradient": dict(reversed(gradients.items()))}
+    if names := nonfinite_entries(suspects.get(cause, {})):
+        seen = names[0]
+    else:
+        seen = "loss" if cause == "loss" else "output"
+    if isinstance(images, Tensor) and not images.isfinite().all():
+        return "input", True
+    if recompute_loss and (layer := _rerun(network, recompute_loss)):
+        return layer, True
+    return seen, False
+
+
+def _rerun(network: nn.Module, recompute_loss: Callable[[], Tensor]) -> str | None:
+    found: list[str] = []
+
+    def watch(name: str, _module: nn.Module, _inputs: object, output: object) -> None:
+        if not found and isinstance(output, Tensor) and not output.isfinite().all():
+            found.append(name or "output")
+
+    modules = [(n, m) for n, m in network.named_modules() if not isinstance(m, torch.jit.ScriptModule)]
+    hooks = [module.register_forward_hook(partial(watch, name)) for name, module in modules]
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            loss = recompute_loss()
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if found := found or nonfinite_entries(network.state_dict()):
+        return found[0]
+    if not loss.isfinite():
+        return "loss"
+    trained = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
+    gradients = torch.autograd.grad(loss, list(trained.values()), allow_unused=True)
+    return next(reversed(nonfinite_entries(dict(zip(trained, gradients, strict=True)))), None)
 
 
 def _scaler(engine: Any) -> Any:

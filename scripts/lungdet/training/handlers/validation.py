@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from lungdet.errors import LungdetError
 from lungdet.files import keep_copy, write_bytes
 from lungdet.labels.checks import overlap_problems
 from lungdet.labels.leakage import seen_in, traces
+from lungdet.records import Case
 from lungdet.second_stage.stage import build_stage, stage_of, threshold_of, weights_entries
 from lungdet.settings import CHECKPOINT_FILE, WEIGHTS_FILE
 from lungdet.training.events import log_event
@@ -61,7 +63,8 @@ class BestWeightsHandler:
         self._finished_at: int | None = None
 
     def attach(self, trainer: DetectionTrainer) -> None:
-        for event in overlap_problems(trainer.dataset.cases, self.validator.cases if self.validator else []):
+        """Also warns of patients who are in both the training and the validation set."""
+        for event in overlap_problems(trainer.dataset.cases, self._cases):
             trainer.health.add(event)
         self._start = _starting_weights(trainer)  # before a resume replaces them
         trainer.add_event_handler(Events.EPOCH_STARTED, self._prepare)
@@ -69,21 +72,25 @@ class BestWeightsHandler:
         trainer.add_event_handler(Events.TERMINATE, self.finish)  # early stopping
 
     def state_dict(self) -> dict[str, Any]:
+        """The best weights so far, and every validation's result."""
         # A finished run's weights are a result: a resumed run that replaces them must keep a copy.
         written = self.written if self._finished_at is None else None
         return {"best": self.best, "written": written, "history": self.history, "added_stage": self.added_stage}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a checkpoint's state. The next epoch first compares it with model.pt."""
         vars(self).update(state, _is_resumed=True)
 
     def finish(self, trainer: DetectionTrainer) -> None:
+        """Validate the last weights, write model.pt and set `verdict`. A second call does nothing."""
         if self._finished_at == trainer.state.iteration:
             return
         self._finished_at = trainer.state.iteration
         self._prepare(trainer)  # a run that is resumed at its end never starts
         if self._validation and trainer.state.iteration not in self._validated_steps:
             self._validate(trainer, self._validation)
-        network, judged = trainer.network, self._nodules > 0 and bool(self._validated_steps)
+        network = trainer.network
+        judged = self._nodules > 0 and bool(self._validated_steps)
         network.recipe = replace(network.recipe, nothing_learnt=judged and not self.best.get("cpm"))
         if self.best:
             self._write(self.best["weights"])
@@ -101,9 +108,10 @@ class BestWeightsHandler:
                 f"Training ended with NaN or infinity in {names[0]}, so there are no weights. "
                 "Keep lungdet.SkipStepHandler and lungdet.RollbackHandler in train#handlers."
             )
-        for result in self.validator.results if self.validator else ():
-            if any(event.kind in PART_FAILURES for event in result.events):
-                raise LungdetError(f"The weights are in {self.path}, but validation failed. {result.error}")
+        if self.validator:
+            for result in self.validator.results:
+                if any(event.kind in PART_FAILURES for event in result.events):
+                    raise LungdetError(f"The weights are in {self.path}, but validation failed. {result.error}")
         if trainer.network.recipe.nothing_learnt:
             steps = trainer.optimization.steps
             message = (
@@ -120,15 +128,20 @@ class BestWeightsHandler:
         return [entry["step"] for entry in self.history if not entry.get("failed")]
 
     @property
+    def _cases(self) -> Sequence[Case]:
+        return self.validator.cases if self.validator else []
+
+    @property
     def _nodules(self) -> int:
-        return sum(len(case.nodules) for case in self.validator.cases) if self.validator else 0
+        return sum(len(case.nodules) for case in self._cases)
 
     def _prepare(self, trainer: DetectionTrainer) -> None:
         """Before the first step: find the weights that training has to beat."""
         if self._is_prepared:
             return
         self._is_prepared = True
-        self._validation = Validation(trainer, self.validator) if self.validator else None
+        if self.validator:
+            self._validation = Validation(trainer, self.validator)
         if self._is_resumed:
             self._take_over(trainer)
         else:
@@ -142,11 +155,12 @@ class BestWeightsHandler:
 
     def _take_over(self, trainer: DetectionTrainer) -> None:
         """On a resume: keep a second stage that model.pt has got since, and judge the best as others now will be."""
-        network, is_stale = trainer.network, bool(self.best) and "found" not in self.best
+        network = trainer.network
+        is_stale = bool(self.best) and "found" not in self.best
         own = self.best["weights"] if self.best else trainer.optimization.ema.state_dict()
         stored = distributed.from_main_process(lambda: load_tensors(self.path) if self.path.exists() else {})
         stage = pop_entries(dict(stored))
-        if stage and _holds(stored, {name: own[name] for name in network.state_dict()}):
+        if stage and _holds(stored, _detector_state(trainer, own)):
             if not _holds(own, stage):
                 self.added_stage, is_stale = stage, True
             if self.best:
@@ -159,10 +173,10 @@ class BestWeightsHandler:
 
     def _judge_best_again(self, trainer: DetectionTrainer) -> None:
         """It has another stage than it was validated with, or it is from a version that trained without one."""
-        weights, stage = dict(self.best["weights"]), stage_of(trainer.network)
-        pop_entries(weights)
+        weights = self.best["weights"]
+        stage = stage_of(trainer.network)
         recipe = replace(self._recipe(trainer, None), threshold=_recipe_of(weights).threshold)
-        weights = weights_entries({name: weights[name] for name in trainer.network.state_dict()}, recipe, stage)
+        weights = weights_entries(_detector_state(trainer, weights), recipe, stage)
         self.best = self.best | {"weights": weights, "found": 0}
         if self._validation and self._nodules:
             judged = self._validation.of_weights(weights)
@@ -170,7 +184,7 @@ class BestWeightsHandler:
 
     def _validate_start(self, trainer: DetectionTrainer, validation: Validation, weights: Entries) -> None:
         judged = validation.of_weights(weights)
-        if seen := seen_in(_recipe_of(weights).patients, [case.source for case in validation.validator.cases]):
+        if seen := seen_in(_recipe_of(weights).patients, [case.source for case in self._cases]):
             log.info("The starting weights have seen %d validation scans' patients, which favours them.", len(seen))
         is_best = bool(judged.cpm) and judged.cpm >= self.best.get("cpm", 0)
         if is_best:  # a resumed run may have marked others
@@ -178,21 +192,15 @@ class BestWeightsHandler:
         self.history.insert(0, {"epoch": 0, "step": 0, "cpm": judged.cpm, "best": is_best, "failed": judged.failed})
         log.info("Validation CPM of the starting weights: %s", _text(judged.cpm))
         if is_best:
-            recipe, stage = _recipe_of(weights), build_stage(trainer.network, pop_entries(dict(weights)), self.path)
-            threshold = (
-                recipe.threshold if threshold_of(recipe, stage) else operating_threshold(judged.evaluation.metrics)
-            )
+            recipe = _recipe_of(weights)
+            stage = build_stage(trainer.network, pop_entries(dict(weights)), self.path)
+            threshold = recipe.threshold
+            if not threshold_of(recipe, stage):
+                threshold = operating_threshold(judged.evaluation.metrics)
             recipe = replace(self._recipe(trainer, validation), threshold=threshold)
-            state = {name: weights[name] for name in trainer.network.state_dict()}
+            weights = weights_entries(_detector_state(trainer, weights), recipe, stage)
             found = judged.found(threshold_of(recipe, stage))
-            self._keep(
-                {
-                    "cpm": judged.cpm,
-                    "found": found,
-                    "epoch": 0,
-                    "weights": weights_entries(state, recipe, stage),
-                }
-            )
+            self._keep({"cpm": judged.cpm, "found": found, "epoch": 0, "weights": weights})
 
     def _after_epoch(self, trainer: DetectionTrainer) -> None:
         if trainer.in_last_epoch:
@@ -201,7 +209,8 @@ class BestWeightsHandler:
             self._validate(trainer, self._validation)
 
     def _validate(self, trainer: DetectionTrainer, validation: Validation) -> None:
-        epoch, judged = trainer.state.epoch, validation.of_average()
+        epoch = trainer.state.epoch
+        judged = validation.of_average()
         if judged.unusable:
             message = f"Epoch {epoch} cannot be the best: {judged.unusable} validation scans are degenerate or failed."
             log_event(trainer, "validation_unusable", message)
@@ -216,7 +225,9 @@ class BestWeightsHandler:
     def _is_higher(self, cpm: float | None) -> bool:
         if cpm is None or not self.best:
             return cpm is not None
-        return cpm > self.best["cpm"] if self.best["epoch"] == 0 else cpm >= self.best["cpm"]
+        if self.best["epoch"] == 0:  # the starting weights win a tie
+            return cpm > self.best["cpm"]
+        return cpm >= self.best["cpm"]
 
     def _candidate(self, trainer: DetectionTrainer, validation: Validation, judged: Judgement) -> dict[str, Any] | None:
         """The weight average with a threshold for it. None if it must keep an old one, and misses nodules at that."""
@@ -253,7 +264,8 @@ class BestWeightsHandler:
             log_event(trainer, "not_improved", self.verdict)
         elif not self.best:
             self.verdict = f"There was no usable validation, so {self.path} holds the last weights."
-            self.verdict += " Whether training helped is not known." if trainer.network.origin else ""
+            if trainer.network.origin:
+                self.verdict += " Whether training helped is not known."
             log.warning("%s", self.verdict)
         else:
             self.verdict = f"{self.path} holds epoch {epoch}, validation CPM {_text(cpm)}."
@@ -288,6 +300,11 @@ def _starting_weights(trainer: DetectionTrainer) -> Entries | None:
         return None
     threshold = trainer.starting_threshold if network.recipe.threshold is None else network.recipe.threshold
     return weights_entries(network.state_dict(), replace(network.recipe, threshold=threshold), stage_of(network))
+
+
+def _detector_state(trainer: DetectionTrainer, weights: Entries) -> Entries:
+    """Without the recipe and the second stage."""
+    return {name: weights[name] for name in trainer.network.state_dict()}
 
 
 def _recipe_of(weights: Entries) -> Recipe:
