@@ -12,9 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.spoilt_scans import ACCIDENTS
-from lungdet.anatomy.padding import scanned_region
 from lungdet.anatomy.reading import checked_scan, read_scan
-from lungdet.anatomy.sampling import subgrid
+from lungdet.anatomy.sampling import scanned_region, subgrid
 from lungdet.anatomy.segmentation import segment
 from lungdet.anatomy.shape import measure_lungs
 from lungdet.scans.discovery import find_scans

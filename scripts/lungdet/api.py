@@ -13,10 +13,10 @@ from lungdet.errors import LungdetError, root_cause
 from lungdet.labels.checks import box_problems
 from lungdet.labels.common import ASSUMED_DIAMETER_MM
 from lungdet.measurement.findings import FindingMeasurer
-from lungdet.pipeline.images import load_image
 from lungdet.pipeline.measuring import make_measurer
 from lungdet.pipeline.networks import default_pipeline
 from lungdet.pipeline.pipeline import Pipeline
+from lungdet.pipeline.transforms import load_image
 from lungdet.records import Case, Findings, Result
 from lungdet.settings import Settings, check_value, split_presets
 from lungdet.tasks.running import check_keys

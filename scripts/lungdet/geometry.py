@@ -6,6 +6,7 @@ of a voxel's centre to LPS millimetres, as in the model zoo.
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -93,3 +94,8 @@ def ellipsoid(shape: tuple[int, ...], centre: np.ndarray, radii: np.ndarray) -> 
     """A mask of `shape`. The centre and the radii are in voxels."""
     x, y, z = ((np.arange(shape[axis]) - centre[axis]) / radii[axis] for axis in range(3))
     return x[:, None, None] ** 2 + y[:, None] ** 2 + z**2 <= 1
+
+
+def ball_diameter(volume: Any) -> Any:
+    """That of a ball of this volume, for a number or an array."""
+    return np.cbrt(6 / np.pi * volume)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from lungdet.anatomy.morphology import dilated, eroded
+from lungdet.anatomy.segmentation import dilated, eroded
 
 
 @pytest.mark.parametrize("shape", [(9, 8, 7), (1, 5, 2)])

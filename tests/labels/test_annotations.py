@@ -8,9 +8,8 @@ import SimpleITK
 from lungdet.errors import LungdetError
 from lungdet.labels.common import LabelOptions, findings_of
 from lungdet.labels.formats.annotations import open_table
-from lungdet.labels.formats.markups import read_markups
-from lungdet.labels.formats.masks import read_mask
 from lungdet.labels.study import load_study
+from tests.labels.writing import read_markups, read_mask
 from tests.writing import MARK_MM, PATIENT_ID, SHAPE, ct_slices, itk_image, kinds, write_series, write_volume
 
 LUNA = "seriesuid,coordX,coordY,coordZ,diameter_mm\n"

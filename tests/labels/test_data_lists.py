@@ -8,7 +8,9 @@ from lungdet.anatomy.reading import read_scan
 from lungdet.errors import LungdetError
 from lungdet.identities import patient_hash
 from lungdet.labels.checks import box_problems
-from lungdet.labels.study import Unlabelled, cases_from_entries, load_study, save_data_list
+from lungdet.labels.common import Unlabelled
+from lungdet.labels.datalist import cases_from_entries, save_data_list
+from lungdet.labels.study import load_study
 from tests.writing import MARK_MM, PATIENT_ID, SHAPE, chest, ct_slices, kinds, write_series, write_volume
 
 BOX = [*MARK_MM, 4, 3, 8]

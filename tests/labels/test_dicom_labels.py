@@ -11,13 +11,12 @@ from pydicom import FileMetaDataset, uid
 from pydicom.sr.coding import Code
 
 from lungdet.errors import LungdetError
-from lungdet.labels.formats.masks import read_mask
+from lungdet.labels.common import LabelOptions
 from lungdet.labels.reference import read_reference
-from lungdet.labels.study import LabelOptions
 from lungdet.output.viewers.structured_report import write_structured_report
 from lungdet.records import Event, Findings, Result
 from lungdet.scans.discovery import find_scans
-from tests.labels.writing import FIRST_BOX, SECOND_BOX, boxes, load, mask, messages, only_case, write
+from tests.labels.writing import FIRST_BOX, SECOND_BOX, boxes, load, mask, messages, only_case, read_mask, write
 from tests.writing import MARK_MM, PATIENT_ID, chest, ct_slices, item, write_series, write_volume
 
 BLANKS = dict.fromkeys(["PatientBirthDate", "PatientSex", "StudyID", "StudyDate", "StudyTime", "AccessionNumber"], "")

@@ -6,7 +6,9 @@ import pytest
 
 from lungdet.cohort import inputs
 from lungdet.errors import LungdetError
-from lungdet.labels.study import LabelOptions, cases_from_entries, load_study
+from lungdet.labels.common import LabelOptions
+from lungdet.labels.datalist import cases_from_entries
+from lungdet.labels.study import load_study
 from lungdet.settings import Settings
 from tests.labels.writing import FIRST_BOX, SECOND_BOX, boxes, load, mask, messages, roi, write, write_markups
 from tests.writing import write_volume
@@ -135,7 +137,7 @@ def test_a_decathlon_list_is_read_and_its_test_scans_can_be_searched(tmp_path, c
     content["training"] = [{"image": "./imagesTr/lung_001.nii.gz", "label": "./labelsTr/lung_001.nii.gz"}]
     path = write(tmp_path / "dataset.json", content | {"test": ["./imagesTs/lung_002.nii.gz"]})
     settings = Settings(data_list_file_path=path)
-    assert boxes(inputs.cases_to_score(settings)) == {f"lung_001{channel}": [SECOND_BOX]}
+    assert boxes(inputs.cases_to_evaluate(settings)) == {f"lung_001{channel}": [SECOND_BOX]}
     assert list(boxes(inputs.cases_to_detect(settings))) == [f"lung_002{channel}"]
 
 
@@ -177,7 +179,9 @@ def test_an_nndetection_task_gives_instances_their_classes_and_has_a_test_set(tm
 def test_the_testing_section_is_scored_if_it_is_chosen_or_the_only_one(tmp_path, sections, section, expected):
     content = {name: [{"image": f"{name}.nii", "box": []}] for name in ("training", *sections)}
     settings = Settings(data_list_file_path=write(tmp_path / "list.json", content), section=section)
-    assert list(boxes(inputs.cases_to_score(settings))) == list(boxes(inputs.cases_to_detect(settings))) == [expected]
+    assert (
+        list(boxes(inputs.cases_to_evaluate(settings))) == list(boxes(inputs.cases_to_detect(settings))) == [expected]
+    )
     assert list(boxes(inputs.study(settings).training)) == ["training"]
 
 
@@ -185,4 +189,4 @@ def test_mirrored_labels_are_not_scored_until_their_convention_is_given(scan):
     keys = {"dataset_dir": scan, "annotations": write(scan.parent / "rows.csv", "scan,x,y,z,d\na,-34,-45,-94,4")}
     with pytest.raises(LungdetError, match="--coordinates ras"):
         inputs.cases_to_evaluate(Settings(**keys))
-    assert boxes(inputs.cases_to_score(Settings(**keys, coordinates="ras"))) == {"a": [[34, 45, -94, 4, 4, 4]]}
+    assert boxes(inputs.cases_to_evaluate(Settings(**keys, coordinates="ras"))) == {"a": [[34, 45, -94, 4, 4, 4]]}

@@ -8,9 +8,10 @@ import pydicom
 import pytest
 
 from lungdet.geometry import to_indices, transform_points
+from lungdet.labels.common import LabelOptions
 from lungdet.labels.outlines import from_contours
 from lungdet.labels.reference import read_reference
-from lungdet.labels.study import LabelOptions, load_study
+from lungdet.labels.study import load_study
 from lungdet.records import PackedOutline
 from tests.labels.test_dicom_labels import SQUARE, lidc_xml, nodule, outline, write_rtstruct, write_seg
 from tests.labels.writing import load, mask, only_case, write

@@ -10,9 +10,9 @@ import openpyxl
 import pytest
 
 from lungdet.errors import LungdetError
+from lungdet.labels.common import LabelOptions
 from lungdet.labels.reference import read_reference
-from lungdet.labels.study import LabelOptions
-from lungdet.output.findings import write_findings
+from lungdet.output.results import write_findings
 from lungdet.output.viewers.slicer import write_markups
 from lungdet.records import Event, Findings, Measurement, Result, Source
 from lungdet.tasks.score import score
@@ -53,7 +53,7 @@ def review(folder, verdicts, added=()):
 
 def without_row_keys(path):
     """As version 0.2.0 wrote it."""
-    return write(path, re.sub(r"(?m),(row_key|~[\w-]+)$", "", path.read_text(encoding="utf-8")))
+    return write(path, re.sub(r"(?m),(row_key|~[\w-]+),.*$", "", path.read_text(encoding="utf-8")))
 
 
 def as_german_csv(path):

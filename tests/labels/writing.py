@@ -5,7 +5,10 @@ import json
 
 import numpy as np
 
-from lungdet.labels.study import LabelOptions, load_study
+from lungdet.labels.common import LabelOptions, findings_of
+from lungdet.labels.formats.markups import open_markups
+from lungdet.labels.formats.masks import open_mask
+from lungdet.labels.study import load_study
 from tests.writing import ORIGIN, SHAPE, SPACING
 
 # Voxels 4..6, 8..10 and 3..4, and voxels 14..16, 2..3 and 8..9.
@@ -65,3 +68,14 @@ def only_case(study):
 
 def messages(events):
     return " ".join(event.message for event in events)
+
+
+def read_mask(path):
+    """A box for each connected region, without the choice of structures or classes."""
+    return findings_of(open_mask(path, LabelOptions())[0].read(None).annotations)
+
+
+def read_markups(path):
+    """The boxes of the visible markups."""
+    annotations = open_markups(path, LabelOptions())[0].read(None).annotations
+    return findings_of([one for one in annotations if one.role == "nodule"])

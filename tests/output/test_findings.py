@@ -13,9 +13,9 @@ import pytest
 
 import lungdet
 from lungdet.errors import LungdetError
-from lungdet.output.findings import write_findings
 from lungdet.output.folder import RESULTS, archive
 from lungdet.output.journal import Journal
+from lungdet.output.results import write_findings
 from lungdet.records import Event, Findings, Measurement, Result, Source
 from tests.measuring import cube
 
@@ -84,7 +84,7 @@ def test_a_rerun_moves_an_untouched_table_aside_and_never_a_reviewed_one(tmp_pat
 
 WITH_A_NEW_FIELD = """
 from pathlib import Path
-from lungdet.output.findings import write_findings
+from lungdet.output.results import write_findings
 from lungdet.output.journal import Journal
 from lungdet.records import *
 

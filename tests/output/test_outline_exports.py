@@ -13,14 +13,13 @@ import SimpleITK
 from scipy.spatial.transform import Rotation
 
 from lungdet.labels.common import LabelOptions
-from lungdet.labels.formats.masks import read_mask
 from lungdet.labels.reference import read_reference
 from lungdet.output.ownership import written_by_lungdet
 from lungdet.output.viewers.exports import write_exports
 from lungdet.records import Event, Findings, Measurement, Result
 from lungdet.scans.discovery import find_scans
 from lungdet.scans.pseudonyms import Key
-from tests.labels.writing import load, only_case
+from tests.labels.writing import load, only_case, read_mask
 from tests.output.outlined import measured
 from tests.writing import MARK_MM, ORIGIN, PATIENT_NAME, SPACING, chest, ct_slices, enhanced_ct, itk_image, write_series
 

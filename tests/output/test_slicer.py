@@ -9,10 +9,10 @@ import pytest
 import SimpleITK
 
 from lungdet.errors import LungdetError
-from lungdet.labels.formats.markups import read_markups
 from lungdet.output.ownership import written_by_lungdet
 from lungdet.output.viewers.slicer import write_markups
 from lungdet.records import Event, Findings, Measurement, Result, Source
+from tests.labels.writing import read_markups
 
 SOURCE = Source("a", Path("a.nii"))
 FINDINGS = Findings.of([[56.2, 86.3, -115.9, 23, 24, 25], [-50, 10, -150, 5, 6, 7]], [0, 1], [0.97, 0.5])

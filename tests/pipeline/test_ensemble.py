@@ -16,7 +16,7 @@ from lungdet.detector.weights import file_sha256, read_weights, save_tensors, wi
 from lungdet.geometry import ellipsoid, to_voxels
 from lungdet.identities import text_hash
 from lungdet.pipeline import search, transforms
-from lungdet.pipeline.images import load_image
+from lungdet.pipeline.transforms import load_image
 from lungdet.pipeline.weights_files import split_names
 from lungdet.records import Event
 from lungdet.scans.grid import Grid

@@ -13,7 +13,7 @@ from lungdet.detector.recipe import DEFAULT_RECIPE
 from lungdet.detector.weights import read_weights
 from lungdet.errors import LungdetError
 from lungdet.labels.common import LabelOptions
-from lungdet.labels.study import cases_from_entries
+from lungdet.labels.datalist import cases_from_entries
 from lungdet.planning.description import describe_plan
 from lungdet.planning.survey import survey
 from lungdet.records import Source

@@ -14,7 +14,7 @@ from lungdet.anatomy.reading import read_scan
 from lungdet.errors import LungdetError
 from lungdet.preprocess.cache import fingerprint
 from lungdet.records import Source
-from lungdet.scans.dicom import read_dataset
+from lungdet.scans.dicom_files import read_dataset
 from lungdet.scans.discovery import find_scans
 from tests.writing import MARK_MM, brightest_mm, chest, ct_slices, read_only_scan, write_series, write_volume
 

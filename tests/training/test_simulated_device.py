@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from lungdet import DetectionLoss, DetectionTrainer, PatchLoader, WarmupScheduler, build_optimizer, devices
 from lungdet.errors import LungdetError
-from lungdet.pipeline.images import load_image
+from lungdet.pipeline.transforms import load_image
 from lungdet.scans.phantoms import phantom
 from lungdet.training.loop import fit
 from lungdet.training.measurement.trainer import update_batch_norm

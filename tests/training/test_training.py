@@ -15,8 +15,7 @@ from lungdet.detector.weights import load_network
 from lungdet.identities import text_hash
 from lungdet.records import Event
 from lungdet.settings import Settings
-from lungdet.training.optimizers import WarmupScheduler
-from lungdet.training.plan import make_plan
+from lungdet.training.optimizers import WarmupScheduler, make_plan
 from lungdet.training.validation import operating_threshold
 from tests.running import SHIPPED, build_trainer, edited_list, events, identical, read_json, run
 

@@ -3,8 +3,7 @@
 import numpy as np
 from scipy import ndimage
 
-from lungdet.anatomy.padding import is_textured
-from lungdet.anatomy.sampling import Region, axial_axis, slice_samples
+from lungdet.anatomy.sampling import Region, axial_axis, is_textured, slice_samples
 from lungdet.records import Event
 from lungdet.scans.grid import Grid
 

@@ -9,8 +9,7 @@ from lungdet.anatomy.continuity import check_continuity
 from lungdet.anatomy.intensities import check_intensities
 from lungdet.anatomy.laterality import check_laterality
 from lungdet.anatomy.lungs import find_lungs
-from lungdet.anatomy.padding import scanned_region
-from lungdet.anatomy.sampling import Region, axial_axis, subgrid
+from lungdet.anatomy.sampling import Region, axial_axis, scanned_region, subgrid
 from lungdet.anatomy.segmentation import Segmentation, segment
 from lungdet.anatomy.shape import LungShape, measure_lungs
 from lungdet.anatomy.texture import check_blank_region, check_noise, check_smearing

@@ -6,8 +6,7 @@ from dataclasses import astuple
 import numpy as np
 
 from lungdet.anatomy.continuity import check_continuity
-from lungdet.anatomy.padding import is_textured, scanned_region
-from lungdet.anatomy.sampling import Region, evenly, subgrid, take
+from lungdet.anatomy.sampling import Region, evenly, is_textured, scanned_region, subgrid, take
 from lungdet.anatomy.texture import MAD_PER_SIGMA
 from lungdet.key_values import HU_RANGE
 from lungdet.records import Event, ScanProfile

@@ -1,7 +1,7 @@
 """Air, tissue and the enclosed lungs on a coarse grid. It assumes nothing about the scan's orientation or scale."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 from scipy import ndimage
@@ -125,3 +125,22 @@ def _walls(tissue: np.ndarray) -> np.ndarray:
         count += place > first
         count += place < last
     return count
+
+
+def dilated(mask: np.ndarray) -> np.ndarray:
+    """The mask with one more layer of voxels."""
+    return reduce(np.logical_or, _with_neighbours(mask))
+
+
+def eroded(mask: np.ndarray) -> np.ndarray:
+    """The mask without its outer layer, also where it touches the array's edge."""
+    return reduce(np.logical_and, _with_neighbours(mask))
+
+
+def _with_neighbours(mask: np.ndarray) -> list[np.ndarray]:
+    """The mask, and the mask moved by one voxel in each direction. Nothing is set outside it."""
+    padded, middle = np.pad(mask, 1), slice(1, -1)
+    views = [mask]
+    for moved in (slice(None, -2), slice(2, None)):
+        views += [padded[moved, middle, middle], padded[middle, moved, middle], padded[middle, middle, moved]]
+    return views

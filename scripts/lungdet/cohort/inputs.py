@@ -11,10 +11,11 @@ from lungdet.cohort.privacy import hidden_cases, hidden_study, scans_by_pseudony
 from lungdet.cohort.splits import record_in_folder, unseen_cases
 from lungdet.errors import LungdetError
 from lungdet.labels.checks import box_problems, require_right_convention
+from lungdet.labels.common import LabelOptions, Unlabelled
 from lungdet.labels.names import ScanNames
 from lungdet.labels.patients import with_true_patients
 from lungdet.labels.split import Record
-from lungdet.labels.study import LabelOptions, Study, Unlabelled, listed_scans, load_study
+from lungdet.labels.study import Study, listed_scans, load_study
 from lungdet.labels.visits import read_visits, with_visits
 from lungdet.records import Case, Event
 from lungdet.scans.discovery import find_scans
@@ -84,13 +85,8 @@ def cases_to_detect(settings: Settings) -> list[Case]:
     return hidden_cases([Case(source) for source in sources], settings)
 
 
-def cases_to_score(settings: Settings) -> list[Case]:
-    """One section of a data list, or without sections every scan."""
-    return labelled_cases(study(settings), settings)[0]
-
-
 def cases_to_evaluate(settings: Settings, split: Record = (), folder: Path | None = None) -> list[Case]:
-    """As for scoring, but without sections not the scans that were trained on: by `split`, or by that in `folder`."""
+    """A data list's section, or else the scans that were not trained on: by `split`, or by that in `folder`."""
     whole = study(settings)
     cases, _ = labelled_cases(whole, settings)
     if whole.listed:

@@ -11,7 +11,7 @@ from lungdet.anatomy.reading import read_scan
 from lungdet.errors import LungdetError, describe
 from lungdet.labels.checks import box_problems
 from lungdet.labels.common import LabelOptions
-from lungdet.labels.study import cases_from_entries
+from lungdet.labels.datalist import cases_from_entries
 from lungdet.pipeline.pipeline import preprocess
 from lungdet.pipeline.transforms import Transform
 from lungdet.preprocess.cache import ScanCache

@@ -12,11 +12,10 @@ from lungdet.anatomy.reading import read_scan
 from lungdet.errors import LungdetError
 from lungdet.files import write_json
 from lungdet.measurement.findings import count_findings, unmeasured
-from lungdet.output.findings import write_findings
 from lungdet.output.folder import AGREEMENT, DETECTIONS, FINDINGS, RESULTS, SCORES, archive
 from lungdet.output.health import HealthLog, health_record
 from lungdet.output.ownership import findings_digest
-from lungdet.output.results import write_evaluation, write_results
+from lungdet.output.results import write_evaluation, write_findings, write_results
 from lungdet.output.viewers.exports import export_paths, write_exports
 from lungdet.phrases import counted
 from lungdet.records import Result, Status

@@ -11,10 +11,9 @@ from lungdet.detector.custom import as_detection_network
 from lungdet.detector.recipe import Recipe
 from lungdet.errors import LungdetError
 from lungdet.pipeline.ensemble import Ensemble
-from lungdet.pipeline.images import UNNAMED, lps_affine
 from lungdet.pipeline.pipeline import build_pipeline
 from lungdet.pipeline.postprocessing import converts_to_world
-from lungdet.pipeline.transforms import BoxesToWorldd
+from lungdet.pipeline.transforms import UNNAMED, BoxesToWorldd, lps_affine
 from lungdet.preprocess.volume import Volume
 from lungdet.records import Result
 

@@ -1,6 +1,5 @@
 """What all label formats share: the records that they give, the user's options, and the ways to LPS millimetres."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +10,6 @@ from numpy.typing import ArrayLike
 
 from lungdet.errors import LungdetError
 from lungdet.geometry import RAS_TO_LPS, transform_boxes, transform_sizes
-from lungdet.labels.text import read_json as read_json
 from lungdet.records import Case, Cells, Event, Findings, Outline, Source, Status
 from lungdet.scans.grid import Grid
 
@@ -162,11 +160,6 @@ def joined(*parts: Findings) -> Findings:
 def cube(centre: ArrayLike, side: float = ASSUMED_DIAMETER_MM) -> np.ndarray:
     """(6,): a box as its centre and size."""
     return np.append(centre, [side] * 3)
-
-
-def diameter_of(volume: Any) -> Any:
-    """Of the ball that has this volume."""
-    return np.cbrt(6 * volume / math.pi)
 
 
 def box_around(points: np.ndarray, margin: ArrayLike = 0.0) -> np.ndarray:

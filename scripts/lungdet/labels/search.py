@@ -19,7 +19,7 @@ from lungdet.labels.names import ScanNames, label_stem
 from lungdet.labels.tables.reading import from_text
 from lungdet.labels.words import MASK_WORDS, meaning, reader_in, words
 from lungdet.records import Source
-from lungdet.scans.discovery import walk
+from lungdet.scans.folders import walk
 from lungdet.scans.formats import data_files, format_suffix, open_layers
 from lungdet.scans.storage import archive_of, exists, is_folder
 

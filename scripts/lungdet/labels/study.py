@@ -14,7 +14,7 @@ from lungdet.labels import assignment
 from lungdet.labels.assignment import by_scan, leftovers
 from lungdet.labels.checks import class_problems
 from lungdet.labels.common import LabelOptions, Unlabelled, joined
-from lungdet.labels.datalist import NO_LABELS, SECTIONS, cases_from_entries, read_data_list, save_data_list
+from lungdet.labels.datalist import NO_LABELS, SECTIONS, read_data_list
 from lungdet.labels.labelling import Labeller
 from lungdet.labels.layouts import dataset_folder, is_dataset, is_test_scan, value_names
 from lungdet.labels.names import ScanNames
@@ -24,8 +24,6 @@ from lungdet.labels.text import read_json
 from lungdet.labels.visits import read_visits, with_visits
 from lungdet.records import Case, Event, Findings, Source
 from lungdet.scans.discovery import find_scans
-
-__all__ = ["LabelOptions", "Study", "Unlabelled", "cases_from_entries", "listed_scans", "load_study", "save_data_list"]
 
 logger = logging.getLogger(__name__)
 

@@ -120,7 +120,7 @@ def _checked(measurement: Measurement) -> Measurement:
     values = {name: getattr(measurement, name) for name in measurement.columns()}
     values = {name: value.item() if hasattr(value, "item") else value for name, value in values.items()}
     arrays = {name: getattr(measurement, name) for name in ("long_axis_points_mm", "short_axis_points_mm")}
-    axes = {name: np.asarray(axis, np.float64) for name, axis in arrays.items() if axis is not None}
+    axes: dict[str, Any] = {name: np.asarray(axis, np.float64) for name, axis in arrays.items() if axis is not None}
     numbers: list[Any] = [value for value in values.values() if isinstance(value, float)] + [*axes.values()]
     if (outline := measurement.outline) is not None:
         numbers += [outline.fraction, outline.affine]
@@ -128,7 +128,7 @@ def _checked(measurement: Measurement) -> Measurement:
         return Measurement(note="Not measured: the measurer gave NaN or infinity.")
     if outline is not None:
         values["outline"] = PackedOutline(outline.fraction, outline.affine)
-    return replace(measurement, **(values | axes))
+    return replace(measurement, **values, **axes)
 
 
 def _located(measurements: Sequence[Measurement], case: Case, scan: Scan, in_chest: bool) -> list[Measurement]:

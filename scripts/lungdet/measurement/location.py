@@ -6,8 +6,8 @@ import numpy as np
 from scipy import ndimage
 
 from lungdet.anatomy.lungs import lungs_of
-from lungdet.anatomy.morphology import dilated, eroded
 from lungdet.anatomy.sampling import axial_axis
+from lungdet.anatomy.segmentation import dilated, eroded
 from lungdet.geometry import grid_corners
 from lungdet.records import Lungs, Scan, Source
 from lungdet.scans.acquisitions import depths, normal

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import ndimage
 
-from lungdet.geometry import coarser_affine, grid_corners, shifted_affine
+from lungdet.geometry import ball_diameter, coarser_affine, grid_corners, shifted_affine
 from lungdet.records import Outline
 
 
@@ -16,7 +16,7 @@ def volume_mm3(outline: Outline) -> float:
 
 def equivalent_diameter_mm(outline: Outline) -> float:
     """That of a ball with the outline's volume."""
-    return float(np.cbrt(6 / np.pi * volume_mm3(outline)))
+    return float(ball_diameter(volume_mm3(outline)))
 
 
 def trimmed(outline: Outline) -> Outline:

@@ -1,23 +1,30 @@
-"""Our transforms for `preprocessing` and `postprocessing`."""
+"""From a path or an image in memory to a scan, and our transforms for `preprocessing` and `postprocessing`."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, bfloat16
 
+from lungdet.anatomy.reading import checked_scan, read_scan
 from lungdet.detector.network import DetectionNetwork
 from lungdet.errors import LungdetError
 from lungdet.geometry import RAS_TO_LPS, to_world
-from lungdet.pipeline.images import is_meta_tensor, load_image, lps_affine
+from lungdet.labels.visits import with_visits
 from lungdet.preprocess.volume import to_volume
-from lungdet.records import Result, Scan, ScanProfile
+from lungdet.records import Result, Scan, ScanProfile, Source
+from lungdet.scans.discovery import find_scans, without_unreadable_files
 
 log = logging.getLogger(__name__)
 
 Transform = Callable[[Any], Any]
+UNNAMED = Source("image", Path("image"))
 
 
 class PrepareScand:
@@ -88,3 +95,53 @@ def _read_for_host(image: Any, profile: ScanProfile | None) -> Scan:
     for warning in result.warnings:
         log.warning("%s", warning)
     return scan
+
+
+def load_image(image: Any, affine: ArrayLike | None = None, profile: ScanProfile | None = None) -> tuple[Source, Scan]:
+    """The checked scan, from anything that `Model.detect` takes."""
+    if isinstance(image, str | os.PathLike):
+        if affine is not None:
+            raise LungdetError(f"{image} has an affine of its own. Give an affine only with an array.")
+        source, *others = without_unreadable_files(find_scans(Path(image)))
+        if others:
+            raise LungdetError(f"{image} holds {len(others) + 1} scans. Give one, or use `lungdet detect` for all.")
+        (source,) = with_visits([source], {})
+        return source, read_scan(source, profile)
+    if affine is None:
+        image, affine = _array_and_affine(image)
+    return UNNAMED, checked_scan(_on_host(image), _on_host(affine), "The image", profile)
+
+
+def is_meta_tensor(image: Any) -> bool:
+    """Without importing MONAI."""
+    return isinstance(image, Tensor) and hasattr(image, "meta")
+
+
+def lps_affine(image: Any) -> np.ndarray:
+    """The affine of a MetaTensor, which MONAI keeps in RAS unless it was told otherwise."""
+    affine = image.affine.reshape(4, 4).cpu().numpy()
+    return affine if image.meta.get("space") == "LPS" else RAS_TO_LPS @ affine
+
+
+def _on_host(values: Any) -> Any:
+    """NumPy takes no tensor that is on a GPU, has a gradient or is bf16."""
+    if not isinstance(values, Tensor):
+        return values
+    values = values.detach().cpu()
+    return (values.float() if values.dtype == bfloat16 else values).numpy()
+
+
+def _array_and_affine(image: Any) -> tuple[np.ndarray, np.ndarray]:
+    import nibabel
+    import SimpleITK
+
+    if isinstance(image, nibabel.spatialimages.SpatialImage):
+        return np.asanyarray(image.dataobj), RAS_TO_LPS @ image.affine
+    if is_meta_tensor(image):
+        values = _on_host(image)
+        return values[0] if values.ndim == 4 and len(values) == 1 else values, lps_affine(image)
+    if isinstance(image, SimpleITK.Image) and image.GetDimension() == 3:
+        affine = np.eye(4)
+        affine[:3] = np.c_[np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing(), image.GetOrigin()]
+        return SimpleITK.GetArrayViewFromImage(image).T, affine
+    raise LungdetError(f"A {type(image).__name__} has no position or spacing. Give its affine, to LPS mm.")

@@ -8,7 +8,7 @@ import itertools
 
 import numpy as np
 
-from lungdet.anatomy.padding import scanned_region
+from lungdet.anatomy.sampling import scanned_region
 from lungdet.geometry import shifted_affine, to_indices, voxel_spacing
 from lungdet.records import Scan
 

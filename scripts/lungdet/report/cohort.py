@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 import numpy as np
 
-from lungdet.output.findings import finding_count
+from lungdet.output.results import finding_count
 from lungdet.records import Result
 from lungdet.report import locations
 from lungdet.report.locations import Location

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from lungdet.geometry import corners, transform_points, voxel_extent
+from lungdet.geometry import ball_diameter, corners, transform_points, voxel_extent
 from lungdet.records import Case, Measurement, Outline, Result, Source
 from lungdet.scoring.matching import Match, Outcome
 
@@ -83,7 +83,7 @@ def warned_places(result: Result) -> list[Location]:
     for event in result.events:
         if np.shape(event.details.get("centre_mm", ())) == (3,):
             volume_ml = event.details.get("volume_ml", 0)
-            diameter = 10 * (6 * volume_ml / math.pi) ** (1 / 3)
+            diameter = ball_diameter(1000 * volume_ml)
             note = event.kind.replace("_", " ").capitalize()
             if volume_ml:
                 note += f", about {volume_ml:,g} ml"

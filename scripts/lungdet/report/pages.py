@@ -23,7 +23,7 @@ from lungdet.report.cohort import by_priority, round_robin, scan_entries, severi
 from lungdet.report.locations import GALLERY
 from lungdet.report.pictures import LUNG_WINDOW, SIDE, picture_window
 from lungdet.report.store import PictureStore, Reader, draw
-from lungdet.scans.dicom import read_dataset
+from lungdet.scans.dicom_files import read_dataset
 from lungdet.scoring.evaluation import Evaluation
 
 _LONG_UID = re.compile(r"\d+(?:\.\d+){5,}")

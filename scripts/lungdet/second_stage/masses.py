@@ -11,7 +11,15 @@ from torch import Tensor, nn
 from lungdet.detector.detector import Detections
 from lungdet.detector.recipe import Recipe
 from lungdet.devices import without_tf32
-from lungdet.geometry import corners, ellipsoid, from_corners, transform_boxes, transform_points, voxel_spacing
+from lungdet.geometry import (
+    ball_diameter,
+    corners,
+    ellipsoid,
+    from_corners,
+    transform_boxes,
+    transform_points,
+    voxel_spacing,
+)
 from lungdet.preprocess.volume import Volume
 from lungdet.records import Event
 from lungdet.second_stage.lung_distance import LungDistance
@@ -121,7 +129,7 @@ def merge_masses(found: Detections, opacities: Opacities) -> Detections:
 
 def _mass_sized_parts(probability: np.ndarray, voxel_ml: float) -> list[np.ndarray]:
     parts, count = ndimage.label(probability > _INSIDE)
-    sizes_mm = np.cbrt(6000 / np.pi * np.bincount(parts.ravel(), minlength=count + 1)[1:] * voxel_ml)
+    sizes_mm = ball_diameter(1000 * np.bincount(parts.ravel(), minlength=count + 1)[1:] * voxel_ml)
     return [parts == 1 + index for index in np.flatnonzero((sizes_mm >= MIN_MASS_MM) & (sizes_mm <= MAX_MASS_MM))]
 
 

@@ -17,8 +17,9 @@ from lungdet.detector.anchor_levels import anchors_for_levels
 from lungdet.detector.recipe import DEFAULT_PATCH, DEFAULT_RECIPE, Recipe
 from lungdet.errors import LungdetError
 from lungdet.labels.checks import box_problems, coinciding_box_problems, empty_box_problems, overlap_problems
+from lungdet.labels.common import Unlabelled
 from lungdet.labels.split import training_and_test
-from lungdet.labels.study import Study, Unlabelled
+from lungdet.labels.study import Study
 from lungdet.output.folder import archive
 from lungdet.planning.anchors import coverage
 from lungdet.planning.description import describe_plan, log_coverage, log_plan

@@ -26,13 +26,13 @@ from lungdet.labels.leakage import traces
 from lungdet.output.health import HealthLog
 from lungdet.pipeline.transforms import steps_of
 from lungdet.preprocess.cache import Prepared, ScanCache
-from lungdet.preprocess.resampling import sample
+from lungdet.preprocess.resampling import needed_block, sample
 from lungdet.records import Case, Event
 from lungdet.training.augment.acquisition import RandAcquisitiond
 from lungdet.training.augment.pasting import RandPasteNodulesd
 from lungdet.training.augment.patches import Patch, frame_patch
 from lungdet.training.augment.pose import RandPosed
-from lungdet.training.augment.resampling import needed_block, sample_quickly
+from lungdet.training.augment.resampling import sample_quickly
 from lungdet.training.augment.seams import draw_seams
 from lungdet.training.augment.stamps import Stamp
 from lungdet.training.augment.synthetic import decoy_stock, synthetic_band, synthetic_vessel

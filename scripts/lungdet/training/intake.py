@@ -17,8 +17,9 @@ from lungdet.detector.weights import stored_recipe
 from lungdet.errors import LungdetError, WriteError
 from lungdet.files import keep_copy, write_bytes
 from lungdet.labels.checks import box_problems, empty_box_problems, overlap_problems, require_labels_fit
+from lungdet.labels.datalist import save_data_list
 from lungdet.labels.split import Part, Record, hold_out, known_parts, record_of, training_and_test
-from lungdet.labels.study import Study, save_data_list
+from lungdet.labels.study import Study
 from lungdet.measurement.points import with_measured_points, without_points
 from lungdet.output.health import HealthLog
 from lungdet.phrases import counted

@@ -20,6 +20,8 @@ from lungdet.training.signals import catching_signals
 
 log = logging.getLogger(__name__)
 
+_WEIGHT_DECAY = 0.05
+
 Module = TypeVar("Module", bound=nn.Module)
 
 FORMAT_VERSION = 1
@@ -45,7 +47,6 @@ def fit(
     fingerprint: str,
     resume: bool = True,
     learning_rate: float = 2e-3,
-    weight_decay: float = 0.05,
 ) -> None:
     """Minimise `objective(rng)`, which draws a batch and returns its loss. Steps with non-finite values are skipped.
 
@@ -55,7 +56,7 @@ def fit(
     """
     matrices = [parameter for parameter in objective.parameters() if parameter.ndim > 1]
     vectors = [parameter for parameter in objective.parameters() if parameter.ndim <= 1]
-    groups = [{"params": matrices, "weight_decay": weight_decay}, {"params": vectors, "weight_decay": 0.0}]
+    groups = [{"params": matrices, "weight_decay": _WEIGHT_DECAY}, {"params": vectors, "weight_decay": 0.0}]
     optimizer = torch.optim.AdamW(groups, learning_rate, betas=(0.9, 0.99))
     run = {"steps": steps, "seed": seed, "learning_rate": learning_rate, "data": fingerprint}
     done = 0

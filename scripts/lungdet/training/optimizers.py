@@ -1,14 +1,25 @@
-"""The default optimizer and learning-rate schedule."""
+"""The training plan, its optimizer and learning-rate schedule, and the handler that steps a torch scheduler."""
 
 import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Any
 
 import torch
+from ignite.engine import Events
 from torch import nn
+from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
+from lungdet.detector.architectures import Plan, get_architecture
 from lungdet.detector.network import backbone
-from lungdet.errors import require_choice
+from lungdet.detector.recipe import Recipe
+from lungdet.errors import LungdetError, require_choice
+from lungdet.settings import Settings
 
 _STEP_AT, _STEP_FACTOR = 160 / 300, 0.1  # the model zoo's
+_UNTIL_OUT_OF_TIME = 10**6  # epochs
+_FINE_TUNING_FACTOR = 0.1
 
 
 def build_optimizer(
@@ -71,3 +82,79 @@ class WarmupScheduler:
     @property
     def _last_lr(self) -> list[float]:
         return [group["lr"] for group in self.optimizer.param_groups]
+
+
+class SchedulerHandler:
+    """ReduceLROnPlateau gets the validation CPM in its mode "max", and otherwise the epoch's mean loss."""
+
+    def __init__(self, scheduler: LRScheduler, interval: str) -> None:
+        self.scheduler = scheduler
+        per_step = interval == "step" or (interval == "auto" and isinstance(scheduler, CyclicLR | OneCycleLR))
+        self.per_step = per_step and not isinstance(scheduler, ReduceLROnPlateau)
+        self.losses: list[float] = []
+
+    def attach(self, trainer: Any) -> None:
+        """Step after each epoch, or after each step that was not skipped."""
+        trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The losses of this epoch so far. The scheduler's own state is saved apart."""
+        return {"losses": self.losses}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a checkpoint's state."""
+        self.losses = list(state["losses"])
+
+    def _after_step(self, trainer: Any) -> None:
+        if trainer.state.skipped is None:
+            self.losses.append(trainer.state.output[0]["loss"])
+            if self.per_step:
+                self.scheduler.step()
+
+    def _after_epoch(self, trainer: Any) -> None:
+        losses, self.losses = self.losses, []
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            if self.scheduler.mode == "max" and trainer.state.validation_cpm is not None:
+                self.scheduler.step(trainer.state.validation_cpm)
+            elif self.scheduler.mode == "min" and losses:
+                self.scheduler.step(statistics.fmean(losses))
+        elif not self.per_step:
+            self.scheduler.step()
+
+
+def scheduling_handlers(scheduler: Any, interval: str, handlers: Sequence[Any]) -> list[SchedulerHandler]:
+    """What steps `scheduler`, unless it needs no stepping or one of `handlers` does that."""
+    require_choice("scheduler_interval", interval, ("auto", "epoch", "step"))
+    stepped = [handler.lr_scheduler for handler in handlers if hasattr(handler, "lr_scheduler")]
+    if scheduler is not None and any(other is not scheduler for other in stepped):
+        raise LungdetError(
+            "A handler in train#handlers has a learning-rate scheduler of its own, which conflicts with lr_scheduler. "
+            'Put it in lr_scheduler, and give the handler "@lr_scheduler".'
+        )
+    if stepped or not isinstance(scheduler, LRScheduler):
+        return []
+    return [SchedulerHandler(scheduler, interval)]
+
+
+def make_plan(settings: Settings, recipe: Recipe) -> Plan:
+    """The values in use for `epochs`, `learning_rate`, `patch_size` and the other fields of `Plan`.
+
+    Args:
+        settings: The keys. Each overrides the field of its name.
+        recipe: The network's. It gives the architecture, and the patch, whose sides are rounded up to fit.
+    """
+    plan = get_architecture(recipe.architecture).plan
+    plan = replace(plan, patch_size=recipe.patch_size or plan.patch_size)
+    if settings.weights:
+        # Statistics from a few new scans would undo what the weights learnt from many.
+        plan = replace(plan, learning_rate=plan.learning_rate * _FINE_TUNING_FACTOR, freeze_norm_at=0.0)
+    if settings.max_minutes:
+        plan = replace(plan, epochs=_UNTIL_OUT_OF_TIME)
+    if settings.library:
+        plan = replace(plan, insertion=True)
+    given = {key.name: value for key in fields(Plan) if (value := getattr(settings, key.name, None)) is not None}
+    plan = replace(plan, **given)
+    x, y, z = recipe.padded(plan.patch_size)
+    # On a CPU, oneDNN's bf16 weight gradient is wrong for a map that is two cells long in its first axis.
+    return replace(plan, patch_size=(max(x, 3 * recipe.multiple[0]), y, z))

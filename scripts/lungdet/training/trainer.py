@@ -31,9 +31,9 @@ from lungdet.second_stage.stage import stage_of
 from lungdet.training.batch_forms import Batch
 from lungdet.training.batches import PatchDataset
 from lungdet.training.events import TrainingEvents
-from lungdet.training.handlers.scheduling import scheduling_handlers
 from lungdet.training.loader import PatchLoader
 from lungdet.training.optimization import Optimization
+from lungdet.training.optimizers import scheduling_handlers
 
 NO_SCANS = (
     "There is no labelled scan to train on. Give --data_list_file_path with a 'training' section, "

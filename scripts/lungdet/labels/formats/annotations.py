@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from lungdet.errors import LungdetError
-from lungdet.geometry import from_corners
+from lungdet.geometry import ball_diameter, from_corners
 from lungdet.labels import common, review
 from lungdet.labels.common import Annotation, Content, LabelOptions, Labels, Role, listed
 from lungdet.labels.formats.dicom_files import place_pixels
@@ -141,7 +141,7 @@ def _annotations(
 def _sides(table: Table, size: tuple[str, ...]) -> np.ndarray:
     values = np.column_stack([table.numbers_or_nan(name) for name in size]) * columns.SIZES[size]
     if size[0].startswith("volume"):
-        values = np.where(values > 0, common.diameter_of(values), np.nan)
+        values = np.where(values > 0, ball_diameter(values), np.nan)
     return values if len(size) == 3 else np.repeat(values.mean(axis=1, keepdims=True), 3, axis=1)
 
 

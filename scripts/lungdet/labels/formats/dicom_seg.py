@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from lungdet.errors import LungdetError
-from lungdet.labels.common import Annotation, Content, LabelOptions, Labels, cube, diameter_of, require_complete
+from lungdet.geometry import ball_diameter
+from lungdet.labels.common import Annotation, Content, LabelOptions, Labels, cube, require_complete
 from lungdet.labels.contours import THICKEST_SLICE_MM
 from lungdet.labels.formats.dicom_files import items, plane_affine, reading, references
 from lungdet.labels.formats.lidc import READERS
@@ -46,7 +47,7 @@ def _content(path: Path) -> Content:
             inside, start = _assemble(patches, path)
             if lidc := LIDC_LABEL.fullmatch(names[0]):
                 centre = grid.to_world(np.argwhere(inside).mean(axis=0) + start)
-                box = cube(centre, diameter_of(inside.sum() * grid.spacing.prod()))
+                box = cube(centre, ball_diameter(inside.sum() * grid.spacing.prod()))
                 readers = READERS
                 whole = partial(from_mask, inside, grid.affine, start)
                 annotations.append(Annotation(box, names=names, reader=names[0], nodule=lidc[1], draw=whole))

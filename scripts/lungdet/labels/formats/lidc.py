@@ -14,8 +14,8 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from lungdet.errors import LungdetError
-from lungdet.geometry import grid_corners
-from lungdet.labels.common import Annotation, Content, LabelOptions, Labels, cube, diameter_of, require_scan
+from lungdet.geometry import ball_diameter, grid_corners
+from lungdet.labels.common import Annotation, Content, LabelOptions, Labels, cube, require_scan
 from lungdet.labels.formats.dicom_files import frames_by_uid, plane_affine
 from lungdet.labels.outlines import from_points
 from lungdet.labels.text import decode, first_bytes, read_xml
@@ -132,5 +132,5 @@ def _nodule(rois: list[tuple[float, np.ndarray, bool]], grid: Grid, reader: str)
             slices[height] = slices[height] - _enclosed(pixels)
     inside = [_placed(np.array(list(pixels)), height, grid) for height, pixels in slices.items() if pixels]
     points = np.vstack(inside) if inside else edges
-    box = cube(points.mean(axis=0), diameter_of(len(points) * grid.spacing.prod()))
+    box = cube(points.mean(axis=0), ball_diameter(len(points) * grid.spacing.prod()))
     return Annotation(box, reader=reader, draw=partial(from_points, points, grid.affine))

@@ -22,7 +22,6 @@ from lungdet.labels.common import INCOMPLETE, Annotation, Content, LabelOptions,
 from lungdet.labels.contours import outlined
 from lungdet.labels.formats.masks import open_mask
 from lungdet.labels.text import LARGEST_FILE_MB, decode, first_bytes, opening, read_json, read_text, require_small
-from lungdet.records import Findings
 
 NO_FINDINGS = "No finding at or over the threshold"  # names the one markup in the export of a healthy scan
 # The names that lungdet gives its markups. 3D Slicer keeps them when it saves the file.
@@ -33,11 +32,6 @@ LARGEST_POINT_LIST_MB = 10
 FCSV_COLUMNS = "id,x,y,z,ow,ox,oy,oz,vis,sel,lock,label,desc,associatedNodeID"
 STATUS_CELL, PLACED = 14, "2"  # Slicer 5 adds each point's status after the named columns
 TRANSFORMS = (".h5", ".tfm", ".mat")
-
-
-def read_markups(path: Path) -> Findings:
-    """The boxes of the visible markups, without the choice of structures or classes."""
-    return common.findings_of([a for a in _content(path, None).annotations if a.role == "nodule"])
 
 
 def open_markups(path: Path, options: LabelOptions) -> list[Labels]:

@@ -16,9 +16,10 @@ from lungdet.labels.common import MOST_ANNOTATIONS, Annotation, Content, LabelOp
 from lungdet.labels.outlines import from_mask
 from lungdet.labels.text import first_bytes, read_json
 from lungdet.labels.words import reader_in
-from lungdet.records import Findings, Outline
-from lungdet.scans.formats import Image, open_layers, stem
+from lungdet.records import Outline
+from lungdet.scans.formats import open_layers, stem
 from lungdet.scans.grid import Grid
+from lungdet.scans.image import Image
 from lungdet.scans.storage import exists
 
 EXPORTED_MASK = rb"\x1f\x8b\x08\x10.{6}lungdet\x00"  # a gzip comment, which is lost when a viewer saves the mask
@@ -26,11 +27,6 @@ EXPORT_DESCRIPTION = "lungdet finding numbers"  # ends its description, which mo
 _NIFTI_DESCRIPTION = slice(148, 228)
 
 Region = tuple[np.ndarray, Callable[[], Outline]]  # its box in LPS mm, and the function that draws its outline
-
-
-def read_mask(path: Path) -> Findings:
-    """A box for each connected region, without the choice of structures or classes."""
-    return common.findings_of(_content(path, {}).annotations)
 
 
 def open_mask(path: Path, options: LabelOptions) -> list[Labels]:
@@ -60,7 +56,7 @@ def connected_regions(inside: np.ndarray, grid: Grid, start: np.ndarray, path: P
     components, count = ndimage.label(inside, np.ones((3, 3, 3)))
     if count > MOST_ANNOTATIONS:
         raise LungdetError(f"{path} has {count} separate regions, so it is no mask of nodules. Give the right file.")
-    regions = []
+    regions: list[Region] = []
     for number, part in enumerate(ndimage.find_objects(components), 1):
         own = components[part] == number
         # Only the two ends of each row can be a box's extreme, and a whole lung has millions of voxels.

@@ -14,7 +14,8 @@ from lungdet.errors import LungdetError
 from lungdet.files import atomic
 from lungdet.output.scan_warnings import shareable_warnings
 from lungdet.records import Result, Source
-from lungdet.scans.dicom import Frame, read_dataset, read_header
+from lungdet.scans.dicom import Frame, read_header
+from lungdet.scans.dicom_files import read_dataset
 from lungdet.scans.reading import content_digest
 from lungdet.scans.series import read_frames
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from lungdet.errors import LungdetError, WriteError
 from lungdet.files import unused_name
 from lungdet.identities import text_hash
-from lungdet.output.findings import finding_count
 from lungdet.output.ownership import written_by_lungdet
+from lungdet.output.results import finding_count
 from lungdet.output.viewers.masks import write_mask
 from lungdet.output.viewers.slicer import write_markups
 from lungdet.records import Result

@@ -31,7 +31,8 @@ from lungdet.output.viewers.masks import LabelMap, Patch, caveat, label_map, pla
 from lungdet.output.viewers.summaries import finding_name, measurement_of, measurement_text
 from lungdet.records import Result
 from lungdet.scans.acquisitions import SAME_PLACE_MM
-from lungdet.scans.dicom import Frame, read_dataset
+from lungdet.scans.dicom import Frame
+from lungdet.scans.dicom_files import read_dataset
 from lungdet.scans.grid import Grid
 
 ABNORMAL_STRUCTURE = Code("49755003", "SCT", "Morphologically Abnormal Structure")

@@ -25,7 +25,8 @@ from lungdet.output.viewers.dicom_content import (
 )
 from lungdet.output.viewers.summaries import finding_name, measurement_of
 from lungdet.records import Measurement, Result
-from lungdet.scans.dicom import Frame, read_dataset
+from lungdet.scans.dicom import Frame
+from lungdet.scans.dicom_files import read_dataset
 
 BOUNDED_BY = Code("75958009", "SCT", "Bounded by")
 DIAMETER = Code("81827009", "SCT", "Diameter")

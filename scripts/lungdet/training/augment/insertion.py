@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from scipy import ndimage
 
-from lungdet.geometry import ellipsoid
+from lungdet.geometry import ball_diameter, ellipsoid
 from lungdet.preprocess.resampling import sample
 from lungdet.training.augment.resampling import blur_quickly, sample_stamp
 from lungdet.training.augment.stamps import LUNG_HU, Stamp, centroid, cut_out
@@ -184,7 +184,7 @@ def paste(
     region[:] = np.minimum(region + excess, np.maximum(region, full))
 
     volume_mm3 = (visible + whole) / 2 * host.spacing_mm.prod()
-    box = np.concatenate([low + place, np.cbrt(6 / np.pi * volume_mm3) / host.spacing_mm])
+    box = np.concatenate([low + place, ball_diameter(volume_mm3) / host.spacing_mm])
     host.add(box, stamp.label)
     return True
 

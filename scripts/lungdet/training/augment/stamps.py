@@ -10,7 +10,7 @@ import numpy as np
 from scipy import ndimage
 
 from lungdet.errors import LungdetError
-from lungdet.geometry import ellipsoid, to_voxels, voxel_spacing
+from lungdet.geometry import ball_diameter, ellipsoid, to_voxels, voxel_spacing
 from lungdet.identities import patient_hash
 from lungdet.labels.tables.reading import read_table
 from lungdet.records import Case, Scan, Source
@@ -41,7 +41,7 @@ class Stamp:
     @cached_property
     def diameter_mm(self) -> float:
         """That of a ball with the core's volume."""
-        return float(np.cbrt(6 / np.pi * self.voxels * self.spacing_mm.prod()))
+        return float(ball_diameter(self.voxels * self.spacing_mm.prod()))
 
     @cached_property
     def middle(self) -> np.ndarray:
