@@ -22,6 +22,7 @@ RELEASES = {"ca38387": "0.1.0", "8744103": "0.2.0"}
 TRAINING = {"epochs": 3, "steps_per_epoch": 3, "batch_size": 2, "patch_size": [24] * 3, "val_interval": 1}
 TRAINING |= {"mining_interval": 1, "weights": "shipped", "device": "cpu", "precision": "fp32"}
 SHORT = {"epochs": 1, "val_share": 0, "mining_interval": 0}
+FAST = {"measurement": False, "second_stage": False}
 PROGRAM = """
 import contextlib, lungdet
 from benchmarks.sabotage import overlay
@@ -108,7 +109,7 @@ def test_its_weights_still_flag_their_training_patients(release, phantoms, tmp_p
 
 def test_its_split_still_chooses_the_test_set(release, phantoms, tmp_path):
     shutil.copytree(release / "unlisted/models", tmp_path / "models")
-    run("evaluate", bundle_root=tmp_path, dataset_dir=phantoms.parent, annotations=release / "rows.csv")
+    run("evaluate", bundle_root=tmp_path, dataset_dir=phantoms.parent, annotations=release / "rows.csv", **FAST)
     held_out = {entry["scan_id"] for entry in read_json(tmp_path / "models/split.json")["validation"]}
     assert {row["scan_id"] for row in read_csv(tmp_path / "eval/scans.csv")} == held_out != set()
 

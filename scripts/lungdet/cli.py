@@ -95,12 +95,10 @@ def usage(task: str | None) -> str:
     lines = ["usage: lungdet TASK [--key value ...]", "", "For research, not for diagnosis.", "", "tasks:"]
     lines += [f"  {name:<20}{entry.summary}" for name, entry in TASKS.items() if task in (None, name)]
     presets = ", ".join(sorted(path.stem for path in CONFIGS.glob("*.yaml")))
-    lines += [
-        "",
-        "keys, with their defaults:",
-        f"  --preset [none]\n      Overlays on the config, such as a custom network: files, or {presets}",
-        "  --tracking [none]\n      mlflow logs the run to a store in output_dir",
-    ]
+    lines += ["", "keys, with their defaults:"]
+    if task in (None, "demo") or TASKS[str(task)].engine:
+        lines.append(f"  --preset [none]\n      Overlays on the config, such as a custom network: files, or {presets}")
+        lines.append("  --tracking [none]\n      mlflow logs the run to a store in output_dir")
     for name, entry in KEYS.items():
         tasks = entry.metadata["tasks"]
         if task is None or task.replace("demo", "train") in tasks:

@@ -46,6 +46,9 @@ def test_a_custom_network_trains_through_a_nan_and_detects_only_with_its_overlay
     assert entry["status"] == "ok"
     result = lungdet.load_model(tmp_path / "models/model.pt", preset=preset, precision="fp32").detect(scan)
     assert result.findings.boxes.tolist() == entry["box"]
+    automatic = lungdet.load_model(tmp_path / "models/model.pt", preset=preset).detect(scan)
+    assert automatic.usable
+    assert {event.kind for event in automatic.events} - {event.kind for event in result.events} <= {"precision_rerun"}
     with pytest.raises(SystemExit, match=r"model\.pt holds the weights of a custom network.*Give the overlay"):
         run("detect", bundle_root=str(tmp_path), input=str(scan))
 

@@ -76,8 +76,9 @@ def test_stock_handlers_log_stop_early_and_save_weights_that_load(tiny, phantoms
 def test_a_stock_saver_gets_the_validated_weights_and_their_recipe(tiny, tmp_path):
     saver = {"_target_": "CheckpointSaver", "save_dir": "@ckpt_dir", "save_key_metric": True}
     saver |= {"save_dict": {"net": "@network", "optimizer": "@optimizer"}, "key_metric_filename": "best.pt"}
-    run("train", tiny | {"validate#handlers": [saver]}, weights=str(SHIPPED), classes="lesion", second_stage=False)
-    assert identical(dict(torch.load(tmp_path / "models/best.pt")["net"]), weights_of(tmp_path / "models/model.pt"))
+    run("train", tiny | {"validate#handlers": [saver]}, classes="lesion", second_stage=False)
+    validated = weights_of(tmp_path / "models/model.pt")
+    assert identical(dict(torch.load(tmp_path / "models/best.pt")["net"]), validated)
     assert lungdet.load_model(tmp_path / "models/best.pt").classes == ("lesion",)
 
 

@@ -14,6 +14,8 @@ from benchmarks import stock
 from lungdet.detector.weights import download_zoo_weights, load_network
 from tests.running import read_json, run
 
+pytestmark = pytest.mark.usefixtures("blank_charts")
+
 
 @pytest.fixture
 def tumour(real_data, tmp_path):

@@ -59,10 +59,11 @@ def abdomens(tmp_path_factory):
     return write_data(KINDS["large_lesions"], tmp_path_factory.mktemp("abdomens"), training=2, test=0)
 
 
-def test_a_scan_that_an_offset_moves_out_of_a_narrow_window_is_degenerate(abdomens, tmp_path):
-    run("train", BRIEF, data_list_file_path=str(abdomens), bundle_root=str(tmp_path))
-    model, scan = lungdet.load_model(tmp_path / "models/model.pt", precision="fp32"), KINDS["large_lesions"](7)[0]
-    assert model.detect(scan.hu, scan.affine).events == ()
+@pytest.mark.parametrize(("precision", "allowed"), [("fp32", set()), ("auto", {"precision_rerun"})])
+def test_a_scan_that_an_offset_moves_out_of_a_narrow_window_is_degenerate(abdomens, tmp_path, precision, allowed):
+    run("train", BRIEF, data_list_file_path=str(abdomens), bundle_root=str(tmp_path), precision=precision)
+    model, scan = lungdet.load_model(tmp_path / "models/model.pt", precision=precision), KINDS["large_lesions"](7)[0]
+    assert {event.kind for event in model.detect(scan.hu, scan.affine).events} <= allowed
     shifted = model.detect(scan.hu - 180, scan.affine)
     assert (shifted.status, shifted.events[0].kind) == ("degenerate", "outside_window")
 
@@ -119,6 +120,8 @@ def test_detection_assumes_no_lungs(mice, trained, tmp_path):
     }
     run("detect", keys)
     assert [(row["status"], row["warnings"]) for row in read_csv(tmp_path / "findings.csv")][:1] == [("ok", "")]
+    automatic = lungdet.load_model(trained / "models/model.pt").detect(keys["input"])
+    assert {event.kind for event in automatic.events} <= {"precision_rerun"}
     about = read_json(tmp_path / "run.json")
     assert (about["plan"]["domain"], about["measurement"], about["settings"]["crop_to_lungs"]) == (
         "other",

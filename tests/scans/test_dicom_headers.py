@@ -109,7 +109,7 @@ def test_a_negative_padding_value_may_be_declared_as_unsigned(tmp_path):
     np.testing.assert_array_equal(read(tmp_path, slices).hu, hu)
 
 
-@pytest.mark.parametrize("change", [{"RescaleIntercept": None}, {"RescaleSlope": None}, {"RescaleSlope": 0}])
+@pytest.mark.parametrize("change", [{"RescaleIntercept": None}, *({"RescaleSlope": one} for one in (None, 0, [0, 1]))])
 def test_slices_without_a_rescale_take_their_neighbours(tmp_path, change):
     scan = read(tmp_path, ct_slices()[:8] + ct_slices(**change)[8:])
     np.testing.assert_array_equal(scan.hu, chest())

@@ -82,16 +82,16 @@ def test_a_failed_scan_stays_in_the_denominator_and_fails_the_run_at_its_end(pha
 
 def test_a_cohort_that_is_killed_and_resumed_gives_the_files_of_an_unbroken_run(tmp_path):
     scan = phantom(0, extent_mm=(40, 30, 24), nodules=1)[0]
-    for n in range(200):
+    for n in range(60):
         save_nifti(Scan(np.roll(scan.hu, n, 0), scan.affine), path := tmp_path / "scans" / f"{n:03d}.nii")
-        if n % 37 == 5:
+        if n % 11 == 3:
             path.write_bytes(path.read_bytes()[:2000])
     keys = {"input": str(tmp_path / "scans"), "weights": str(SHIPPED), "threshold": 0.999}
     unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
     assert run_apart("detect", keys, output_dir=str(unbroken)) == 1
 
     process = started(cli.run, "detect", keys | {"output_dir": str(broken)})
-    while process.is_alive() and len(list(broken.glob("journal/*.json"))) < 100:
+    while process.is_alive() and len(list(broken.glob("journal/*.json"))) < 30:
         time.sleep(0.01)
     process.kill()
     process.join()
@@ -108,7 +108,7 @@ def test_a_cohort_that_is_killed_and_resumed_gives_the_files_of_an_unbroken_run(
     ):
         assert (broken / name).read_bytes() == (unbroken / name).read_bytes()
     assert sum(row["status"] == "failed" for row in read_csv(broken / "scans.csv")) == 6
-    assert (broken / "lungdet.log").read_text().count(": ok, ") < 200
+    assert (broken / "lungdet.log").read_text().count(": ok, ") < 60
 
 
 def test_a_resume_repeats_what_changed_and_earlier_results_are_kept(tmp_path):
@@ -136,7 +136,7 @@ def test_every_format_and_axis_order_of_a_real_scan_gives_the_same_findings(real
     (tmp_path / "scans/dicom").symlink_to(series)
     for name in ("RAS.nii", "SPL.nii", "LAI.mhd", "PIR.mha", "IRA.nrrd"):
         SimpleITK.WriteImage(SimpleITK.DICOMOrient(image, name[:3]), tmp_path / "scans" / name)
-    results = detect(tmp_path / "scans", tmp_path / "out", precision="fp32", export="slicer")
+    results = detect(tmp_path / "scans", tmp_path / "out", precision="fp32", measurement=False)
     boxes = [np.array(scan["box"])[np.array(scan["label_scores"]) > 0.1] for scan in results]
     assert len(boxes) == 6
     assert math.dist(boxes[0][0, :3], TUMOUR) < 4

@@ -8,6 +8,8 @@ from lungdet.identities import text_hash
 from lungdet.labels.leakage import knows
 from tests.running import SHIPPED, edited_list, read_csv, read_json, run
 
+pytestmark = pytest.mark.usefixtures("blank_charts")
+
 
 def test_no_fold_learns_from_the_patients_that_it_is_scored_on(tiny, tmp_path):
     names = [f"phantom-0{n}" for n in range(8)]
@@ -48,9 +50,9 @@ def test_a_spreadsheet_needs_no_list_and_evaluation_takes_the_test_set(tiny, pha
 
 
 def test_evaluating_on_training_patients_is_flagged(tiny, phantoms, tmp_path):
-    run("train", tiny, weights=str(SHIPPED))
+    run("train", tiny, weights=str(SHIPPED), second_stage=False, epochs=1, steps_per_epoch=1)
     path = edited_list(phantoms, tmp_path, lambda content: content["validation"].append(content["training"][0]))
-    run("evaluate", bundle_root=str(tmp_path), data_list_file_path=path)
+    run("evaluate", bundle_root=str(tmp_path), data_list_file_path=path, measurement=False)
     assert read_json(tmp_path / "eval/metrics.json")["leakage"] == {"patients": 1, "scans": ["phantom-00"]}
 
 
@@ -73,7 +75,7 @@ def test_a_fold_that_stops_leaves_the_results_of_the_others(tiny, tmp_path):
     handler = {"_target_": "tests.custom_parts.StopInFolder", "output_dir": "@output_dir", "name": "fold-1"}
     (tmp_path / "stop.json").write_text(json.dumps({"+train#handlers": [handler]}))
     with pytest.raises(SystemExit, match=r"1 of 2 folds stopped.*Fold 1: stopped on purpose"):
-        run("train", tiny, folds=2, weights=str(SHIPPED), preset=str(tmp_path / "stop.json"))
+        run("train", tiny, folds=2, weights=str(SHIPPED), second_stage=False, preset=str(tmp_path / "stop.json"))
     metrics = read_json(tmp_path / "eval/metrics.json")
     assert (metrics["statuses"]["failed"], metrics["statuses"]["ok"]) == (3, 2)
     assert metrics["found"] > 0

@@ -10,6 +10,7 @@ from lungdet.errors import LungdetError
 from lungdet.training.handlers import skip_step
 from tests.running import build_trainer, events, identical, run
 
+pytestmark = pytest.mark.usefixtures("blank_charts")
 FIRST_LAYER = "feature_extractor.body.fine.0.0"
 # fp16 convolutions are very slow on a CPU.
 FP16 = {"precision": "fp16", "patch_size": [24, 16, 16], "val_share": 0, "epochs": 1}

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, get_args
 
 from lungdet.errors import LungdetError
@@ -114,7 +114,7 @@ class Recipe:
 
     def to_json(self) -> str:
         """The stored form, with its format version."""
-        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)})
+        return json.dumps({"format_version": FORMAT_VERSION, **vars(self)}, default=vars)
 
     @classmethod
     def from_json(cls, text: str | bytes, name: object) -> Self:
