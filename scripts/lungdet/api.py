@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from lungdet.errors import LungdetError, root_cause
 from lungdet.labels.checks import box_problems
 from lungdet.labels.common import ASSUMED_DIAMETER_MM
+from lungdet.labels.visits import NUMBERED
 from lungdet.measurement.findings import FindingMeasurer
 from lungdet.pipeline.measuring import make_measurer
 from lungdet.pipeline.networks import default_pipeline
@@ -27,8 +28,9 @@ log = logging.getLogger(__name__)
 class Model:
     """A detector that is ready to run. `load_model` makes one."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+    def __init__(self, pipeline: Pipeline, *, identify: bool = False) -> None:
+        self._pipeline, self._identify = pipeline, identify
+        self._patients: dict[object, str] = {}
         self.classes: tuple[str, ...] = pipeline.network.recipe.classes
         self.threshold: float | None = pipeline.threshold
 
@@ -38,7 +40,12 @@ class Model:
         `image` is a path, a nibabel, SimpleITK or MONAI image, or an array of HU with the `affine` that takes its
         indices to LPS millimetres. A scan that cannot be read raises LungdetError.
         """
-        return _logged(self._pipeline(*load_image(image, affine, self._pipeline.network.recipe.profile)))
+        source, scan = load_image(image, affine, self._pipeline.network.recipe.profile, identify=self._identify)
+        if NUMBERED.fullmatch(source.info.patient or ""):  # the numbers go on from call to call
+            identity = source.group if source.patient else source.path.absolute()
+            name = self._patients.setdefault(identity, f"patient-{len(self._patients) + 1:05d}")
+            source = replace(source, info=replace(source.info, patient=name))
+        return _logged(self._pipeline(source, replace(scan, info=source.info)))
 
 
 def measure(
@@ -99,7 +106,7 @@ def load_model(
         settings, pipeline = _from_configs(str(preset), keys)
     for warning in check_keys("detect", settings, keys.keys() & vars(settings).keys()):
         log.warning("%s", warning)
-    return Model(pipeline or default_pipeline(settings))
+    return Model(pipeline or default_pipeline(settings), identify=settings.identify)
 
 
 def _from_configs(preset: str, keys: dict[str, Any]) -> tuple[Settings, Pipeline]:

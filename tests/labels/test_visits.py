@@ -53,7 +53,9 @@ def test_by_default_patients_are_numbered_and_no_id_or_date_reaches_a_file(scans
     ]
     written = b"".join(path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
     assert not [tag for tag in (b"MRN-", b"20240301", b"2024-03-01") if tag in written]
-    result = lungdet.load_model(**FAST).detect(scans / "s1")
+    model = lungdet.load_model(**FAST)
+    result = model.detect(scans / "s1")
+    assert [model.detect(scans / name).patient for name in ("s2", "s0")] == ["patient-00002", "patient-00001"]
     assert [getattr(result, name) for name in COLUMNS] == ["patient-00001", 0, None, 5, 2.0, "B30f"]
 
 
@@ -81,6 +83,18 @@ def test_a_patient_keeps_one_pseudonym_from_run_to_run_and_has_no_date(scans, tm
     assert {row["patient"] for row in read_json(tmp_path / "key.json")["scans"]} == {row[0] for row in rows}
 
 
+def test_a_scan_without_a_row_stays_with_its_patient_and_is_not_timed_against_shifted_dates(scans):
+    for given, days in (("2024-03-01", [61, 0]), ("2000-01-01", [0, None])):
+        first, second, *_ = sources(scans, f"scan_id,patient,date\ns0,A,{given}")
+        assert (second.group, second.info.patient) == (first.group, "A")
+        assert [first.info.day, second.info.day] == days
+
+
+def test_a_date_under_an_unknown_heading_is_not_passed_over(scans):
+    with pytest.raises(LungdetError, match="'Date of scan', which is not known"):
+        sources(scans, "scan_id,patient,Date of scan\nt,A,2020-01-01")
+
+
 def test_the_tables_patients_decide_the_split(scans):
     groups = patient_groups(sources(scans, "scan_id,patient,day\ns0,A,5\ns1,B,\nt,a,-5"))
     assert groups[0] == groups[3] and len(set(groups)) == 3
@@ -104,8 +118,8 @@ def test_dates_are_read_as_spreadsheets_write_them(scans, first, second):
     ("rows", "cause"),
     [
         ("t,A,01/02/2024,", "line 2: date could have its day or its month first"),
-        ("t,A,45323,", "line 2: date is no date"),
-        ("t,A,13/02/2024,\ns0,A,02/13/2024,", "line 3: date is no date"),
+        ("t,A,45323,", "line 2: date cannot be read"),
+        ("t,A,13/02/2024,\ns0,A,02/13/2024,", "line 3: date cannot be read"),
         ("t,A,,1.5", "line 2: day is not a whole number"),
         ("t,A,,1\nt,B,,1", "line 3: an earlier row"),
         ("MRN-77,A,,1", "line 2: scan_id could mean 2 scans"),

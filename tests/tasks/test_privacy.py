@@ -86,7 +86,10 @@ def test_checking_training_evaluating_and_scoring_leave_no_name(cohort, tmp_path
 def test_a_blinded_review_is_read_with_its_key(cohort, tmp_path):
     keys = {"input": cohort["dataset_dir"], "pseudonyms": tmp_path / "key.json"}
     run("detect", keys, output_dir=tmp_path / "found")
-    rows = [row | {"verdict": "accept", "remark": "seen"} for row in read_csv(tmp_path / "found/findings.csv")]
+    rows = [
+        row | {"verdict": "accept", "remark": "seen", "patient": "Panza"}
+        for row in read_csv(tmp_path / "found/findings.csv")
+    ]
     run("measure", keys, annotations=write_csv(tmp_path / "review.csv", rows), output_dir=tmp_path / "out")
     columns = ("scan_id", "finding", "coordX", "remark")
     measured = read_csv(tmp_path / "out/findings.csv")

@@ -52,6 +52,11 @@ def read_visits(path: Path | None, names: ScanNames) -> dict[str, Visit]:
     table = read_table(
         path, ["scan_id", "patient"], optional=["date", "day"], aliases=_HEADINGS, text_columns=_HEADINGS, needs=needs
     )
+    unknown = [heading for heading in table.other_headings if re.search("dat[eu]|day", heading, re.IGNORECASE)]
+    if unknown and "date" not in table and "day" not in table:
+        raise LungdetError(
+            f"{path} has the column '{unknown[0]}', which is not known. Name it date or day, or remove it."
+        )
     visits: dict[str, Visit] = {}
     unmatched = []
     rows = zip(map(from_text, table.text("patient")), _dates(table), _days(table), strict=True)
@@ -113,7 +118,7 @@ def _dates(table: Table) -> list[datetime.date | None]:
     not_month_first = [row for row in rows if cells[row] and month_first[row] is None]
     if not_day_first and not_month_first:
         row = max(not_day_first[0], not_month_first[0])
-        raise table.error(row, "date is no date like the others. Write 2024-01-31.")
+        raise table.error(row, "date cannot be read. Write all dates as 2024-01-31, with four digits for the year.")
     if not_day_first:
         return month_first
     if not not_month_first and day_first != month_first:
@@ -141,10 +146,17 @@ def _days(table: Table) -> list[int | None]:
 
 
 def _with_given_patients(sources: Sequence[Source], visits: Mapping[str, Visit]) -> list[Source]:
+    """A scan without a row goes with the others of its PatientID, if the table gives those one name."""
+    names_of = defaultdict(set)
+    for source in sources:
+        if source.scan_id in visits and source.patient:
+            names_of[source.group].add(visits[source.scan_id].patient)
     by_name = defaultdict(list)
     for source in sources:
         if source.scan_id in visits:
             by_name[visits[source.scan_id].patient].append(source)
+        elif len(names_of[source.group]) == 1:
+            by_name[min(names_of[source.group])].append(source)
     given = {}
     for name, own in by_name.items():
         patient = patient_hash(_lasting_name(name, own))
@@ -177,7 +189,9 @@ def _days_since_first(rows: Sequence[Visit], tags: Sequence[Tags]) -> list[int |
     """The table's days cannot be set against dates, so they time a patient alone unless every row has a date."""
     days = [row.day for row in rows]
     if all(day is None for day in days) or all(row.date for row in rows):
-        dates = [row.date or tag.study_date for row, tag in zip(rows, tags, strict=True)]
+        pairs = [(row.date, tag.study_date) for row, tag in zip(rows, tags, strict=True)]
+        is_shifted = any(given and stored and given != stored for given, stored in pairs)  # by an anonymiser
+        dates = [given if is_shifted else given or stored for given, stored in pairs]
         days = [one.toordinal() if one else None for one in dates]
     first = min((day for day in days if day is not None), default=0)
     return [None if day is None else day - first for day in days]

@@ -120,6 +120,8 @@ def _own_cells(rows: Sequence[Cells]) -> dict[str, str]:
 
 def _other_info(rows: Sequence[Cells], source: Source) -> dict[str, str]:
     """What the review says about the patient and the date, where this run says otherwise."""
+    if source.original:  # with pseudonyms neither may be shown
+        return {}
     cells = {}
     for name in ("patient", "date"):
         text = _joined(_cell(row, name) for row in rows)

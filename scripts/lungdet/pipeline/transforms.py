@@ -97,7 +97,9 @@ def _read_for_host(image: Any, profile: ScanProfile | None) -> Scan:
     return scan
 
 
-def load_image(image: Any, affine: ArrayLike | None = None, profile: ScanProfile | None = None) -> tuple[Source, Scan]:
+def load_image(
+    image: Any, affine: ArrayLike | None = None, profile: ScanProfile | None = None, *, identify: bool = False
+) -> tuple[Source, Scan]:
     """The checked scan, from anything that `Model.detect` takes."""
     if isinstance(image, str | os.PathLike):
         if affine is not None:
@@ -105,7 +107,7 @@ def load_image(image: Any, affine: ArrayLike | None = None, profile: ScanProfile
         source, *others = without_unreadable_files(find_scans(Path(image)))
         if others:
             raise LungdetError(f"{image} holds {len(others) + 1} scans. Give one, or use `lungdet detect` for all.")
-        (source,) = with_visits([source], {})
+        (source,) = with_visits([source], {}, identify=identify)
         return source, read_scan(source, profile)
     if affine is None:
         image, affine = _array_and_affine(image)
