@@ -43,7 +43,8 @@ def run(settings: Settings) -> None:
         print(event.message, file=sys.stderr)  # not to the log, which is a file
     training, _ = training_and_test(study, settings)
     recipe = planned_recipe(start, settings, survey(training), automatic=not settings.weights)
-    require_sizes([*study.training, *study.validation], recipe)
+    if recipe.domain != "chest" or settings.weights or settings.domain:  # else they may be for fine-tuning on masses
+        require_sizes([*study.training, *study.validation], recipe)
     recipe = anchors_for_levels(recipe, recipe.strides, None)  # refuses those that the levels cannot share
     sizes_mm = label_sizes(training)
     recipe = replace(recipe, coverage=coverage(recipe, sizes_mm))
