@@ -89,14 +89,14 @@ def padding_holes(hu: np.ndarray, grid: Grid) -> np.ndarray:
     """(N, 3) points in LPS mm, where padding fills a space inside the field of view that could hold a nodule."""
     steps = np.maximum(1, _HIDING_MM // grid.spacing).astype(int)
     is_padding = hu[:: steps[0], :: steps[1], :: steps[2]] < _PADDING_HU
-    if not is_padding.any():
+    # Around a field of view, no line has two stretches of scanned voxels. That settles most scans quickly.
+    stretches = (is_padding[:-1] > is_padding[1:]).sum(axis=0, dtype=np.int16) + ~is_padding[0]
+    if stretches.max() < 2:
         return np.empty((0, 3))
     enclosed, is_scanned = is_padding.copy(), ~is_padding
     for axis in range(3):  # keep what has a scanned voxel before it and after it
         enclosed &= np.logical_or.accumulate(is_scanned, axis)
         enclosed &= np.flip(np.logical_or.accumulate(np.flip(is_scanned, axis), axis), axis)
-    if not enclosed.any():
-        return np.empty((0, 3))
     voxels = np.argwhere(ndimage.minimum_filter(enclosed, 2)) * steps
     is_constant = hu[tuple(voxels.T)] == hu[tuple((voxels - steps).T)]  # the shadow of metal is not
     return grid.to_world(voxels[is_constant])
