@@ -14,7 +14,6 @@ from tests.labels.writing import write
 from tests.running import python, read_csv, read_json, run, write_csv
 from tests.writing import ORIGIN, ct_slices, write_series, write_volume
 
-pytestmark = pytest.mark.usefixtures("blank_charts")
 NAMES = ("Quixote", "Dulcinea", "Rocinante", "Panza", "Carrasco", "Montesinos", "Cervantes", "48151623", "Müller")
 TRACKING = {} if monai.__version__ == "1.6.0" else {"tracking": "mlflow"}  # see test_stock_parts.py
 SHORT = {"epochs": 1, "steps_per_epoch": 1, "batch_size": 1, "patch_size": [24] * 3, "precision": "fp32"}

@@ -19,8 +19,6 @@ from lungdet.training.optimizers import WarmupScheduler, make_plan
 from lungdet.training.validation import operating_threshold
 from tests.running import SHIPPED, build_trainer, edited_list, events, identical, read_json, run
 
-pytestmark = pytest.mark.usefixtures("blank_charts")
-
 
 def test_a_run_leaves_weights_a_log_curves_and_a_report(tiny, tmp_path):
     run("train", tiny)
