@@ -12,7 +12,7 @@ import lungdet
 from tests.running import ROOT, python, read_json
 
 # Each may import only those before it.
-FLOORS = ["errors", "phrases", "identities", "geometry", "records", "files", "key_values", "settings"]
+FLOORS = ["errors", "phrases", "identities", "row_keys", "geometry", "records", "files", "key_values", "settings"]
 FLOORS += ["distributed", "devices"]
 FLOORS += ["parts", "task_table", "ops", "scans", "anatomy", "labels", "preprocess", "detector", "second_stage"]
 FLOORS += ["planning", "measurement", "pipeline", "scoring", "output", "report", "cohort", "training", "config"]

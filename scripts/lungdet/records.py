@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from lungdet.geometry import transform_points
 from lungdet.identities import lidc_patients, patient_hash, text_hash
+from lungdet.row_keys import row_key
 
 Status = Literal["ok", "recovered", "degenerate", "failed"]
 # What weights are for: nodules in human lungs, other lesions in human chests, or scans of anything else.
@@ -20,7 +21,6 @@ Domain = Literal["lung_nodules", "chest", "other"]
 
 _UID = re.compile(r"[012]\.\d+\.[\d.]{16,}\d")
 _LIDC_PATIENT = re.compile(r"LIDC[-_ ]IDRI[-_ ](\d{4})(?!\d)", re.IGNORECASE)
-CELL_CHECK_LENGTH = 3
 _COLUMNS_BEFORE_VERDICT = 10  # of `Measurement`. Newer ones come last, so that no column of findings.csv ever moves
 
 
@@ -140,23 +140,6 @@ class Measurement:
                 value = round(value, column.decimals)
             values[name] = value
         return values
-
-
-def row_key(scan_id: str, values: Mapping[str, Any]) -> str:
-    """The cell of a row of findings.csv, which no spreadsheet retypes. It shows what a reviewer has changed.
-
-    It is a hash of the scan's id, then a `cell_check` for each of the measurement's `values`.
-    """
-    key = f"~{text_hash(scan_id)[:8]}"
-    if all(value is None for value in values.values()):
-        return key
-    return f"{key}-{''.join(map(cell_check, values.values()))}"
-
-
-def cell_check(value: Any) -> str:
-    """Three letters for a value. 5 and 5.0 get the same."""
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    return text_hash(str(value + 0.0 if is_number else value))[:CELL_CHECK_LENGTH]
 
 
 @dataclass(frozen=True)

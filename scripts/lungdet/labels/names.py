@@ -14,6 +14,7 @@ from lungdet.identities import patient_hash, text_hash
 from lungdet.labels.tables.retyped import RetypedNames
 from lungdet.labels.words import IMAGE_WORDS, MASK_WORDS, READER, meaning, words
 from lungdet.records import Source
+from lungdet.row_keys import scan_key
 from lungdet.scans.discovery import plain_id, series_uid, without_unreadable_files
 from lungdet.scans.formats import stem
 from lungdet.scans.series import read_frames
@@ -48,7 +49,7 @@ class ScanNames:
         self._by_core: Index = defaultdict(list)
         for source in sources:
             ids = {source.scan_id, plain_id(source.scan_id), series_uid(source.scan_id)}
-            for name in {*map(_key, ids), f"~{text_hash(source.scan_id)[:8]}"}:
+            for name in {*map(_key, ids), scan_key(source.scan_id)}:
                 self._by_id[name].append(source)
             if root:
                 for name in set(self._path_names(source)):
@@ -63,7 +64,7 @@ class ScanNames:
             if len(numbers) == 1:
                 self._by_number[numbers[0].lstrip("0")].append(source)
         for pseudonym, source in self.pseudonyms.items():
-            for name in (pseudonym, f"~{text_hash(pseudonym)[:8]}"):
+            for name in (pseudonym, scan_key(pseudonym)):
                 if source not in self._by_id[name]:
                     self._by_id[name].append(source)
 

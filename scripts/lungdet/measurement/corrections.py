@@ -12,7 +12,8 @@ from lungdet.labels.review import NO, YES
 from lungdet.labels.tables.reading import plain
 from lungdet.labels.visits import NUMBERED
 from lungdet.measurement.density import GROUND_GLASS, PART_SOLID, SOLID
-from lungdet.records import CELL_CHECK_LENGTH, Case, Cells, Measurement, Result, Review, Source, cell_check, row_key
+from lungdet.records import Case, Cells, Measurement, Result, Review, Source
+from lungdet.row_keys import CELL_CHECK_LENGTH, cell_check, row_key
 
 log = logging.getLogger(__name__)
 
