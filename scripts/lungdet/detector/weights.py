@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 
 from lungdet.detector.architectures import ARCHITECTURES
@@ -244,3 +245,16 @@ def _misfits(expected: Mapping[str, Tensor], given: Mapping[str, Any]) -> list[s
         elif not isinstance(value, Tensor) or value.shape != expected[name].shape:
             misfits.append(f"'{name}' should be a tensor of shape {tuple(expected[name].shape)}")
     return misfits
+
+
+def with_added_inputs(state: Mapping[str, Tensor], network: nn.Module) -> dict[str, Tensor]:
+    """A small network's stored `state`, in which the inputs that it has gained since have no effect."""
+    own = network.state_dict()
+    return {name: widened(value, own.get(name, value)) for name, value in state.items()}
+
+
+def widened(stored: Tensor, kernel: Tensor) -> Tensor:
+    """`stored` with zeros for the input channels that a convolution's `kernel` has more. Anything else is unchanged."""
+    if stored.ndim != 5 or kernel.ndim != 5 or kernel.shape[1] <= stored.shape[1]:
+        return stored
+    return pad(stored, (0, 0, 0, 0, 0, 0, 0, kernel.shape[1] - stored.shape[1]))

@@ -25,7 +25,7 @@ class OutlineNetwork(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         fine, middle, coarse = _WIDTHS
-        self.down = nn.ModuleList([_block(4, fine, 4, 2), _block(fine, middle, 3, 2), _block(middle, coarse, 3, 2)])
+        self.down = nn.ModuleList([_block(6, fine, 4, 2), _block(fine, middle, 3, 2), _block(middle, coarse, 3, 2)])
         self.encoders = nn.ModuleList(_block(width, width) for width in _WIDTHS)
         self.up = nn.ModuleList([_block(middle, fine, 1), _block(coarse, middle, 1)])
         self.decoders = nn.ModuleList(_block(width, width) for width in (fine, middle))
@@ -42,13 +42,19 @@ class OutlineNetwork(nn.Module):
         """What to add to the logits, so that volumes are unbiased. There are too few real masses to set theirs."""
         return float(np.interp(voxel_mm, _SHIFT_VOXELS_MM, (*self.logit_shifts, 0.0)))
 
-    def forward(self, crops_hu: Tensor, voxel_mm: Tensor) -> Tensor:
-        """From (B, 32, 32, 32) crops in HU and their (B,) voxel sizes to (B, 32, 32, 32) logits."""
+    def forward(self, crops_hu: Tensor, voxel_mm: Tensor, slice_mm: Tensor) -> Tensor:
+        """From (B, 32, 32, 32) crops in HU to logits of that shape.
+
+        `voxel_mm` (B,) is the size of each crop's voxels, and `slice_mm` (B,) the longest side of its scan's.
+        """
         lung_window = (crops_hu.clamp(-1100, 200) + 500) / 350
         tissue_window = ((crops_hu + 150).clamp(0, 1500) / 150).log1p()
         centrality = 3 * torch.exp(-3 * self.radius).expand_as(crops_hu)  # says which of several nodules is meant
         scale = voxel_mm.log().view(-1, 1, 1, 1).expand_as(crops_hu)
-        features = torch.stack([lung_window, tissue_window, centrality, scale], -1).permute(0, 4, 1, 2, 3)
+        glass_window = 2 * ((crops_hu + 750) / 200).tanh()
+        thickness = (slice_mm / voxel_mm).log1p().view(-1, 1, 1, 1).expand_as(crops_hu) - 1
+        inputs = [lung_window, tissue_window, centrality, scale, glass_window, thickness]  # add new ones last
+        features = torch.stack(inputs, -1).permute(0, 4, 1, 2, 3)
 
         skips = []
         for down, encoder in zip(self.down, self.encoders, strict=True):

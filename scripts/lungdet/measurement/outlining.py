@@ -7,7 +7,7 @@ import torch
 from scipy import ndimage
 
 from lungdet.devices import without_tf32
-from lungdet.geometry import to_indices, transform_points
+from lungdet.geometry import to_indices, transform_points, voxel_spacing
 from lungdet.measurement.crops import CROP_SIDE, centre_and_length, centred_affine, crop_side_mm, grid_points, resample
 from lungdet.measurement.network import OutlineNetwork
 from lungdet.measurement.outlines import trimmed, volume_mm3
@@ -63,7 +63,7 @@ def find_outline(network: OutlineNetwork, scan: Scan, place_mm: np.ndarray, side
 
 
 def _settle(network: OutlineNetwork, scan: Scan, place_mm: np.ndarray, length_mm: float, reach_mm: float) -> Outline:
-    centre = place_mm
+    centre, slice_mm = place_mm, float(voxel_spacing(scan.affine).max())
     for passes_left in reversed(range(_PASSES)):
         side = crop_side_mm(length_mm)
         voxel_mm = side / CROP_SIDE
@@ -71,7 +71,7 @@ def _settle(network: OutlineNetwork, scan: Scan, place_mm: np.ndarray, length_mm
         crop = resample(scan.hu, scan.affine, affine)
         distances = (grid_points(crop.shape, affine) - torch.from_numpy(place_mm)).norm(dim=-1).numpy()
         near = distances <= reach_mm + voxel_mm
-        probabilities = _probabilities(network, crop, voxel_mm)
+        probabilities = _probabilities(network, crop, voxel_mm, slice_mm)
         outline, fits = _outline(probabilities, near, affine)
 
         new_centre, new_length = centre_and_length(outline)
@@ -79,7 +79,7 @@ def _settle(network: OutlineNetwork, scan: Scan, place_mm: np.ndarray, length_mm
         if not fits:
             new_length = max(new_length, _GROWTH * length_mm)
         elif change < (_SETTLED if passes_left else _NEARLY_SETTLED):
-            turned = _probabilities(network, crop.rot90(), voxel_mm)  # two more views steady the last pass
+            turned = _probabilities(network, crop.rot90(), voxel_mm, slice_mm)  # two more views steady the last pass
             return _outline((probabilities + np.rot90(turned, -1)) / 2, near, affine)[0]
         if new_length > MAX_LENGTH_MM:
             break
@@ -88,12 +88,13 @@ def _settle(network: OutlineNetwork, scan: Scan, place_mm: np.ndarray, length_mm
 
 
 @torch.inference_mode()
-def _probabilities(network: OutlineNetwork, crop: torch.Tensor, voxel_mm: float) -> np.ndarray:
+def _probabilities(network: OutlineNetwork, crop: torch.Tensor, voxel_mm: float, slice_mm: float) -> np.ndarray:
     """The mean for the crop and its mirror image. Two crops cost no more than one, for which torch has slower code."""
     device = next(network.parameters()).device
     crops = torch.stack([crop, crop.flip(0, 1, 2)]).to(device)
+    sizes = torch.tensor([[voxel_mm] * 2, [slice_mm] * 2], dtype=torch.float32, device=device)
     with without_tf32(device), torch.autocast(device.type, enabled=False):
-        logits = network(crops, torch.full((2,), voxel_mm, device=device)).cpu() + network.logit_shift(voxel_mm)
+        logits = network(crops, *sizes).cpu() + network.logit_shift(voxel_mm)
     if not logits.isfinite().all():
         raise NoOutlineError(NOT_FINITE)
     return ((logits[0].sigmoid() + logits[1].sigmoid().flip(0, 1, 2)) / 2).numpy()

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import torch
 
-from lungdet.detector.weights import load_tensors, serialized
+from lungdet.detector.weights import load_tensors, serialized, with_added_inputs
 from lungdet.errors import LungdetError
 from lungdet.measurement.density import TypeRule
 from lungdet.measurement.network import OutlineNetwork
 from lungdet.settings import BUNDLE
 
 SHIPPED = BUNDLE / "models" / "measurement.pt"
-FORMAT, FORMAT_VERSION = "lungdet measurement", 2
+FORMAT, FORMAT_VERSION = "lungdet measurement", 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,12 +47,12 @@ def read_measurement_weights(path: Path) -> MeasurementWeights:
     with torch.random.fork_rng(devices=[]):
         network = OutlineNetwork()
     try:
-        network.load_state_dict(content["network"])
+        network.load_state_dict(with_added_inputs(content["network"], network))
         rule = TypeRule(*(float(content["type_rule"][name]) for name in TypeRule._fields))
         small, large = map(float, content["logit_shifts"])
         network.logit_shifts = small, large
         if not torch.tensor([*rule, small, large]).isfinite().all():
             raise ValueError
         return MeasurementWeights(network.eval(), rule, frozenset(content["patients"]))
-    except (KeyError, RuntimeError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise LungdetError(f"{path} is incomplete or does not fit the outline network. {remedy}") from error

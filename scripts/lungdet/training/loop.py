@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lungdet.detector.weights import load_tensors, save_tensors
-from lungdet.devices import OutOfMemoryError, is_out_of_memory, without_tf32
+from lungdet.detector.weights import load_tensors, save_tensors, widened, with_added_inputs
+from lungdet.devices import OutOfMemoryError, autocast, is_out_of_memory, without_tf32
 from lungdet.errors import LungdetError, StoppedBySignalError
 from lungdet.files import keep_copy
 from lungdet.training.signals import catching_signals
@@ -24,7 +24,7 @@ _WEIGHT_DECAY = 0.05
 
 Module = TypeVar("Module", bound=nn.Module)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _WARMUP_SHARE, _DECAY_SHARE = 0.03, 0.6
 _MAX_GRADIENT_NORM = 2.0
 _SAVE_EVERY = 100
@@ -36,6 +36,14 @@ def seeded(build: Callable[[], Module], seed: int) -> Module:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         return build()
+
+
+def run_network(network: nn.Module, precision: str, *inputs: Tensor) -> Tensor:
+    """The output in float32. Only bf16 is taken up, as fp16 would need a loss scale."""
+    device = next(network.parameters()).device
+    with autocast(device, "bf16" if precision == "bf16" else "fp32"):
+        output: Tensor = network(*(values.to(device) for values in inputs))
+    return output.float()
 
 
 def fit(
@@ -109,7 +117,7 @@ def _step(objective: nn.Module, optimizer: torch.optim.Optimizer, rng: np.random
 
 
 def _backward(objective: nn.Module, rng: np.random.Generator) -> Tensor:
-    """The loss of a batch, and its gradients, in full float32."""
+    """The loss of a batch, and its gradients, without TF32."""
     device = next(objective.parameters()).device
     try:
         with without_tf32(device):
@@ -137,9 +145,11 @@ def _resume(checkpoint: Path, run: dict[str, Any], objective: nn.Module, optimiz
     if changed := [name for name, value in run.items() if saved.get("run", {}).get(name) != value]:
         raise LungdetError(f"{checkpoint} is from a run with different {', '.join(changed)}. {remedy}")
     try:
-        objective.load_state_dict(saved["objective"])
+        objective.load_state_dict(with_added_inputs(saved["objective"], objective))
     except RuntimeError as error:
         raise LungdetError(f"{checkpoint} is from a run with another network. {remedy}") from error
     optimizer.load_state_dict(saved["optimizer"])
+    for parameter, moments in optimizer.state.items():
+        moments.update({name: widened(value, parameter) for name, value in moments.items()})
     log.info("Resuming %s after step %d.", checkpoint, saved["step"])
     return int(saved["step"])

@@ -15,10 +15,18 @@ from lungdet.training.augment.synthetic import direction
 from lungdet.training.measurement.examples import TISSUE_HU
 
 _ORIGIN = np.zeros(3)
-_INTERIORS = {"solid": 0.44, "ground-glass": 0.22, "part-solid": 0.24, "calcified": 0.05, "cavitary": 0.05}
+_INTERIORS = {
+    "solid": 0.39,
+    "ground-glass": 0.22,
+    "part-solid": 0.23,
+    "calcified": 0.04,
+    "cavitary": 0.04,
+    "cyst": 0.08,
+}
 _ROUND_PROB, _UPRIGHT_PROB, _OBLIQUE_PROB, _BLUR_PROB, _BINARY_PROB = 0.2, 0.4, 0.3, 0.5, 0.5
 _WALL_PROB, _VESSEL_PROB = 0.2, 0.2
 _HALO_PROB, _NECROSIS_PROB, _CAVITY_PROB, _FAINT_PROB, _INVASION_PROB = 0.5, 0.25, 0.15, 0.08, 0.3
+_MIN_CYST_RADIUS_MM, _CYST_WALL_MM, _LUMP_PROB = 3.5, (0.5, 1.8), 0.6
 _AIR_HU = -1000.0
 
 
@@ -39,14 +47,14 @@ def depth_mm(points: Tensor, centre: np.ndarray, axes: np.ndarray) -> Tensor:
 
 def draw_ellipsoid(
     lung: Tensor | None, voxel_mm: float, centre: np.ndarray, axes: np.ndarray, rng: np.random.Generator
-) -> tuple[Tensor, Tensor]:
-    """(HU, fraction inside) of an ellipsoid as a scanner with any voxels would show it, in `lung` or in a phantom."""
+) -> tuple[Tensor, Tensor, float]:
+    """(HU, fraction inside, slice in mm) of an ellipsoid as any scanner would show it, in `lung` or in a phantom."""
     points = _crop_points(voxel_mm)
     interior = rng.choice(list(_INTERIORS), p=list(_INTERIORS.values()))
     scanner = _Scanner(voxel_mm, 2 * np.linalg.norm(axes, axis=0).min(), rng)
     level = rng.uniform(-1000, -750) if lung is None else float(lung[lung < TISSUE_HU].median().nan_to_num(-850))
     is_faint = interior in ("ground-glass", "part-solid")
-    value = rng.uniform(min(level + 130, -400), -300) if is_faint else rng.uniform(-150, 150)
+    value = rng.uniform(min(level + 90, -400), -300) if is_faint else rng.uniform(-150, 150)
     filled = scanner.ellipsoid(centre, axes)
     fraction = (depth_mm(points, centre, axes) / voxel_mm + 0.5).clamp(0, 1)
     if lung is None:
@@ -55,7 +63,9 @@ def draw_ellipsoid(
         contrast: float | Tensor = value - level if is_faint else (value - lung).clamp(min=0)
         hu = lung + filled * contrast
         fraction = fraction * _lung_share(lung)
-    if interior not in ("solid", "ground-glass"):
+    if interior == "cyst":
+        hu = _hollowed(hu, scanner, centre, axes, rng)
+    elif interior not in ("solid", "ground-glass"):
         core = rng.uniform(0.25, 0.8)
         offset = axes @ direction(rng) * rng.uniform(0, 0.7) * (1 - core)
         core_hu = {"part-solid": rng.uniform(-100, 100), "calcified": rng.uniform(250, 1200)}.get(interior, level)
@@ -73,7 +83,22 @@ def draw_ellipsoid(
         vessel_axes = Rotation.random(random_state=rng).as_matrix() * [radius, radius, 500]
         vessel = scanner.ellipsoid(centre + axes @ direction(rng) * rng.uniform(0, 1.5), vessel_axes)
         hu = hu + vessel * (rng.uniform(0, 100) - hu).clamp(min=0)
-    return hu, fraction
+    return hu, fraction, float(scanner.slice_mm)
+
+
+def _hollowed(
+    hu: Tensor, scanner: "_Scanner", centre: np.ndarray, axes: np.ndarray, rng: np.random.Generator
+) -> Tensor:
+    """Air takes the place of all but a thin wall, and perhaps a lump on that wall."""
+    radii = np.linalg.norm(axes, axis=0)
+    if radii.min() < _MIN_CYST_RADIUS_MM:
+        return hu
+    air = scanner.ellipsoid(centre, axes * (1 - rng.uniform(*_CYST_WALL_MM) / radii))
+    if rng.random() < _LUMP_PROB:
+        size = rng.uniform(0.25, 0.55)
+        lump = scanner.ellipsoid(centre + axes @ direction(rng) * (1 - 0.8 * size), axes * size)
+        air = air * (1 - rng.uniform(0.5, 1) * lump)
+    return hu + air * (rng.uniform(_AIR_HU, -900) - hu)
 
 
 def draw_mass(
@@ -122,6 +147,7 @@ class _Scanner:
     def __init__(self, voxel_mm: float, thinnest_mm: float, rng: np.random.Generator) -> None:
         pixel, slice_mm = rng.uniform(0.5, 1.1), 0.5 * 10 ** rng.random()
         spacing = np.array([pixel, pixel * rng.choice([1, 1, rng.uniform(0.7, 1.5)]), min(slice_mm, thinnest_mm / 1.8)])
+        self.slice_mm = spacing.max()
         self.spacing = np.maximum(spacing, 0.75 * voxel_mm)  # finer ones would be averaged for the crop
         self.is_binary = rng.random() < _BINARY_PROB and bool((self.spacing <= 1.5 * spacing).all())
         self.blur_mm = rng.uniform(0.3, 1.2) * np.array([1, 1, rng.uniform(1, 1.5)]) * (rng.random() < _BLUR_PROB)

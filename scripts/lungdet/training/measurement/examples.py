@@ -2,13 +2,16 @@
 
 from collections.abc import Set
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from scipy import ndimage
 
 from lungdet.anatomy.lungs import lungs_of
 from lungdet.geometry import to_indices, transform_points, voxel_spacing
 from lungdet.measurement.crops import CROP_SHAPE, CROP_SIDE, centre_and_length, centred_affine, crop_side_mm, cut_block
+from lungdet.measurement.outlines import interpolated
 from lungdet.records import Outline, Scan
 from lungdet.training.augment.stamps import read_library
 
@@ -16,7 +19,8 @@ LUNG_HU, TISSUE_HU = (-950, -700), -300
 _BLOCK_PER_CROP = 1.8  # room for a crop that is turned, moved or too large
 _CHEST_MM, _CHEST_VOXEL_MM = 120.0, 1.3  # a scan with a longer side is a whole chest, and is kept with such voxels
 _PLACES, _CLEARANCE_MM = 3000, 10.0
-_MAX_TISSUE_AROUND = 0.08
+_MAX_TISSUE_AROUND, _MAX_TISSUE_AT_RIM = 0.08, 0.03
+_RIM_MM = 3.0  # a nodule's blur reaches this far past its outline
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +33,29 @@ class Example:
     length_mm: float
     patient: frozenset[str]  # see `Source.identities`
     texture: float | None = None  # as LIDC-IDRI rates it: 1 is ground glass, 5 is solid
+
+    @cached_property
+    def is_free(self) -> bool:
+        """Whether it is dense, and has little but lung around it."""
+        inside = self.scan.hu[self._distances_mm == 0]
+        is_dense = inside.size and inside.max() > TISSUE_HU
+        return bool(is_dense and (self._rim_hu > TISSUE_HU).sum() < _MAX_TISSUE_AT_RIM * self._rim_hu.size)
+
+    def faded(self, factor: float, rng: np.random.Generator) -> Scan:
+        """The block with the nodule turned into ground glass: its contrast is scaled, and the lung's noise restored."""
+        low, lung_hu = np.percentile(self._rim_hu, [16, 50])
+        kept = 1 - (1 - factor) * (2 - 2 * self._distances_mm / _RIM_MM).clip(0, 1)
+        noise = (lung_hu - low) * np.sqrt(1 - kept**2) * rng.standard_normal(kept.shape, np.float32)
+        return Scan(lung_hu + kept * (self.scan.hu - lung_hu) + noise, self.scan.affine)
+
+    @cached_property
+    def _distances_mm(self) -> np.ndarray:
+        inside = interpolated(self.outline, self.scan.hu.shape, self.scan.affine) > 0.5
+        return ndimage.distance_transform_edt(~inside, sampling=voxel_spacing(self.scan.affine)).astype(np.float32)
+
+    @cached_property
+    def _rim_hu(self) -> np.ndarray:
+        return self.scan.hu[np.abs(self._distances_mm - _RIM_MM) < 1]
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,26 +5,27 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy import ndimage
 from scipy.spatial.transform import Rotation
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from lungdet.anatomy.sampling import axial_axis
-from lungdet.geometry import coarser_affine, voxel_extent, voxel_spacing
+from lungdet.geometry import voxel_spacing
 from lungdet.measurement.crops import CROP_SHAPE, CROP_SIDE, centred_affine, crop_side_mm, grid_points, resample
 from lungdet.records import Scan
-from lungdet.scans.grid import Grid
-from lungdet.training.augment.intensity import shift_density, smooth_noise
+from lungdet.training.augment.intensity import shift_density, smooth_noise, thicken_slices
+from lungdet.training.augment.reconstruction import resliced, sharpened
+from lungdet.training.loop import run_network
 from lungdet.training.measurement import drawing
 from lungdet.training.measurement.examples import TISSUE_HU, Background, Example
 
 _BATCH = 8
-_KINDS = {"real": 0.56, "enlarged": 0.03, "library": 0.1, "ellipsoid": 0.2, "mass": 0.07, "nothing": 0.04}
+_KINDS = {"real": 0.54, "enlarged": 0.04, "library": 0.1, "ellipsoid": 0.22, "mass": 0.07, "nothing": 0.03}
 # Most crops fit their nodule, as a measurement's last pass does. The others are as far off as a first guess can be.
 _GUESS_PROB, _FITTED, _GUESSED = 0.3, (0.035, 0.1), (0.14, 0.4)  # deviations: of the centre per length, of log length
 _TILT, _STRETCH, _ZOOM = 0.2, 0.07, 0.08
-_THICK_PROB, _SHARPEN_PROB, _NOISE_PROB, _NEIGHBOUR_PROB, _REAL_LUNG_PROB = 0.15, 0.2, 0.35, 0.12, 0.25
+_THICK_PROB, _SHARPEN_PROB, _NOISE_PROB, _NEIGHBOUR_PROB, _REAL_LUNG_PROB = 0.33, 0.2, 0.35, 0.12, 0.3
+_SLICE_MM, _MASS_SLICE_MM, _OVERLAP_PROB = (1.8, 5.8), (2.0, 10.0), 0.12
+_FADE_PROB, _FADE_FACTOR, _FADE_MIN_MM = 0.15, (0.16, 0.55), 6.0
 _NOISE_HU, _LUNG_SHIFT_HU, _TISSUE_SHIFT_HU = 70.0, 25.0, 25.0
 _LEVELS_HU, _FINEST_GRAIN = (-850, 0), 0.93  # of lung and tissue; of noise, in voxels
 _FAINT_HU, _LARGE_MM = -450, 18.0
@@ -39,6 +40,7 @@ class Sample(NamedTuple):
     hu: Tensor
     fraction: Tensor
     voxel_mm: float
+    slice_mm: float
 
 
 class OutlineObjective(nn.Module):
@@ -50,9 +52,10 @@ class OutlineObjective(nn.Module):
         examples: Sequence[Example],
         library: Sequence[Example],
         backgrounds: Sequence[Background],
+        precision: str = "fp32",
     ) -> None:
         super().__init__()
-        self.network, self.backgrounds = network, backgrounds
+        self.network, self.backgrounds, self.precision = network, backgrounds, precision
         self.real, self.library = _Pool(examples), _Pool(library if backgrounds else [])
         self.large = _Pool([one for one in examples if one.length_mm > _LARGE_MM])
         self.chests = [one for one in backgrounds if one.is_chest]
@@ -64,17 +67,16 @@ class OutlineObjective(nn.Module):
     def forward(self, rng: np.random.Generator) -> Tensor:
         """The loss on one batch, whose kinds of crop are drawn by their shares."""
         kinds = rng.choice(list(_KINDS), _BATCH, p=self.chances)
-        hu, fractions, voxels_mm = zip(*(self.sample(kind, rng) for kind in kinds), strict=True)
-        device = next(self.network.parameters()).device
-        logits = self.network(torch.stack(hu).to(device), torch.tensor(voxels_mm, dtype=torch.float32, device=device))
-        return outline_loss(logits, torch.stack(fractions).to(device))
+        hu, fractions, *sizes_mm = zip(*(self.sample(kind, rng) for kind in kinds), strict=True)
+        logits = run_network(self.network, self.precision, torch.stack(hu), *torch.tensor(sizes_mm).float())
+        return outline_loss(logits, torch.stack(fractions).to(logits.device))
 
     def sample(self, kind: str, rng: np.random.Generator) -> Sample:
         """One augmented crop. `kind` is a key of `_KINDS`, and the name of the method that draws it."""
-        hu, fraction, voxel_mm = getattr(self, f"_{kind}")(rng)
+        hu, fraction, voxel_mm, slice_mm = getattr(self, f"_{kind}")(rng)
         if rng.random() < _NEIGHBOUR_PROB and kind != "nothing":
             hu = drawing.draw_neighbour(hu, fraction, voxel_mm, rng)
-        return Sample(_vary_intensity(hu, voxel_mm, rng), fraction, voxel_mm)
+        return Sample(_vary_intensity(hu, voxel_mm, rng), fraction, voxel_mm, slice_mm)
 
     def _real(self, rng: np.random.Generator) -> Sample:
         return _view(self.real.draw(rng), np.exp(rng.normal(0, _ZOOM)), rng)[0]
@@ -85,7 +87,7 @@ class OutlineObjective(nn.Module):
     def _library(self, rng: np.random.Generator) -> Sample:
         """A library block ends with its nodule's last slices, so it is faded into another lung."""
         example = self.library.draw(rng)
-        (hu, fraction, voxel_mm), crop = _view(example, np.exp(rng.normal(0, _ZOOM)), rng)
+        (hu, fraction, voxel_mm, slice_mm), crop = _view(example, np.exp(rng.normal(0, _ZOOM)), rng)
         lung = self._lung(self.backgrounds, voxel_mm, rng)
         block, spacing = example.scan, voxel_spacing(example.scan.affine)
         indices = grid_points(CROP_SHAPE, np.linalg.inv(block.affine) @ crop)
@@ -95,7 +97,7 @@ class OutlineObjective(nn.Module):
         weight = in_plane * torch.exp(-((beyond_slices * spacing[2] / (0.55 * spacing[2] + 0.45)) ** 2))
         level = float(np.percentile(block.hu, 30))
         lung = lung + (level - lung.quantile(0.3)).clamp(-120, 120) * (-lung / 800).clamp(0, 1)
-        return Sample(lung + weight * (hu - lung), fraction, voxel_mm)
+        return Sample(lung + weight * (hu - lung), fraction, voxel_mm, slice_mm)
 
     def _ellipsoid(self, rng: np.random.Generator) -> Sample:
         length = _log_uniform(_ELLIPSOID_MM, rng)
@@ -103,13 +105,16 @@ class OutlineObjective(nn.Module):
         hosts = self.backgrounds if length < _LARGE_MM else self.chests
         lung = self._lung(hosts, voxel_mm, rng) if hosts and rng.random() < _REAL_LUNG_PROB else None
         axes = drawing.ellipsoid_axes(length, rng)
-        return Sample(*drawing.draw_ellipsoid(lung, voxel_mm, offset, axes, rng), voxel_mm)
+        hu, fraction, slice_mm = drawing.draw_ellipsoid(lung, voxel_mm, offset, axes, rng)
+        return Sample(hu, fraction, voxel_mm, slice_mm)
 
     def _mass(self, rng: np.random.Generator) -> Sample:
         length = _log_uniform(_MASS_MM, rng)
         offset, voxel_mm = _guess(length, rng)
         chest, axes = self._lung(self.chests, voxel_mm, rng), drawing.ellipsoid_axes(1.1 * length, rng, 0.6)
-        return Sample(*drawing.draw_mass(chest, voxel_mm, offset, axes, rng), voxel_mm)
+        hu, fraction = drawing.draw_mass(chest, voxel_mm, offset, axes, rng)
+        slice_mm = rng.uniform(*_MASS_SLICE_MM) if rng.random() < _THICK_PROB else rng.uniform(0.7, 2.5)
+        return Sample(thicken_slices(hu, slice_mm / voxel_mm), fraction, voxel_mm, slice_mm)
 
     def _nothing(self, rng: np.random.Generator) -> Sample:
         voxel_mm = crop_side_mm(_log_uniform(_ELLIPSOID_MM, rng)) / CROP_SIDE
@@ -119,7 +124,7 @@ class OutlineObjective(nn.Module):
             hu = _surroundings(host, host.anywhere_mm, voxel_mm, rng)
         else:
             hu = torch.full(CROP_SHAPE, rng.choice([rng.uniform(-1000, -700), rng.uniform(-100, 100)]))
-        return Sample(hu, torch.zeros(CROP_SHAPE), voxel_mm)
+        return Sample(hu, torch.zeros(CROP_SHAPE), voxel_mm, _log_uniform((0.7, 6.0), rng))
 
     def _lung(self, hosts: Sequence[Background], voxel_mm: float, rng: np.random.Generator) -> Tensor:
         """A crop without a nodule, whose middle is mostly lung."""
@@ -151,7 +156,7 @@ class _Pool:
 
     def __init__(self, examples: Sequence[Example]) -> None:
         self.examples = examples
-        weights = np.array([one.length_mm**0.75 * (2 if _centre_hu(one) < _FAINT_HU else 1) for one in examples])
+        weights = np.array([one.length_mm**0.75 * (2.5 if _centre_hu(one) < _FAINT_HU else 1) for one in examples])
         self.chances = weights / weights.sum()
 
     def draw(self, rng: np.random.Generator) -> Example:
@@ -176,9 +181,13 @@ def _view(example: Example, zoom: float, rng: np.random.Generator) -> tuple[Samp
     turn = Rotation.from_euler("zxy", [rng.uniform(0, 2 * np.pi), *rng.normal(0, _TILT, 2)]).as_matrix()
     warp = turn * rng.choice([-1, 1], 3) * np.exp(rng.normal(0, _STRETCH, 3)) / zoom
     crop = centred_affine(example.centre_mm - warp @ offset, warp * voxel_mm)
-    scan = _vary_resolution(example.scan, rng)
+    scan = example.scan
+    if rng.random() < _FADE_PROB and example.length_mm > _FADE_MIN_MM and example.is_free:
+        scan = example.faded(rng.uniform(*_FADE_FACTOR), rng)
+    scan = _vary_resolution(scan, rng)
     fraction = resample(example.outline.fraction, example.outline.affine, crop, mirror=False)
-    return Sample(resample(scan.hu, scan.affine, crop), fraction, voxel_mm), crop
+    slice_mm = zoom * voxel_spacing(scan.affine).max()
+    return Sample(resample(scan.hu, scan.affine, crop), fraction, voxel_mm, slice_mm), crop
 
 
 def _surroundings(host: Background, places: np.ndarray, voxel_mm: float, rng: np.random.Generator) -> Tensor:
@@ -190,19 +199,12 @@ def _surroundings(host: Background, places: np.ndarray, voxel_mm: float, rng: np
 def _vary_resolution(scan: Scan, rng: np.random.Generator) -> Scan:
     """Thicker slices or a sharper kernel, now and then."""
     chance = rng.random()
-    axis = axial_axis(Grid(scan.hu.shape, scan.affine))
-    merged = round(rng.uniform(2, 5) / voxel_extent(scan.affine)[2])
-    if chance < _THICK_PROB and 1 < merged < scan.hu.shape[axis] / 4:
-        first, factors = rng.integers(merged), np.where(np.arange(3) == axis, merged, 1)
-        slices = np.moveaxis(scan.hu, axis, 0)[first:]
-        slices = slices[: len(slices) // merged * merged].reshape(-1, merged, *slices.shape[1:]).mean(1)
-        affine = coarser_affine(scan.affine, factors)
-        affine[:3, 3] += first * scan.affine[:3, axis]
-        return Scan(np.moveaxis(slices, 0, axis), affine)
+    if chance < _THICK_PROB:
+        thickness_mm = rng.uniform(*_SLICE_MM)
+        overlap = rng.uniform(0.3, 0.8) if rng.random() < _OVERLAP_PROB else 0.0
+        return resliced(scan, thickness_mm, thickness_mm * (1 - overlap), rng.random())
     if chance > 1 - _SHARPEN_PROB:
-        hu = scan.hu.astype(np.float32)
-        blurred = ndimage.uniform_filter(hu, np.where(np.arange(3) == axis, 1, 3))
-        return Scan(hu + rng.uniform(0.3, 1.2) * (hu - blurred), scan.affine)
+        return sharpened(scan, rng.uniform(0.3, 1.2))
     return scan
 
 

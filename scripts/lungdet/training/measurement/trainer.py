@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.optim.swa_utils import update_bn
 
-from lungdet.devices import without_tf32
+from lungdet.devices import choose_precision, without_tf32
 from lungdet.errors import LungdetError
 from lungdet.labels.leakage import knows, traces
 from lungdet.labels.study import Study
@@ -51,6 +51,7 @@ class MeasurementTrainer:
         library: A folder of more real nodules. Those of held-out patients are left out.
         val_share: The share of patients to validate on, if the study has no validation scans with outlines.
         device: Where the network runs.
+        precision: Of training. With fp16 it is fp32. Measuring is always in fp32.
         seed: The same seed and data give the same weights on the same machine.
         resume: Continue from the checkpoint.
     """
@@ -67,6 +68,7 @@ class MeasurementTrainer:
         library: str | Path | None = None,
         val_share: float = 0.15,
         device: str | torch.device = "cpu",
+        precision: str = "auto",
         seed: int = 0,
         resume: bool = False,
     ) -> None:
@@ -80,6 +82,7 @@ class MeasurementTrainer:
         self.study, self.checkpoint, self.start = study, Path(ckpt_dir) / CHECKPOINT_FILE, start
         self.types, self.library, self.val_share = types, library, val_share
         self.device, self.seed, self.resume = torch.device(device), seed, resume
+        self.precision = choose_precision(precision, self.device)
 
     def run(self) -> MeasurementWeights:
         """Train and validate. If the Dice fell, the result keeps the network that it started from."""
@@ -111,7 +114,7 @@ class MeasurementTrainer:
             log.info("Before training: %s", figures)
         network = copy.deepcopy(start.network).to(self.device, memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
         if self.steps:
-            objective = OutlineObjective(network, examples, library, backgrounds)
+            objective = OutlineObjective(network, examples, library, backgrounds, self.precision)
             fit(
                 objective,
                 steps=self.steps,
