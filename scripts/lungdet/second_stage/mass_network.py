@@ -31,7 +31,7 @@ class MassNetwork(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.fine = _unit(1, 16, 4)
+        self.fine = _unit(2, 16, 4)
         self.middle = nn.Sequential(_unit(16, 32, 2), _Residual(32))
         self.coarse = nn.Sequential(_unit(32, 48, 2), _Residual(48), _Residual(48), _Residual(48))
         self.to_middle, self.middle_up = nn.Conv3d(48, 32, 1), _unit(32, 32)
@@ -44,7 +44,9 @@ class MassNetwork(nn.Module):
         """From (B, 1, X, Y, Z) images of any size, scaled to 0..1, to (B, 2, X, Y, Z) logits."""
         x, y, z = images.shape[2:]
         padded = pad(images, (0, -z % _MULTIPLE, 0, -y % _MULTIPLE, 0, -x % _MULTIPLE), mode="replicate")
-        fine = self.fine(4 * padded - 1.6)  # about zero mean and unit variance in a chest
+        whole = 4 * padded - 1.6  # about zero mean and unit variance in a chest
+        soft_tissue = (14 * (padded - 0.72)).clamp(-2, 2)  # tells fat from muscle from contrast agent
+        fine = self.fine(torch.cat([whole, soft_tissue], 1).contiguous(memory_format=torch.channels_last_3d))
         middle = self.middle(fine)
         middle = self.middle_up(middle + interpolate(self.to_middle(self.coarse(middle)), scale_factor=2.0))
         fine = self.fine_up(fine + interpolate(self.to_fine(middle), scale_factor=2.0))

@@ -16,13 +16,13 @@ from torch import Tensor, nn
 
 from lungdet.detector.network import PREFIX, DetectionNetwork
 from lungdet.detector.recipe import Recipe
-from lungdet.detector.weights import with_recipe
+from lungdet.detector.weights import with_added_inputs, with_recipe
 from lungdet.errors import LungdetError
 from lungdet.preprocess.volume import scaled, to_hu
 from lungdet.second_stage.classifier import CropClassifier
 from lungdet.second_stage.mass_network import MassNetwork
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _RECIPE = "recipe"
 _LARGEST_HALF = torch.finfo(torch.float16).max
 
@@ -85,7 +85,8 @@ class SecondStage:
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise LungdetError(f"The second stage in {name} is damaged ({error!r}). {remedy}") from error
         try:
-            stage.networks.eval().requires_grad_(False).load_state_dict(state)
+            networks = stage.networks.eval().requires_grad_(False)
+            networks.load_state_dict(with_added_inputs(state, networks))
         except RuntimeError as error:
             if classifier_def is not None:
                 remedy = "Give the classifier_def that it was trained with, if any."

@@ -1,5 +1,6 @@
 """Draws masses, consolidation and effusions into a coarse patch of a chest."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,8 +9,9 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
-from lungdet.preprocess.resampling import open_grid
+from lungdet.preprocess.resampling import open_grid, sample_grid
 from lungdet.training.augment.intensity import smooth_noise
+from lungdet.training.augment.stamps import LUNG_HU, Stamp
 
 MIN_MM, MAX_MM = 22.0, 110.0
 _MIN_IN_LUNG = 0.3  # of a mass's volume
@@ -18,41 +20,59 @@ _ATTEMPTS = 6
 _WALL_PROB, _SMOOTH_PROB, _INVASION_PROB = 0.65, 0.25, 0.4
 _HALO_PROB, _NECROSIS_PROB, _CAVITY_PROB = 0.45, 0.25, 0.1
 _BAND_PROB, _BAND_LENGTH_MM, _BAND_THICKNESS_MM = 0.3, (15.0, 60.0), (3.0, 14.0)
-_HILUM_PROB, _HILUM_REACH_VOXELS, _FISSURE_PROB = 0.5, 4, 0.4
-_AORTA_RADIUS_MM, _AORTA_BEND_MM, _AORTA_HU = (12.0, 22.0), 12.0, (30.0, 250.0)
-_GAS_CLEARANCE_MM = 8.0
-_TISSUE_HU, _AIR_HU = (0.0, 70.0), -950.0
-_ROOM_AIR_HU, _DECOY_CLEARANCE_MM = -900.0, 12.0
+_HILUM_PROB, _FISSURE_PROB, _REAL_PROB, _FLUID_PROB, _AIRLESS_PROB = 0.45, 0.4, 0.35, 0.35, 0.45
+_TISSUE_HU, AIR_HU = (0.0, 85.0), -950.0
 
 
 @dataclass(eq=False)
 class Canvas:
-    """A patch with cubic voxels that is being drawn into. All tensors are (X, Y, Z), and all but `hu` are 0..1."""
+    """A patch with cubic voxels that is being drawn into. Its axes run to the right, the front and the head.
+
+    All tensors are (X, Y, Z), and all but `hu` are 0..1.
+    """
 
     hu: Tensor
     lungs: Tensor
-    voxel_mm: float
+    mediastinum: Tensor
+    abdomen: Tensor
     mass: Tensor
     opacity: Tensor
+    voxel_mm: float
+
+    def lung_places(self, beside: Tensor | None = None, reach: int = 1) -> np.ndarray:
+        """(N, 3): every second voxel of the lungs, or of their part within `reach` such steps of the mask `beside`."""
+        places = self.lungs[::2, ::2, ::2].numpy() > 0.5
+        if beside is not None:
+            places &= ndimage.maximum_filter(beside[::2, ::2, ::2].numpy() > 0.5, 2 * reach + 1)
+        return np.argwhere(places) * 2
+
+    def offsets_mm(self, centre: np.ndarray) -> list[Tensor]:
+        """Of the voxels from the voxel `centre`, along each axis. They broadcast to the canvas's shape."""
+        grid = open_grid(self.hu.shape)
+        return [(along - float(at)) * self.voxel_mm for along, at in zip(grid, centre, strict=True)]
 
 
-def draw_mass(canvas: Canvas, rng: np.random.Generator, diameter_mm: float | None = None) -> bool:
-    """A ball or a lobulated, ragged mass: free, or against the wall, the hilum or the diaphragm. False if none fits."""
+def draw_mass(
+    canvas: Canvas, rng: np.random.Generator, diameter_mm: float | None = None, stamps: Sequence[Stamp] = ()
+) -> bool:
+    """A drawn mass, or one of `stamps` enlarged. It lies free, or on the wall, the hilum or the diaphragm.
+
+    Returns False if none fits.
+    """
     radius = (diameter_mm or MIN_MM + (MAX_MM - MIN_MM) * rng.random() ** 1.4) / 2 / canvas.voxel_mm
-    in_lung = canvas.lungs[::2, ::2, ::2].numpy() > 0.5
-    if rng.random() < _HILUM_PROB:
-        central = in_lung & ndimage.maximum_filter(_mediastinum(in_lung), (_HILUM_REACH_VOXELS + 1, 1, 1))
-        if central.any():
-            in_lung = central
-    if not len(places := np.argwhere(in_lung) * 2):
+    places = canvas.lung_places(canvas.mediastinum, 2) if rng.random() < _HILUM_PROB else np.empty((0, 3))
+    if not len(places) and not len(places := canvas.lung_places()):
         return False
-    side = 2 * int(1.75 * radius + 3)
-    depth = _blob_depth(side, radius, rng)
+    side, excess = 2 * int(1.75 * radius + 3), None
+    if stamps and rng.random() < _REAL_PROB:
+        depth, excess = _enlarged(stamps[rng.integers(len(stamps))], side, radius, rng)
+    else:
+        depth = blob_depth(side, radius, rng)
     solid = (depth / rng.uniform(1, 1.6) + 0.5).clamp(0, 1)
     shell = ((depth > -2.5) & (depth < -1)).float()
     fits = []
     for centre in places[rng.integers(len(places), size=_ATTEMPTS)]:
-        there, here = _overlap(centre - side // 2, side, canvas.hu.shape)
+        there, here = overlap(centre - side // 2, side, canvas.hu.shape)
         share = float((solid[here] * canvas.lungs[there]).sum() / solid.sum())
         is_visible = (shell[here] * canvas.lungs[there]).sum() >= _MIN_FREE_SURFACE * shell.sum()
         if share >= _MIN_IN_LUNG and is_visible and not (solid[here] * canvas.opacity[there]).any():
@@ -63,112 +83,96 @@ def draw_mass(canvas: Canvas, rng: np.random.Generator, diameter_mm: float | Non
     if rng.random() < _BAND_PROB:
         _draw_band(canvas, np.array([(part.start + part.stop) / 2 for part in there]), radius, rng)
 
-    hu, lungs, depth, solid = canvas.hu[there], canvas.lungs[there], depth[here], solid[here]
+    hu, lungs, solid = canvas.hu[there], canvas.lungs[there], solid[here]
+    if excess is None:
+        _fill(hu, lungs, depth[here], solid, radius, rng)
+    else:  # tissue replaces air, so density adds up only until the voxel is full
+        full = (excess[here] + LUNG_HU).clamp(rng.uniform(*_TISSUE_HU), _TISSUE_HU[1])
+        hu.copy_(torch.minimum(hu + excess[here], torch.where(hu < -200, full, hu + solid * (full - hu).clamp(min=0))))
+    for target in (canvas.mass, canvas.opacity):
+        target[there] = torch.maximum(target[there], solid * lungs)
+    return True
+
+
+def _fill(hu: Tensor, lungs: Tensor, depth: Tensor, solid: Tensor, radius: float, rng: np.random.Generator) -> None:
+    """Give a drawn mass its tissue, in place."""
     tissue = rng.uniform(*_TISSUE_HU) + rng.uniform(0, 20) * smooth_noise(hu.shape, 2, rng)
     if rng.random() < _HALO_PROB:  # spicules, ground glass and collapsed lung around it
         streaks = (rng.uniform(0.2, 0.7) + 0.4 * smooth_noise(hu.shape, rng.uniform(1.2, 3), rng)).clamp(0, 1)
         hu += (1 + depth / rng.uniform(1.5, 2 + 0.4 * radius)).clamp(0, 1) * streaks * (tissue - hu).clamp(min=0)
     core = (depth - radius * rng.uniform(0.25, 0.7) + smooth_noise(hu.shape, 3, rng)).clamp(0, 1)
     if rng.random() < _NECROSIS_PROB:
-        tissue -= rng.uniform(10, 45) * core
+        tissue -= rng.uniform(0.3, 1) * core * tissue.clamp(min=0)
     elif rng.random() < _CAVITY_PROB:
-        tissue += (_AIR_HU - tissue) * core
+        tissue += (AIR_HU - tissue) * core
     replaced = solid if rng.random() < _INVASION_PROB else solid * torch.maximum(lungs, (hu < -200).float())
     hu += replaced * (tissue - hu)
-    for target in (canvas.mass, canvas.opacity):
-        target[there] = torch.maximum(target[there], solid * lungs)
-    return True
+
+
+def _enlarged(stamp: Stamp, side: int, radius: float, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """A real nodule in a cube, turned and enlarged: its depth as for `blob_depth`, and its HU above the lung."""
+    turn = Rotation.random(random_state=rng).as_matrix() * np.exp(rng.normal(0, 0.12, 3))
+    steps = turn * stamp.diameter_mm / (2 * radius) / stamp.spacing_mm[:, None]
+    to_stamp = np.c_[steps, stamp.middle - steps @ np.full(3, side / 2)]
+    both = torch.from_numpy(np.stack([stamp.core, stamp.excess]))
+    core, excess = sample_grid(both, to_stamp, open_grid((side,) * 3), "zeros")[0]
+    near = torch.from_numpy(ndimage.maximum_filter(core.numpy() > 0.5, 5))
+    depth = torch.where(core > 0, 1.6 * (core - 0.5), torch.where(near, -2.0, -3.0))
+    # Enlarging widens the blur of its edge, which more contrast narrows again.
+    return depth, excess.clamp(min=0) * rng.uniform(1, 1.6)
 
 
 def _draw_band(canvas: Canvas, centre: np.ndarray, radius: float, rng: np.random.Generator) -> None:
     """A plate of collapsed lung that leads away from a mass. It is not labelled."""
     normal, direction, _ = Rotation.random(random_state=rng).as_matrix()
-    x, y, z = _offsets(canvas, centre, 1)
-    length = radius + rng.uniform(*_BAND_LENGTH_MM) / canvas.voxel_mm
-    across = (normal[0] * x + normal[1] * y + normal[2] * z).abs()
-    along_x, along_y, along_z = 0.5 * length * direction
-    fading = 1 - ((x - along_x) ** 2 + (y - along_y) ** 2 + (z - along_z) ** 2) / (0.8 * length) ** 2
-    inside = (rng.uniform(*_BAND_THICKNESS_MM) / 2 / canvas.voxel_mm * fading - across + 0.5).clamp(0, 1) * (fading > 0)
+    x, y, z = canvas.offsets_mm(centre)
+    length_mm = radius * canvas.voxel_mm + rng.uniform(*_BAND_LENGTH_MM)
+    across_mm = (normal[0] * x + normal[1] * y + normal[2] * z).abs()
+    along_x, along_y, along_z = 0.5 * length_mm * direction
+    fading = 1 - ((x - along_x) ** 2 + (y - along_y) ** 2 + (z - along_z) ** 2) / (0.8 * length_mm) ** 2
+    depth_mm = rng.uniform(*_BAND_THICKNESS_MM) / 2 * fading - across_mm
+    inside = (depth_mm / canvas.voxel_mm + 0.5).clamp(0, 1) * (fading > 0)
     canvas.hu += inside * canvas.lungs * (-canvas.hu).clamp(min=0)
 
 
-def draw_aorta(canvas: Canvas, rng: np.random.Generator) -> None:
-    """A wide, winding descending aorta that bulges into a lung. It is common in old age, and is no mass."""
-    lungs = canvas.lungs.numpy() > 0.5
-    border = np.argwhere(_mediastinum(lungs) & ndimage.maximum_filter(lungs, (3, 1, 1)))
-    if not len(border):
-        return
-    candidates = border[rng.integers(len(border), size=4)]
-    start = candidates[candidates[:, 1].argmin()]  # the second axis runs from the back to the front
-    x, y, z = _offsets(canvas, start, canvas.voxel_mm)
-    path_x = rng.uniform(0, _AORTA_BEND_MM) * torch.sin(z / rng.uniform(30, 60) + rng.uniform(0, 2 * np.pi))
-    path_y = rng.uniform(0, _AORTA_BEND_MM) * torch.sin(z / rng.uniform(30, 60) + rng.uniform(0, 2 * np.pi))
-    radius_mm = rng.uniform(*_AORTA_RADIUS_MM)
-    towards_lung = -1 if lungs[start[0] - 1, start[1], start[2]] else 1
-    path_x += towards_lung * rng.uniform(0, 1.1) * radius_mm
-    distance = ((x - path_x) ** 2 + (y - path_y) ** 2).sqrt()
-    inside = ((radius_mm - distance) / canvas.voxel_mm + 0.5).clamp(0, 1)
-    blood_hu = _AORTA_HU[0] if rng.random() < 0.7 else rng.uniform(*_AORTA_HU)
-    canvas.hu += inside * (blood_hu - canvas.hu) * (canvas.hu < _AORTA_HU[1])
-    canvas.lungs = canvas.lungs * (1 - inside)
-
-
-def _mediastinum(lungs: np.ndarray) -> np.ndarray:
-    """What has lung on its left and on its right, and is thicker than a vessel."""
-    before = lungs.cumsum(0)
-    between = (before > 0) & (before < before[-1]) & ~lungs
-    return between & ndimage.maximum_filter(ndimage.minimum_filter(between, (3, 1, 3)), (3, 1, 3))
-
-
-def draw_gas(canvas: Canvas, rng: np.random.Generator) -> None:
-    """Stomach or bowel gas below the lungs, which leaves the organs beside it looking like masses."""
-    lungs, reach = canvas.lungs.numpy() > 0, round(_GAS_CLEARANCE_MM / canvas.voxel_mm)
-    lung_below = ndimage.maximum_filter(lungs.cumsum(2) > 0, (3, 3, 2 * reach + 1))
-    allowed = torch.from_numpy(lungs.any(2, keepdims=True) & ~lung_below) & (canvas.mass == 0)
-    pockets = smooth_noise(lungs.shape, rng.uniform(4, 9), rng) - rng.uniform(0.6, 1.5)
-    canvas.hu += (4 * pockets).clamp(0, 1) * allowed * (_AIR_HU - canvas.hu)
-
-
-def draw_decoy(canvas: Canvas, rng: np.random.Generator) -> None:
-    """A lump in the air outside the body, as an arm or a part of the table would be. It is not labelled."""
-    near_lungs = ndimage.maximum_filter(canvas.lungs.numpy() > 0, 2 * round(_DECOY_CLEARANCE_MM / canvas.voxel_mm) + 1)
-    outside = (canvas.hu < _ROOM_AIR_HU) & ~torch.from_numpy(near_lungs)
-    unlabelled = torch.zeros_like(canvas.hu)
-    changed = Canvas(canvas.hu.clone(), outside.float(), canvas.voxel_mm, unlabelled, unlabelled.clone())
-    if draw_mass(changed, rng):
-        canvas.hu = torch.where(canvas.lungs > 0, canvas.hu, changed.hu)
-
-
 def draw_opacity(canvas: Canvas, rng: np.random.Generator) -> None:
-    """No mass, but dense too: fluid along the back of a lung, or a patchy consolidated lobe that ends at a fissure."""
-    places = np.argwhere(canvas.lungs[::2, ::2, ::2].numpy() > 0.5) * 2
-    if not len(places):
+    """No mass, but dense too: fluid along the back of a lung, or a consolidated or airless lobe."""
+    if not len(places := canvas.lung_places()):
         return
-    shape, is_fluid = canvas.hu.shape, rng.random() < 0.5
-    candidates = places[rng.integers(len(places), size=5 if is_fluid else 1)]
-    centre = candidates[candidates[:, 1].argmin()]  # the second axis runs from the back to the front
-    x, y, z = _offsets(canvas, centre, canvas.voxel_mm)
-    if is_fluid:
+    shape, candidates = canvas.hu.shape, places[rng.integers(len(places), size=5)]
+    if rng.random() < _FLUID_PROB:
+        x, y, z = canvas.offsets_mm(candidates[candidates[:, 1].argmin()])
         surface_mm = rng.uniform(0, 0.012) * x**2 + rng.uniform(-0.35, 0.05) * z + 2 * smooth_noise(shape, 8, rng)
-        filled = ((surface_mm - y) / canvas.voxel_mm).clamp(0, 1) * (x.abs() < 75)
-        density = filled
+        density = filled = ((surface_mm - y) / canvas.voxel_mm).clamp(0, 1) * (x.abs() < 75)
+    elif rng.random() < _AIRLESS_PROB:  # an upper lobe, as an airless lower one looks like a high diaphragm
+        x, y, z = canvas.offsets_mm(candidates[candidates[:, 2].argmax()])
+        fissure_mm = rng.normal(0, 0.3) * x + rng.normal(0, 0.5) * y + 3 * smooth_noise(shape, 6, rng)
+        filled = ((z - fissure_mm) / canvas.voxel_mm + rng.uniform(0, 8)).clamp(0, 1) * _same_lung(canvas, x, y, z)
+        density = filled * (2.6 - smooth_noise(shape, 1.3, rng) * rng.uniform(0, 1.1)).clamp(0, 1)  # open bronchi
     else:
+        x, y, z = canvas.offsets_mm(candidates[0])
         normal = Rotation.random(random_state=rng).as_matrix()[0].tolist()
         beyond_mm = normal[0] * x + normal[1] * y + normal[2] * z - rng.uniform(0, 30)
         inside_mm = rng.uniform(45, 100) - (x**2 + y**2 + z**2).sqrt() + 12 * smooth_noise(shape, 4, rng)
         filled = (-beyond_mm / canvas.voxel_mm).clamp(0, 1) * (inside_mm / rng.uniform(10, 30)).clamp(0, 1)
         density = filled * (rng.uniform(0.55, 0.9) + 0.22 * smooth_noise(shape, rng.uniform(1.2, 3), rng)).clamp(0, 1)
-    near_lungs = (3 * canvas.lungs).clamp(max=1)
-    canvas.hu += density * near_lungs * (rng.uniform(0, 40) - canvas.hu).clamp(min=0)
+    near_lungs = torch.maximum((3 * canvas.lungs).clamp(max=1), (canvas.hu < -150) * _grown(canvas.lungs > 0.3))
+    canvas.hu += density * near_lungs * (rng.uniform(0, 60) - canvas.hu).clamp(min=0)
     canvas.opacity = torch.maximum(canvas.opacity, filled * canvas.lungs)
 
 
-def _offsets(canvas: Canvas, centre: np.ndarray, step: float) -> list[Tensor]:
-    """Of the voxels from `centre` along each axis, times `step`. They broadcast to the canvas's shape."""
-    return [(along - float(at)) * step for along, at in zip(open_grid(canvas.hu.shape), centre, strict=True)]
+def _same_lung(canvas: Canvas, x: Tensor, y: Tensor, z: Tensor) -> Tensor:
+    """The lung in which the offsets are 0. Where two lungs touch, only their thin bridge is cut."""
+    parts = torch.from_numpy(ndimage.label(ndimage.minimum_filter(canvas.lungs.numpy() > 0.5, 3))[0])
+    nearest = torch.where(parts > 0, x**2 + y**2 + z**2, torch.inf).argmin()
+    return _grown((parts == parts.flatten()[nearest]) & (parts > 0), 3) * (x.abs() < 110)
 
 
-def _blob_depth(side: int, radius: float, rng: np.random.Generator) -> Tensor:
+def _grown(mask: Tensor, voxels: int = 1) -> Tensor:
+    return torch.from_numpy(ndimage.maximum_filter(mask.numpy(), 2 * voxels + 1)).float()
+
+
+def blob_depth(side: int, radius: float, rng: np.random.Generator) -> Tensor:
     """For each voxel of a cube, about how many voxels it lies under the surface of a blob at the centre."""
     irregularity = rng.uniform(0, 0.3) if rng.random() < _SMOOTH_PROB else rng.uniform(0.3, 1)
     axes = np.exp(rng.normal(0, 0.42 * irregularity, 3)).clip(0.55, 1.6)
@@ -183,7 +187,7 @@ def _blob_depth(side: int, radius: float, rng: np.random.Generator) -> Tensor:
     return depth
 
 
-def _overlap(low: np.ndarray, side: int, shape: tuple[int, ...]) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
+def overlap(low: np.ndarray, side: int, shape: tuple[int, ...]) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
     """The common part of a cube that starts at `low` and an array of `shape`: in the array, and in the cube."""
     start, stop = low.clip(0), np.minimum(low + side, shape)
     return tuple(map(slice, start, stop)), tuple(map(slice, start - low, stop - low))

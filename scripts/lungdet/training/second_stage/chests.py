@@ -30,6 +30,19 @@ class Chest:
         """(N, 3) in LPS mm."""
         return transform_points(np.argwhere(self.lungs), self.affine)
 
+    @property
+    def abdomen(self) -> np.ndarray:
+        """What has lung above it and none below, under the lungs' middle. The third axis runs to the head."""
+        below = self.lungs.cumsum(2)
+        is_low = below.sum((0, 1)) < 0.4 * self.lungs.sum()
+        return (below == 0) & self.lungs.any(2, keepdims=True) & is_low
+
+    @property
+    def mediastinum(self) -> np.ndarray:
+        """What has lung on its left and on its right, and is thicker than a vessel."""
+        between = _between(self.lungs, 0) & ~self.lungs & ~self.abdomen
+        return between & ndimage.maximum_filter(ndimage.minimum_filter(between, (3, 1, 3)), (3, 3, 3))
+
 
 def coarse_chest(volume: Volume, window_hu: Sequence[float]) -> Chest:
     """`volume` was scaled from `window_hu`. Its lung mask is grown to the wall on the coarse grid."""

@@ -15,7 +15,7 @@ from lungdet.errors import LungdetError
 from lungdet.records import Case
 from lungdet.second_stage.classifier import CROP_SIDE, crop_reach_mm, sample_crop
 from lungdet.training.augment.intensity import add_noise, blend_neighbours, shift_density
-from lungdet.training.loop import fit
+from lungdet.training.loop import fit, run_network
 from lungdet.training.second_stage.examples import Example
 
 log = logging.getLogger(__name__)
@@ -36,10 +36,16 @@ class ClassifierObjective(nn.Module):
     losses: Tensor
 
     def __init__(
-        self, network: nn.Module, examples: Sequence[Example], pasted: Sequence[Example], spacing_mm: np.ndarray
+        self,
+        network: nn.Module,
+        examples: Sequence[Example],
+        pasted: Sequence[Example],
+        spacing_mm: np.ndarray,
+        precision: str = "fp32",
     ) -> None:
         super().__init__()
         self.network, self.examples, self.spacing_mm = network, [*examples, *pasted], spacing_mm
+        self.precision = precision
         self.register_buffer("losses", torch.full((len(self.examples),), 0.3))
         self.weights = np.array([one.weight for one in self.examples])
         is_nodule, in_crop = np.array([(one.is_nodule, one.in_crop) for one in self.examples]).T
@@ -62,7 +68,7 @@ class ClassifierObjective(nn.Module):
         batch = [self.examples[row] for row in rows]
         crops = torch.stack([self._crop(example, rng) for example in batch]).to(self.losses.device)
         targets = crops.new_tensor([example.is_nodule for example in batch])
-        logits = self.network(crops).flatten()
+        logits = run_network(self.network, self.precision, crops).flatten()
         plain = binary_cross_entropy_with_logits(logits.detach(), targets, reduction="none").clamp(max=_MAX_LOSS)
         unique, first = np.unique(rows, return_index=True)
         self.losses[unique] = (self.losses[unique] + plain[first]) / 2
@@ -79,7 +85,7 @@ class ClassifierObjective(nn.Module):
         turn = Rotation.from_euler("zxy", [rng.uniform(0, 2 * np.pi), *rng.normal(0, _TILT, 2)]).as_matrix()
         scale = rng.choice([-1, 1], 3) * np.exp(rng.normal(0, _STRETCH, 3) + rng.normal(0, _ZOOM))
         crop = sample_crop(image, centre, turn * scale * reach_mm / self.spacing_mm[:, None])
-        return vary_intensity(crop, rng)
+        return _vary_intensity(crop, rng)
 
 
 def with_seams(example: Example, donor: Example, spacing_mm: np.ndarray) -> tuple[Tensor, np.ndarray]:
@@ -93,7 +99,7 @@ def with_seams(example: Example, donor: Example, spacing_mm: np.ndarray) -> tupl
     return example.image[tuple(map(slice, low, high))], example.centre - low
 
 
-def vary_intensity(image: Tensor, rng: np.random.Generator) -> Tensor:
+def _vary_intensity(image: Tensor, rng: np.random.Generator) -> Tensor:
     """Another depth of breath, dose of contrast agent and level of noise, for an image scaled to 0..1."""
     image = shift_density(image, rng.normal(0, _LUNG_SHIFT), rng.normal(0, _TISSUE_SHIFT), _LEVELS)
     if rng.random() < _NOISE_PROB:
@@ -120,6 +126,7 @@ def train_classifier(
     pasted: Sequence[Example],
     held_out: set[str],
     spacing_mm: np.ndarray,
+    precision: str,
     **options: Any,
 ) -> None:
     """`options` are those of `fit`."""
@@ -134,7 +141,7 @@ def train_classifier(
     counts = options["checkpoint"].stem, nodules, len(pasted), len(examples) - nodules
     log.info("%s: %d nodules, %d pasted nodules and %d false positives", *counts)
     summary = np.array([(e.is_nodule, *e.centre.round(), *e.image.shape) for e in (*examples, *pasted)], np.int64)
-    objective = ClassifierObjective(network, examples, pasted, spacing_mm).to(device)
+    objective = ClassifierObjective(network, examples, pasted, spacing_mm, precision).to(device)
     fit(objective, fingerprint=hashlib.sha256(summary.data).hexdigest(), **options)
 
 

@@ -1,12 +1,16 @@
-"""The mass network's batches and loss. It learns from drawn masses, and from labelled ones if there are any."""
+"""The mass network's batches and loss. It learns from drawn and enlarged masses, and from labelled ones if any."""
 
+import copy
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
+from scipy import ndimage
 from scipy.spatial.transform import Rotation
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits, interpolate
+from torch.nn.functional import binary_cross_entropy_with_logits, interpolate, softplus
 
 from lungdet.geometry import ellipsoid, from_corners, to_voxels
 from lungdet.preprocess.resampling import sample_grid
@@ -14,87 +18,151 @@ from lungdet.preprocess.volume import scaled
 from lungdet.records import Case
 from lungdet.scoring.matching import diameters
 from lungdet.second_stage.mass_network import COARSE_MM
-from lungdet.training.augment.intensity import blend_neighbours
-from lungdet.training.augment.masses import MIN_MM, Canvas, draw_aorta, draw_decoy, draw_gas, draw_mass, draw_opacity
+from lungdet.training.augment import organs
+from lungdet.training.augment.intensity import add_noise, blend_neighbours, shift_density
+from lungdet.training.augment.masses import MIN_MM, Canvas, draw_mass, draw_opacity
+from lungdet.training.augment.stamps import Stamp
+from lungdet.training.loop import run_network
 from lungdet.training.second_stage.chests import Chest
-from lungdet.training.second_stage.classification import vary_intensity
 
-_PATCH, _BATCH = (48, 48, 40), 4
-_LUNG_PATCH_PROB, _OPACITY_PROB, _THICK_PROB, _DENSE_LUNG_PROB, _SOFT_PROB = 0.9, 0.13, 0.4, 0.3, 0.5
-_DECOY_PROB, _GAS_PROB, _AORTA_PROB = 0.12, 0.3, 0.65
+_PATCH, _ANATOMIES, _PATCHES_EACH = (48, 48, 40), 2, 2
+_LUNG_PATCH_PROB, _OPACITY_PROB, _THICK_PROB, _DENSE_LUNG_PROB = 0.92, 0.15, 0.4, 0.3
+_FLAT_PROB, _BACK_TO_FRONT_PROB = 0.2, 0.2
+_ORGAN_PROBS = {
+    organs.thin_mediastinum: 0.3,
+    organs.vary_contrast: 0.6,
+    organs.draw_aorta: 0.3,
+    organs.draw_arch: 0.3,
+    organs.draw_abdomen: 0.4,
+    organs.draw_fat_pad: 0.25,
+    organs.draw_arm: 0.1,
+}
 _MASSES_PROBS = (0.2, 0.5, 0.3)  # of no, one and two masses in a patch
-_TURN, _STRETCH, _ZOOM, _WARP_MM = 0.15, 0.12, 0.1, 11.0
+_TURN, _STRETCH, _ZOOM, _WARP_MM = 0.15, 0.13, 0.1, 13.0
+_BULGES_PROBS = (0.35, 0.4, 0.25)
+_BULGE_WIDTH_MM, _BULGE_PER_WIDTH, _MAX_BULGE_MM = (20.0, 70.0), (0.4, 1.35), 55.0
+_LUNG_SHIFT_HU, _TISSUE_SHIFT_HU, _LEVELS_HU, _NOISE_HU = 30.0, 12.0, (-850, 40), 35.0
 _AIR_HU = -1000.0
 _INSET = 0.3  # of a patch's side: the least distance from its centre to the scan's edge
+_MIN_STAMP_MM = 14.0
+_HARD_VOXELS, _HARD_WEIGHT = 400, 0.25  # as many as a mass of 36 mm has
 
 
-def mass_channels(case: Case, chest: Chest) -> Tensor:
-    """(3, X, Y, Z): HU above air, the lungs, and the labelled masses."""
-    masses = np.zeros(chest.hu.shape, bool)
-    for box in from_corners(to_voxels(case.nodules.boxes[diameters(case.nodules) >= MIN_MM], chest.affine)):
-        masses |= ellipsoid(masses.shape, box[:3], box[3:] / 2)
-    return torch.from_numpy(np.stack([chest.hu - _AIR_HU, chest.lungs, masses]).astype(np.float32))
+@dataclass(frozen=True, eq=False)
+class MassChest:
+    """A chest to cut patches from."""
+
+    channels: Tensor  # (4, X, Y, Z): HU above air, the lungs, the labelled masses, and mediastinum less abdomen
+    lung_voxels: np.ndarray  # (N, 3)
+    surface: np.ndarray  # (M, 6): a voxel where an organ meets the lung, and the direction into the lung
+
+    @classmethod
+    def of(cls, case: Case, chest: Chest) -> Self:
+        """Nodules of 22 mm or more count as masses."""
+        masses = np.zeros(chest.hu.shape, bool)
+        for box in from_corners(to_voxels(case.nodules.boxes[diameters(case.nodules) >= MIN_MM], chest.affine)):
+            masses |= ellipsoid(masses.shape, box[:3], box[3:] / 2)
+        mediastinum, abdomen = chest.mediastinum, chest.abdomen
+        channels = np.stack([chest.hu - _AIR_HU, chest.lungs, masses, mediastinum * 1.0 - abdomen])
+        border = (mediastinum | abdomen) & ndimage.binary_dilation(chest.lungs)
+        slopes = np.stack(np.gradient(ndimage.gaussian_filter(chest.lungs * 1.0, 2.5)), -1)[border]
+        directions = slopes / np.linalg.norm(slopes, axis=1, keepdims=True).clip(1e-9)
+        lung_voxels = np.argwhere(chest.lungs[::2, ::2, ::2]) * 2
+        return cls(torch.from_numpy(channels).float(), lung_voxels, np.c_[np.argwhere(border), directions])
 
 
 class MassObjective(nn.Module):
-    """Draws warped patches of `chests`, puts opacities into them, and returns the network's loss."""
+    """Draws warped patches of `chests`, varies their organs, puts opacities into them, and returns the loss."""
 
-    def __init__(self, network: nn.Module, chests: Sequence[Tensor], window_hu: Sequence[float]) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        chests: Sequence[MassChest],
+        window_hu: Sequence[float],
+        stamps: Sequence[Stamp] = (),
+        precision: str = "fp32",
+    ) -> None:
         super().__init__()
-        self.network, self.chests, self.window_hu = network, chests, window_hu
-        self.lung_voxels = [np.argwhere(chest[1, ::2, ::2, ::2].numpy()) * 2 for chest in chests]
+        self.network, self.chests, self.window_hu, self.precision = network, chests, window_hu, precision
+        self.stamps = [stamp for stamp in stamps if stamp.diameter_mm >= _MIN_STAMP_MM]
 
     def forward(self, rng: np.random.Generator) -> Tensor:
-        """Cross-entropy and Dice on one batch."""
-        device = next(self.parameters()).device
-        patches = [self.patch(rng) for _ in range(_BATCH)]
-        images, targets = (torch.stack(column).to(device) for column in zip(*patches, strict=True))
-        logits = self.network(images)
-        found, axes = logits.sigmoid(), (0, 2, 3, 4)
-        dice = (2 * (found * targets).sum(axes) + 100) / (found.sum(axes) + targets.sum(axes) + 100)
-        return 10 * binary_cross_entropy_with_logits(logits, targets) + (1 - dice).mean()
+        """The loss on one batch. Patches that share their anatomy differ only by disease, and take less time."""
+        anatomies = [self.anatomy(rng) for _ in range(_ANATOMIES)]
+        patches = [self.patch(copy.deepcopy(canvas), rng) for canvas in anatomies for _ in range(_PATCHES_EACH)]
+        images, targets = (torch.stack(column) for column in zip(*patches, strict=True))
+        logits = run_network(self.network, self.precision, images)
+        return mass_loss(logits, targets)
 
-    def patch(self, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        """An image (1, X, Y, Z), and its targets (2, X, Y, Z)."""
-        index = int(rng.integers(len(self.chests)))
-        if len(lung_voxels := self.lung_voxels[index]) and rng.random() < _LUNG_PATCH_PROB:
-            chest, centre = self.chests[index], lung_voxels[rng.integers(len(lung_voxels))] + rng.normal(0, 4, 3)
+    def anatomy(self, rng: np.random.Generator) -> Canvas:
+        """A patch of a chest that may be nobody's."""
+        chest = self.chests[int(rng.integers(len(self.chests)))]
+        if len(chest.lung_voxels) and rng.random() < _LUNG_PATCH_PROB:
+            centre = chest.lung_voxels[rng.integers(len(chest.lung_voxels))] + rng.normal(0, 4, 3)
         else:  # anywhere, so that a scan of the whole body shows its other parts
-            sizes = np.array([chest.numel() for chest in self.chests])
+            sizes = np.array([chest.channels.numel() for chest in self.chests])
             chest = self.chests[int(rng.choice(len(sizes), p=sizes / sizes.sum()))]
-            centre = rng.uniform(0, chest.shape[1:])
-        inset = np.minimum(_INSET * np.array(_PATCH), np.array(chest.shape[1:]) / 2)
-        centre = centre.clip(inset, chest.shape[1:] - inset)
-        above_air, lungs, masses = _warped(chest, centre, rng)
-        canvas = Canvas(above_air + _AIR_HU, lungs, COARSE_MM, masses, masses.clone())
-        if rng.random() < _AORTA_PROB:
-            draw_aorta(canvas, rng)
+            centre = rng.uniform(0, chest.channels.shape[1:])
+        shape = np.array(chest.channels.shape[1:])
+        inset = np.minimum(_INSET * np.array(_PATCH), shape / 2)
+        above_air, lungs, masses, place = _warped(chest, centre.clip(inset, shape - inset), rng)
+        mediastinum, abdomen = place.clamp(min=0), (-place).clamp(min=0)
+        canvas = Canvas(above_air + _AIR_HU, lungs, mediastinum, abdomen, masses, masses.clone(), COARSE_MM)
+        for draw, probability in _ORGAN_PROBS.items():
+            if rng.random() < probability:
+                draw(canvas, rng)
+        return canvas
+
+    def patch(self, canvas: Canvas, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        """An image (1, X, Y, Z), and its targets (2, X, Y, Z). It draws into `canvas`."""
         if rng.random() < _DENSE_LUNG_PROB:  # breathed out
-            canvas.hu -= rng.uniform(0, 0.3) * lungs * canvas.hu.clamp(max=0)
-        if rng.random() < _SOFT_PROB:  # more or less contrast agent, and less difference between fat and muscle
-            canvas.hu += rng.uniform(-0.8, 0.5) * (canvas.hu - 40).clamp(0, 250)
-            canvas.hu -= rng.uniform(0, 0.7) * canvas.hu.clamp(-120, 0) * (canvas.hu > -200)
+            canvas.hu -= rng.uniform(0, 0.3) * canvas.lungs * canvas.hu.clamp(max=0)
+        if rng.random() < _FLAT_PROB:  # hardly any fat between the organs
+            canvas.hu += rng.uniform(0.3, 1) * (30 - canvas.hu).clamp(0, 140) * (canvas.hu > -200)
         if rng.random() < _OPACITY_PROB:
             draw_opacity(canvas, rng)
         for _ in range(rng.choice(len(_MASSES_PROBS), p=_MASSES_PROBS)):
-            draw_mass(canvas, rng)
-        if rng.random() < _DECOY_PROB:
-            draw_decoy(canvas, rng)
-        if rng.random() < _GAS_PROB:
-            draw_gas(canvas, rng)
-        image = scaled(canvas.hu, self.window_hu)
+            draw_mass(canvas, rng, stamps=self.stamps)
+        hu = shift_density(canvas.hu, rng.normal(0, _LUNG_SHIFT_HU), rng.normal(0, _TISSUE_SHIFT_HU), _LEVELS_HU)
+        hu = add_noise(hu, _NOISE_HU * rng.random() ** 2, rng)
+        for axis in (0, 1):  # another kernel
+            hu = blend_neighbours(hu, axis, rng.uniform(-0.2, 0.1))
         if rng.random() < _THICK_PROB:
             for _ in range(rng.integers(1, 3)):  # slices of up to 10 mm
-                image = blend_neighbours(image, 2, rng.uniform(0.05, 0.3))
-        return vary_intensity(image, rng)[None], torch.stack([canvas.mass, canvas.opacity])
+                hu = blend_neighbours(hu, 2, rng.uniform(0.05, 0.3))
+        flips = [axis for axis, probability in ((1, 0.5), (2, _BACK_TO_FRONT_PROB)) if rng.random() < probability]
+        return scaled(hu, self.window_hu)[None].flip(flips), torch.stack([canvas.mass, canvas.opacity]).flip(flips)
 
 
-def _warped(chest: Tensor, centre: np.ndarray, rng: np.random.Generator) -> Tensor:
+def mass_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """Cross-entropy, Dice, and more for the hardest negatives: the voxels far from any opacity that score highest."""
+    is_near = ndimage.maximum_filter(targets[:, 1].numpy() > 0.1, (1, 5, 5, 5))
+    is_near, targets = torch.from_numpy(is_near).to(logits.device), targets.to(logits.device)
+    found, axes = logits.sigmoid(), (0, 2, 3, 4)
+    dice = (2 * (found * targets).sum(axes) + 100) / (found.sum(axes) + targets.sum(axes) + 100)
+    hardest = logits.amax(1).masked_fill(is_near, -20).flatten().topk(_HARD_VOXELS, sorted=False).values
+    cross_entropy = binary_cross_entropy_with_logits(logits, targets)
+    return 10 * cross_entropy + (1 - dice).mean() + _HARD_WEIGHT * softplus(hardest).mean()
+
+
+def _warped(chest: MassChest, centre: np.ndarray, rng: np.random.Generator) -> Tensor:
     """A patch that is turned, stretched and bent, so that a few chests stand for many."""
-    matrix = Rotation.from_rotvec(rng.normal(0, _TURN, 3)).as_matrix() * [rng.choice([-1, 1]), 1, 1]
+    matrix = Rotation.from_rotvec(rng.normal(0, _TURN, 3)).as_matrix()
     matrix *= np.exp(rng.normal(0, _STRETCH, 3) + rng.normal(0, _ZOOM))
     knots = np.stack(np.meshgrid(*(np.linspace(-side / 2, side / 2, 5) for side in _PATCH), indexing="ij"), -1)
     knots = centre + knots @ matrix.T + rng.normal(0, rng.uniform(0, _WARP_MM) / COARSE_MM, knots.shape)
     coarse = torch.from_numpy(knots).float().movedim(-1, 0)
-    voxels = interpolate(coarse[None], _PATCH, mode="trilinear", align_corners=True)[0]
-    return sample_grid(chest, np.eye(4), voxels, "border")[0]
+    voxels = interpolate(coarse[None], [side // 2 for side in _PATCH], mode="trilinear", align_corners=True)[0]
+    surface = chest.surface[(np.abs(chest.surface[:, :3] - centre) < 0.4 * np.array(_PATCH)).all(1)]
+    for _ in range(rng.choice(len(_BULGES_PROBS), p=_BULGES_PROBS) if len(surface) else 0):
+        voxels = _bulged(voxels, *np.split(surface[rng.integers(len(surface))], 2), rng)
+    voxels = interpolate(voxels[None], _PATCH, mode="trilinear", align_corners=True)[0]
+    return sample_grid(chest.channels, np.eye(4), voxels, "border")[0]
+
+
+def _bulged(voxels: Tensor, place: np.ndarray, direction: np.ndarray, rng: np.random.Generator) -> Tensor:
+    """Push the organ at `place` into the lung: a large heart, a wide artery, or a high or uneven diaphragm."""
+    width = np.exp(rng.uniform(*np.log(_BULGE_WIDTH_MM))) / COARSE_MM
+    push = direction * min(width * rng.uniform(*_BULGE_PER_WIDTH), _MAX_BULGE_MM / COARSE_MM)
+    top, push_voxels = (torch.from_numpy(one).float().view(3, 1, 1, 1) for one in (place + push, push))
+    return voxels - push_voxels * torch.exp(-(voxels - top).square().sum(0) / (2 * width**2))

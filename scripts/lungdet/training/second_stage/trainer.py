@@ -30,7 +30,7 @@ from lungdet.training.second_stage.calibration import HeldOut, calibrated, is_wo
 from lungdet.training.second_stage.chests import coarse_chest
 from lungdet.training.second_stage.classification import held_out_patients, train_classifier
 from lungdet.training.second_stage.examples import Example, pasted_examples
-from lungdet.training.second_stage.masses import MassObjective, mass_channels
+from lungdet.training.second_stage.masses import MassChest, MassObjective
 from lungdet.training.second_stage.mining import CachedDetector, load_volume, mine
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class SecondStageTrainer:
         library: A folder of real nodules to paste. Those of held-out patients are left out.
         pasted: How many faint or large nodules to paste, as labels have few of them.
         learning_rate: The classifiers' peak learning rate: 0.002, or 0.0005 to fine-tune. The mass network's is double.
-        precision: Of the detector.
+        precision: Of the detector, and of training, where fp16 means fp32.
         seed: The same seed and data give the same weights on the same machine.
         resume: Continue from the checkpoints.
     """
@@ -99,16 +99,18 @@ class SecondStageTrainer:
                 raise LungdetError(f"The trainer's {name} is {value!r}. Give a whole number of at least {least}.")
         if not steps and not mass_steps and not has_classifiers:
             raise LungdetError("steps and mass_steps are 0, and there are no classifiers to calibrate. Raise one.")
-        if not steps and (library or (classifier_def is not None and not has_classifiers)):
-            raise LungdetError("library and classifier_def are for the classifiers, but steps is 0. Leave them out.")
+        if not steps and classifier_def is not None and not has_classifiers:
+            raise LungdetError("classifier_def is for training the classifiers, but steps is 0. Leave it out.")
+        if library and not steps and not mass_steps:
+            raise LungdetError("library is for training, but steps and mass_steps are 0. Leave it out.")
         self.network, self.training, self.validation = network, training, validation
         self.steps, self.mass_steps, self.classifiers, self.pasted = steps, mass_steps, classifiers, pasted
         self.classifier_def, self.background, self.library = classifier_def, background, library
         self.folder, self.seed, self.learning_rate = Path(ckpt_dir) / "second_stage", seed, learning_rate
         self.device, self.resume = next(network.parameters()).device, resume
         self.recipe = replace(network.recipe, window_hu=self.start.window_hu)  # a second stage keeps its window
-        precision = choose_precision(precision, self.device)
-        self.detect = CachedDetector(network, precision, self.folder / "detections", self.recipe.window_hu)
+        self.precision = choose_precision(precision, self.device)
+        self.detect = CachedDetector(network, self.precision, self.folder / "detections", self.recipe.window_hu)
 
     def run(self) -> SecondStage:
         """Train, and return the calibrated stage. Classifiers that do not help on validation are not returned."""
@@ -135,7 +137,9 @@ class SecondStageTrainer:
             for classifier, patients in zip(classifiers, folds, strict=True):
                 out_of_fold += [(case, (classifier,)) for case in whole_scans if case.source.group in patients]
         del examples
-        mass_network = self._train_mass_network(whole_scans, background) if self.mass_steps else start.mass_network
+        mass_network = start.mass_network
+        if self.mass_steps:
+            mass_network = self._train_mass_network(whole_scans, background, stamps)
 
         seen = (case.source for case in (*self.training, *background))
         trained_on = traces(seen, [*start.patients, *(patient for stamp in stamps for patient in stamp.patient)])
@@ -179,7 +183,7 @@ class SecondStageTrainer:
         for fold, patients in enumerate(folds):
             classifier = self._starting_classifier(fold).to(self.device).requires_grad_()
             options = self._options(f"classifier{fold}", self.steps, self.seed + fold, self.learning_rate)
-            train_classifier(classifier, examples, pasted, patients, spacing, **options)
+            train_classifier(classifier, examples, pasted, patients, spacing, self.precision, **options)
             classifiers.append(classifier)
         return tuple(classifiers)
 
@@ -197,17 +201,19 @@ class SecondStageTrainer:
             )
         return classifier
 
-    def _train_mass_network(self, scans: list[Case], background: list[Case]) -> nn.Module:
+    def _train_mass_network(self, scans: list[Case], background: list[Case], stamps: list[Stamp]) -> nn.Module:
         recipe = self.recipe
         if len(scans) > _MAX_CHESTS:
             log.info("The mass network trains on the %d scans with the largest nodules.", _MAX_CHESTS)
             scans = sorted(scans, key=lambda case: -case.nodules.diameters.max(initial=0))[:_MAX_CHESTS]
         cases = [*scans, *background]
-        chests = [mass_channels(case, coarse_chest(load_volume(case, recipe), recipe.window_hu)) for case in cases]
+        chests = [MassChest.of(case, coarse_chest(load_volume(case, recipe), recipe.window_hu)) for case in cases]
         network = copy.deepcopy(self.start.mass_network) or seeded(MassNetwork, self.seed)
         options = self._options("masses", self.mass_steps, self.seed, _MASS_LEARNING_RATE_FACTOR * self.learning_rate)
-        objective = MassObjective(network.to(self.device).requires_grad_(), chests, recipe.window_hu)
-        summary = np.array([(*chest.shape, chest[2].count_nonzero()) for chest in chests], np.int64)
+        objective = MassObjective(
+            network.to(self.device).requires_grad_(), chests, recipe.window_hu, stamps, self.precision
+        )
+        summary = np.array([(3, *one.channels.shape[1:], one.channels[2].count_nonzero()) for one in chests], np.int64)
         fit(objective, fingerprint=hashlib.sha256(summary.data).hexdigest(), **options)
         return network
 
