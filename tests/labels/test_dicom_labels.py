@@ -134,7 +134,7 @@ def test_lidc_xml_gives_the_ball_inside_the_outline_and_excludes_its_points(tree
     for name in ("069.xml", "copy.xml"):
         write(tree / "p1" / "ct" / name, text)
     case = only_case(load(tree, tree))
-    assert boxes([case]) == {"1.2.3": [[*MARK_MM, *ball(24)]]}
+    assert boxes([case]) == {"1.2.3": [[*MARK_MM, *ball(16)]]}  # 5 x 5 pixels, less the hole's 3 x 3
     assert np.unique(case.excluded.boxes, axis=0).tolist() == [[30, 40, -90, 10, 10, 10], [38, 46, -94, 10, 10, 10]]
     assert len(only_case(load(tree, tree, min_readers=4)).nodules) == 0
 

@@ -9,7 +9,6 @@ import pytest
 
 from lungdet.geometry import to_indices, transform_points
 from lungdet.labels.common import LabelOptions
-from lungdet.labels.outlines import from_contours
 from lungdet.labels.reference import read_reference
 from lungdet.labels.study import load_study
 from lungdet.records import PackedOutline
@@ -69,13 +68,6 @@ def test_lidcs_xml_and_an_rtstruct_give_what_their_contours_enclose(tmp_path):
     squares = [(36, 45, z, 3) for z in (-94, -92, -90)] + [(36, 45, -92, 1)]  # the last is a hole
     (drawn,) = only_case(load(scans, write_rtstruct(tmp_path / "rs", {"GTV": squares}), structures=("GTV",))).outlines
     assert (volume(drawn), *points(drawn).mean(axis=0)) == pytest.approx(((3 * 36 - 4) * 2, 36, 45, -92))
-
-
-def test_oblique_contours_keep_their_area():
-    angles, normal = np.linspace(0, 2 * np.pi, 90, endpoint=False), np.array([0, 0.6, 0.8])
-    circle = 5 * (np.outer(np.cos(angles), [1, 0, 0]) + np.outer(np.sin(angles), [0, 0.8, -0.6]))
-    drawn = from_contours([circle + depth * normal for depth in (0, 2, 4)], normal, 2.0)
-    assert volume(drawn) == pytest.approx(np.pi * 25 * 6, rel=0.02)
 
 
 def test_outlines_stay_with_their_nodules_where_a_list_repeats_a_scan(scan, tmp_path):

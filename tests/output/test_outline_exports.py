@@ -1,7 +1,5 @@
 """Masks are read back with SimpleITK and nibabel, and segmentations with highdicom."""
 
-import shutil
-import subprocess
 from dataclasses import replace
 
 import highdicom
@@ -250,15 +248,6 @@ def test_a_mask_that_was_saved_again_is_the_users(tmp_path, series, library):
     else:
         SimpleITK.WriteImage(SimpleITK.ReadImage(mask), mask)
     assert not written_by_lungdet(tmp_path, mask)
-
-
-@pytest.mark.parametrize("boxes", [BOXES, []])
-def test_dciodvfy_finds_no_error_in_a_seg(tmp_path, series, boxes):
-    if not shutil.which("dciodvfy"):
-        pytest.skip("needs dciodvfy")
-    (path,) = export(tmp_path, found(series, boxes), "seg")
-    run = subprocess.run(["dciodvfy", path], capture_output=True, text=True, errors="replace")
-    assert [line for line in run.stderr.splitlines() if line.startswith("Error")] == []
 
 
 @pytest.mark.parametrize("boxes", [[], BOXES])

@@ -54,6 +54,8 @@ def require_some_match(matches: Sequence[Match], path: Path, root: Path | str) -
         raise LungdetError(first.error)
     if PSEUDONYM.fullmatch(first.name or label_stem(first.path)):
         remedy = "That is a pseudonym: give the key of the run that wrote it as --pseudonyms."
+    elif first.drawn_on and not first.series:
+        remedy = "It is for another study, or does not say for which. Add its scan, or name it after a converted scan."
     elif not (first.name or first.series):
         remedy = (
             "Name each label file, or its folder, after its scan. A table needs a column seriesuid, file or patient."
@@ -61,7 +63,7 @@ def require_some_match(matches: Sequence[Match], path: Path, root: Path | str) -
     elif first.names_slice:
         remedy = f"It is for the slice {first.series[0]}. Add the DICOM series that holds it."
     elif first.series:
-        remedy = f"It is for the series {first.series[0]}. Add that scan, or name the label file after its scan."
+        remedy = f"It is for the series {first.series[0]}. Add that scan, or name the file after a scan of that study."
     else:
         remedy = "Name each scan by its SeriesInstanceUID, its file, its folder or its PatientID."
     raise LungdetError(

@@ -54,6 +54,11 @@ class Annotation:
     outline: np.ndarray | None = None  # its points in LPS mm, if it was drawn on one slice
     draw: Callable[[], Outline | None] = lambda: None  # gives its voxels; called only for nodules, never for organs
     rows: tuple[Cells, ...] = ()  # its rows in a review
+    volume_mm3: float = 0.0  # of its voxels, if it has any
+    # These count only if its structure is taken as nodules.
+    is_speck: bool = False  # a stray part of that structure, which becomes an excluded finding
+    warning: Event | None = None
+    problem: str = ""  # a message, if it is not understood. Its scan is then set aside
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +76,16 @@ class Content:
 
 
 @dataclass(frozen=True, eq=False)
+class DrawnOn:
+    """What a DICOM label file says about its scan, beside the series."""
+
+    study: str = ""
+    spaces: frozenset[str] = frozenset()  # its FrameOfReferenceUIDs
+    # Reads the SOPInstanceUIDs that it refers to, each with the index of a frame where it gives one.
+    images: Callable[[], set[tuple[str, int | None]]] = set
+
+
+@dataclass(frozen=True, eq=False)
 class Labels:
     """A label file, or the rows of a table that bear one name. Reading is put off until its scan is known."""
 
@@ -81,6 +96,7 @@ class Labels:
     quotable: bool = False  # whether a message may repeat that name, if it matches no scan
     series: tuple[str, ...] = ()  # the SeriesInstanceUIDs that it refers to
     names_slice: bool = False  # if so, `series` holds the SOPInstanceUID of one slice instead
+    drawn_on: DrawnOn | None = None
     patient: str = ""
     # A "copy" gives way to the LIDC XML that it was made from, and a "companion" to any other labels of its scan.
     rank: Literal["original", "ordinary", "copy", "companion"] = "ordinary"
@@ -144,6 +160,11 @@ def listed(names: Sequence[str], most: int = 20, between: str = ", ") -> str:
     if len(names) > most:
         names = [*names[:most], f"and {len(names) - most} more"]
     return between.join(names)
+
+
+def place_text(box: np.ndarray) -> str:
+    """A box's centre, for a message."""
+    return f"LPS ({', '.join(f'{value:.0f}' for value in box[:3])}) mm"
 
 
 def findings_of(annotations: Sequence[Annotation]) -> Findings:

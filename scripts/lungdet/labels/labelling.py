@@ -1,9 +1,10 @@
 """From a scan's label files to its nodules and excluded findings, the same way for every format."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from lungdet.errors import LungdetError, suggest
@@ -11,6 +12,9 @@ from lungdet.labels import common
 from lungdet.labels.common import Annotation, Content, LabelOptions, Labels, Unlabelled, joined, listed
 from lungdet.labels.consensus import LUNA16_MIN_READERS, Consensus, coincide, default_min_readers, merge
 from lungdet.labels.contours import join_slices
+from lungdet.labels.organs import with_organs_named
+from lungdet.labels.references import require_one_study
+from lungdet.labels.slices import opened
 from lungdet.labels.structures import all_names, chosen, matches
 from lungdet.records import Case, Event, Findings, Review, Source
 
@@ -47,6 +51,7 @@ class Labeller:
         self._hidden: list[str] = []
         self._disputed: list[str] = []
         self._point_lists: list[str] = []
+        self._doubts: dict[str, list[str]] = defaultdict(list)  # the messages of each kind
 
     def label(self, scans: Sequence[tuple[Case, Sequence[Labels]]]) -> list[Case]:
         """Each case with the labels from its files. A case without files stays as it is."""
@@ -93,6 +98,7 @@ class Labeller:
         def read(*ranks: str) -> list[tuple[Labels, Content]]:
             return [(one, one.read(source if self._has_scans else None)) for one in files if one.rank in ranks]
 
+        require_one_study(files, source)
         try:
             contents = read("original") or read("copy")
         except LungdetError as error:
@@ -106,12 +112,17 @@ class Labeller:
 
     def _consensus(self, source: Source, files: Sequence[Labels], only_one_file: bool) -> Consensus:
         contents = self._read(source, files)
+        scan = cache(lambda: opened(source if self._has_scans else None))
+        if not (self.options.structures or self.options.has_classes):
+            contents = [(labels, with_organs_named(content, str(labels), scan)) for labels, content in contents]
         self._names.update(names for _, content in contents for names in all_names(content))
         kept, left_out = chosen([(str(labels), content) for labels, content in contents], self.options)
         most = common.MOST_ANNOTATIONS
         if sum(map(len, kept)) > most:
             raise LungdetError(f"{files[0]} has over {most} labels for one scan. Check that it is the right file.")
         self._left_out |= left_out
+        for warning in (one.warning for own in kept for one in own if one.warning):
+            self._doubts[warning.kind].append(warning.message)
         disputed: set[Annotation] = set()
         for (labels, _), own in zip(contents, kept, strict=True):
             for index, one in enumerate(own):
@@ -129,11 +140,11 @@ class Labeller:
         self._counts["rejected"] += rejected - len(disputed)
         # One of LIDC-IDRI's SEG files holds a single outline. Given alone, it is not meant to be outvoted.
         readers = [content.readers for _, content in contents if not (only_one_file and content.naming == "segments")]
-        scan = merge(join_slices(kept), max(readers, default=0), {content.reader for _, content in contents})
+        merged = merge(join_slices(kept, scan), max(readers, default=0), {content.reader for _, content in contents})
         if reviews := [labels for labels, _ in contents if labels.is_review]:
             typed = tuple(row for _, content in contents for row in content.rows)
-            scan = replace(scan, review=Review(typed, (), is_blind=all(labels.is_blind for labels in reviews)))
-        return replace(scan, nodules=[*map(_drawn, scan.nodules)])
+            merged = replace(merged, review=Review(typed, (), is_blind=all(labels.is_blind for labels in reviews)))
+        return replace(merged, nodules=[*map(_drawn, merged.nodules)])
 
     def require_keys_used(self) -> None:
         """Raise for a key that had no effect. Labels that could not be read may have needed it."""
@@ -164,7 +175,8 @@ class Labeller:
 
     def conclude(self) -> list[Event]:
         """Log how the labels were read, and return the warnings."""
-        counts, warnings = self._counts, {}
+        counts = self._counts
+        warnings = {kind: listed([*dict.fromkeys(own)], 5, " ") for kind, own in self._doubts.items()}
         if counts["merged"]:
             logger.info("%d label(s) mark the same nodule as another, and were merged with it.", counts["merged"])
         if counts["doubtful"]:

@@ -47,6 +47,7 @@ class ScanNames:
         self._by_patient: Index = defaultdict(list)
         self._by_number: Index = defaultdict(list)
         self._by_core: Index = defaultdict(list)
+        self._by_study: Index = defaultdict(list)
         for source in sources:
             ids = {source.scan_id, plain_id(source.scan_id), series_uid(source.scan_id)}
             for name in {*map(_key, ids), scan_key(source.scan_id)}:
@@ -57,6 +58,8 @@ class ScanNames:
             if source.patient:
                 for name in {source.group, source.patient_hashes[0]}:
                     self._by_patient[name].append(source)
+            if source.files and source.study:
+                self._by_study[source.study].append(source)
             own_name = self._own_name(source)
             for name in {_core(words(own_name)), _core(words(CHANNEL.sub("", own_name)))}:
                 self._by_core[name].append(source)
@@ -90,6 +93,10 @@ class ScanNames:
                 for identity in source.identities:
                     found[identity].append(source)
         return found
+
+    def find_study(self, uid: str) -> list[Source]:
+        """The DICOM scans of a study. If it has none here, all: a label file may have a study of its own."""
+        return self._by_study.get(uid) or [source for source in self.sources if source.files]
 
     def find_slice(self, uid: str) -> list[tuple[Source, Path]]:
         """The scans that hold a SOPInstanceUID, each with that slice's file."""

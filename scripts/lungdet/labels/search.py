@@ -16,6 +16,7 @@ from lungdet.labels.formats.masks import instance_file
 from lungdet.labels.formats.registry import ACCEPTED, File, open_labels
 from lungdet.labels.layouts import DATASET_FILE, DATASTORE_FILE, described, is_proposal
 from lungdet.labels.names import ScanNames, label_stem
+from lungdet.labels.references import is_other_study, referred_scans
 from lungdet.labels.tables.reading import from_text
 from lungdet.labels.words import MASK_WORDS, meaning, reader_in, words
 from lungdet.records import Source
@@ -152,7 +153,7 @@ def _matched(labels: Labels, folder: Path, names: ScanNames, options: LabelOptio
         scan, file = slices[0]
         only_slice = Source(scan.scan_id, scan.path, (file,))  # so that the whole series is not read for each slice
         return Match(replace(labels, read=lambda _: labels.read(only_slice)), [source for source, _ in slices])
-    candidates = [source for uid in labels.series for source in names.find_series(uid)]
+    candidates = referred_scans(labels, names)
     if not candidates:
         extras = (*(options.classes or ()), *(options.structures or ()))
         # LIDC-IDRI's 069.xml is not for its patient 69.
@@ -162,6 +163,7 @@ def _matched(labels: Labels, folder: Path, names: ScanNames, options: LabelOptio
         if labels.series:  # it is for a series that is not here, unless that was converted or the file is named so
             named = names.find(label_stem(labels.path))
             candidates = [s for s in candidates if s in named or not (s.files or _SERIES_UID.fullmatch(s.scan_id))]
+        candidates = [source for source in candidates if not is_other_study(labels, source)]
     if len(candidates) == 1 and not labels.series:
         name = names.describes(labels.path, candidates[0])
         return Match(_with_file_name(labels, name, labels.path.relative_to(folder)), candidates)

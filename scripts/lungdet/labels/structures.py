@@ -17,6 +17,13 @@ def matches(pattern: str, names: Iterable[str]) -> bool:
     return any(fnmatchcase(plain(name), wanted) for name in names)
 
 
+def may_be_chosen(name: str, options: LabelOptions) -> bool:
+    """False for a structure that is sure to be left out, and so need not be looked at closely."""
+    if options.structures:
+        return _structure_named((name,), options) is not None or meaning(name) == "negative"
+    return meaning(name) != "anatomy" or _class_named((name,), options) is not None
+
+
 def all_names(content: Content) -> list[tuple[str, ...]]:
     """The names of each structure and each annotation, with repeats."""
     return [*content.names, *(annotation.names for annotation in content.annotations if annotation.names)]
@@ -38,10 +45,14 @@ def chosen(contents: Sequence[tuple[str, Content]], options: LabelOptions) -> tu
                 own.append(annotation)
             elif _is_negative(annotation, options):
                 own.append(replace(annotation, role="excluded"))
-            elif _is_wanted(annotation.names, content, options):
-                own.append(replace(annotation, label=_class_of(annotation, where, options)))
-            else:
+            elif not _is_wanted(annotation.names, content, options):
                 left_out.add(annotation.names[0])
+            elif annotation.problem:
+                raise LungdetError(annotation.problem)
+            elif annotation.is_speck:
+                own.append(replace(annotation, role="excluded"))
+            else:
+                own.append(replace(annotation, label=_class_of(annotation, where, options)))
         kept.append(own)
     return kept, left_out
 

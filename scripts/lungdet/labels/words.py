@@ -21,7 +21,8 @@ _NEGATIVE = re.compile(
 )
 _ANATOMY = re.compile(
     r"(lung|lobe|heart|o?esophagu|cord|spinal|spine|vertebra|rib|bone|trachea|bronch|airway|carina|vessel|arter|vein"
-    r"|aorta|liver|kidney|spleen|body|skin|external|pleura|mediastin|diaphragm|muscle|effusion|background|couch)"
+    r"|aorta|liver|kidney|spleen|body|skin|external|pleura|mediastin|diaphragm|muscle|effusion|background|couch"
+    r"|anatom)"
     r"(s|e|y|ies|us|i|um|l|mask)?"
 )
 # Slicer's default names among them: R, F, L, C, OC and CC for markups, and Segment_1.

@@ -43,6 +43,15 @@ _IMAGE_TYPES = {
 # A description is free text, so it counts only for derived images and only with words that have one meaning.
 _DESCRIPTION_WORDS = r"MIPS?|MAXIP|MINIP|MAXIMUM INTENSITY|MINIMUM INTENSITY|VRT|IODINE MAP"
 _HU_UNITS = ("", "HU", "HUMOD", "US", "UNSPECIFIED")  # many writers, ITK among them, put "US" on ordinary CT
+# Each with the functional group in which a multi-frame file has it.
+_ACQUISITION_TAGS = (
+    ("FrameContentSequence", "FrameOfReferenceUID"),
+    ("CTXRayDetailsSequence", "KVP"),
+    ("MultienergyCTCharacteristicsSequence", "MonoenergeticEnergyEquivalent"),
+    ("FrameContentSequence", "TemporalPositionIdentifier"),
+    ("CardiacSynchronizationSequence", "NominalPercentageOfCardiacPhase"),
+    ("RespiratorySynchronizationSequence", "NominalPercentageOfRespiratoryPhase"),
+)
 
 Kind = Literal[
     "slices",
@@ -85,6 +94,7 @@ class Header:
     study: str = ""
     patient: str | None = None  # a hash
     has_placeholder: bool = False  # as its PatientID
+    space: str = ""  # its FrameOfReferenceUID
     modality: str = ""
     frames: tuple[Frame, ...] = ()
     problem: str = ""  # a message: why it cannot be used as a slice, where more is known than its kind
@@ -150,7 +160,9 @@ def _describe(path: Path, dataset: "Dataset", series: str) -> Header:
     patient = text(dataset, "PatientID")
     study = text(dataset, "StudyInstanceUID")
     patient_key = _patient_hash(patient) if patient else None
-    header = Header(path, "slices", series, study, patient_key, is_placeholder(patient))
+    header = Header(
+        path, "slices", series, study, patient_key, is_placeholder(patient), text(dataset, "FrameOfReferenceUID")
+    )
     if "LOCALIZER" in image_type:
         return replace(header, kind="scout")
     is_other_modality = modality not in ("", *VOLUME_MODALITIES, *_CAPTURE_MODALITIES)
@@ -210,9 +222,9 @@ def _frames(path: Path, dataset: "Dataset", count: int, image_type: str) -> tupl
             slope=slope or 1.0,
             intercept=_first(intercepts),
             has_rescale=bool(slope and intercepts),
-            acquisition=_acquisition(dataset, group, tag("CTReconstructionSequence", "ConvolutionKernel")),
+            acquisition=_acquisition(dataset, group, tag),
             seconds=_seconds(text(dataset, "AcquisitionTime")),
-            uid=text(dataset, "SOPInstanceUID"),
+            uid=text(dataset, "SOPInstanceUID") or text(dataset.file_meta, "MediaStorageSOPInstanceUID"),
         )
         frames.append(frame)
         types.add((f"{image_type} {tag('CTImageFrameTypeSequence', 'FrameType')}", rescale("RescaleType")))
@@ -265,13 +277,13 @@ def _words(value: str) -> str:
     return re.sub(r"[^A-Z]+", " ", value.upper())
 
 
-def _acquisition(dataset: "Dataset", group: Any, kernel: str) -> tuple[str, ...]:
+def _acquisition(dataset: "Dataset", group: Any, tag: Callable[[str, str], str]) -> tuple[str, ...]:
     """The acquisition's number comes last, so that sorting brings the parts of one reconstruction together."""
     content = (group.get("FrameContentSequence") or [{}])[0]
     in_frame = [str(content.get(keyword, "")) for keyword in ("TemporalPositionIndex", "StackID")]
-    keywords = ("FrameOfReferenceUID", "KVP", "TemporalPositionIdentifier", "NominalPercentageOfCardiacPhase")
     number = str(content.get("FrameAcquisitionNumber", "")) or text(dataset, "AcquisitionNumber")
-    return (kernel, *in_frame, *(text(dataset, keyword) for keyword in keywords), number.zfill(12))
+    kernel = tag("CTReconstructionSequence", "ConvolutionKernel")
+    return (kernel, *in_frame, *(tag(*names) for names in _ACQUISITION_TAGS), number.zfill(12))
 
 
 def _parse_numbers(value: str) -> tuple[float, ...]:

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from lungdet.scans.storage import inflate, open_file, require_ct_compression, stored_size
+from lungdet.scans.storage import as_utf8, inflate, open_file, require_ct_compression, stored_size
 
 if TYPE_CHECKING:
     from pydicom import Dataset
@@ -70,10 +70,19 @@ def text(dataset: "Dataset", keyword: str) -> str:
         if isinstance(value, str) or not hasattr(value, "__iter__"):
             value = [value]
         return "\\".join(str(one) for one in value if one is not None).strip("\0 ")
-    try:
+    if value.isascii() and b"\x1b" not in value:  # an escape changes the character set
         return value.decode().strip("\0 ")
-    except UnicodeDecodeError:
-        return value.decode("latin-1").strip("\0 ")
+    return decoded(value, dataset).strip("\0 ")
+
+
+def decoded(value: bytes, dataset: "Dataset") -> str:
+    """By the dataset's SpecificCharacterSet. Files that state none, Latin-1 or UTF-8 hold either of those two."""
+    from pydicom.charset import convert_encodings, decode_bytes
+
+    stated = dataset.get("SpecificCharacterSet")
+    if stated in (None, "", "ISO_IR 6", "ISO_IR 100", "ISO_IR 192"):
+        return as_utf8(value.decode("latin-1"), "latin-1")
+    return decode_bytes(value, convert_encodings(stated), set(b"\\^="))
 
 
 @cache

@@ -26,8 +26,9 @@ class Image:
     events: tuple[Event, ...] = ()
     slice_thickness: float = 0.0  # mm, where the header gives one beside the spacing
     read_events: list[Event] = field(default_factory=list)  # what only the voxels show; `read` fills it
-    fields: Mapping[str, str] = field(default_factory=dict)  # of a MetaImage or NRRD header
+    fields: Mapping[str, str] = field(default_factory=dict)  # the notes in a MetaImage or NRRD header
     voxel_bytes: int = 0  # of all voxels, uncompressed
+    slice_places: np.ndarray | None = None  # of a DICOM series: each slice's index in the grid, which is even
     sample: Callable[[], np.ndarray] | None = None  # the first values of a volume file, read cheaply
 
 

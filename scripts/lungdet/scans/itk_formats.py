@@ -1,4 +1,4 @@
-"""MetaImage and NRRD files. ITK reads them, after their data has been checked against their header."""
+"""MetaImage and NRRD files. ITK reads their header. Their data is checked against that before it is read."""
 
 import bz2
 import math
@@ -61,10 +61,14 @@ def open_itk(path: Path, *, layers: bool = False) -> Image:
                 _check_data(header, shape, dtype)
             elif header.encoding != "raw":
                 _check_text(header, shape, dtype)
-            with _reader(header, voxel_bytes) as reader:
-                image = reader.Execute()
-            # ITK's array is (time, k, j, i, channel), without the axes that the file does not have.
-            values = rescale(SimpleITK.GetArrayViewFromImage(image).reshape(-1, *grid.shape[::-1], channels))
+            if header.is_nrrd or not header.data_names:
+                with _reader(header, voxel_bytes) as reader:
+                    image = reader.Execute()
+                stored = SimpleITK.GetArrayViewFromImage(image)
+            else:
+                stored = _detached_voxels(header, math.prod(shape), dtype)
+            # The array is (time, k, j, i, channel), without the axes that the file does not have.
+            values = rescale(stored.reshape(-1, *grid.shape[::-1], channels))
             if layers:
                 return values.transpose(0, 4, 3, 2, 1).reshape(-1, *grid.shape)
             return values[0, ..., 0].T
@@ -76,7 +80,7 @@ def open_itk(path: Path, *, layers: bool = False) -> Image:
         return np.frombuffer(start, stored, min(len(start), voxel_bytes) // dtype.itemsize)
 
     events = tuple(geometry_events(header, directions))
-    return Image(grid, read, events, fields=header.fields, voxel_bytes=voxel_bytes, sample=sample)
+    return Image(grid, read, events, fields=header.notes, voxel_bytes=voxel_bytes, sample=sample)
 
 
 @contextmanager
@@ -141,6 +145,20 @@ def _blocks(header: TextHeader, stream: BinaryIO) -> Iterator[bytes]:
         return inflate(stream)
     unpacked = bz2.BZ2File(stream) if header.encoding in _COMPRESSED else stream
     return iter(lambda: unpacked.read(SAMPLE_BYTES), b"")
+
+
+def _detached_voxels(header: TextHeader, count: int, dtype: np.dtype) -> np.ndarray:
+    """From a MetaImage's data files. ITK leaves some lists of them unread, and others make it kill the process."""
+    files = header.voxel_files
+    stored = dtype.newbyteorder(">" if header.is_big_endian else "<")
+    voxels = np.empty(count, dtype)
+    for file, part in zip(files, np.split(voxels, len(files)), strict=True):
+        with _data_stream(header, file) as stream:
+            if header.skipped_bytes < 0 and header.encoding == "raw":
+                stream.seek(-part.nbytes, os.SEEK_END)
+            data = b"".join(_blocks(header, stream))
+        part[:] = data.split()[: len(part)] if header.encoding == "text" else np.frombuffer(data, stored, len(part))
+    return voxels
 
 
 def _check_text(header: TextHeader, shape: tuple[int, ...], dtype: np.dtype) -> None:

@@ -63,7 +63,7 @@ def open_series(source: Source) -> Image:
             stack = _interpolate(stack, indices, grid.shape[2])
         return stack.T
 
-    return Image(grid, read, tuple(events), max(frame.thickness for frame in slices), read_events)
+    return Image(grid, read, tuple(events), max(frame.thickness for frame in slices), read_events, slice_places=indices)
 
 
 def _read_headers(source: Source) -> list[Header]:

@@ -73,7 +73,8 @@ def _repeat_events(places: Sequence[Sequence[Frame]], repeats: list[tuple[int, i
     if len(unexplained) > max(1, len(places) // 20) or 1 in np.diff(seams):
         raise LungdetError(
             f"{name} holds different images of one position, as several phases or reconstructions in one series do, "
-            "and their headers do not tell them apart. Put each in a folder of its own."
+            "and their headers do not tell them apart. Export each as a series of its own, or put its files in a "
+            "folder of their own."
         )
     events = []
     if copies := len(repeats) - len(set(repeats)):

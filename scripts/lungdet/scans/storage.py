@@ -20,6 +20,7 @@ MAX_DEFLATE_RATIO = 1032  # the format cannot compress better
 MAX_CT_RATIO = 100  # lossless compression shrinks CT 2 to 10 times
 ALWAYS_UNPACKED_BYTES = 2**28  # up to this size the ratio does not matter
 _BLOCK_BYTES = 2**20
+_UTF8_FLAG = 0x800
 
 # Unlike the methods of Path, these do not raise without permission.
 is_folder, is_file = os.path.isdir, os.path.isfile
@@ -39,7 +40,7 @@ def members(archive: Path) -> list[Path]:
 
 def folders_in(archive: Path) -> list[Path]:
     """The folders that an archive lists by themselves. Only these can be empty."""
-    names = (entry.filename.replace("\\", "/") for entry in _index(archive)[0].infolist())
+    names = map(_stored_name, _index(archive)[0].infolist())
     return [archive / _inner_name(name) for name in names if name.endswith("/")]
 
 
@@ -153,6 +154,19 @@ def inflate(stream: BinaryIO, wbits: int = zlib.MAX_WBITS | 32) -> Iterator[byte
             inflater = zlib.decompressobj(wbits)
 
 
+def as_utf8(text: str, assumed: str) -> str:
+    """Zip and DICOM have an `assumed` encoding for text that states none, but many programs write UTF-8 there."""
+    try:
+        return text.encode(assumed).decode()
+    except UnicodeError:
+        return text
+
+
+def _stored_name(entry: zipfile.ZipInfo) -> str:
+    name = entry.filename if entry.flag_bits & _UTF8_FLAG else as_utf8(entry.filename, "cp437")
+    return name.replace("\\", "/")
+
+
 def _inner_name(stored_name: str) -> str:
     return "/".join(part for part in PurePosixPath(stored_name).parts if part.strip("/") not in ("", ".."))
 
@@ -202,7 +216,7 @@ def _open_archive(archive: Path, *_version: int) -> tuple[zipfile.ZipFile, dict[
     opened = zipfile.ZipFile(archive)
     entries: dict[str, zipfile.ZipInfo] = {}
     for number, entry in enumerate(opened.infolist()):
-        stored_name = entry.filename.replace("\\", "/")
+        stored_name = _stored_name(entry)
         name = _inner_name(stored_name)
         if name and not stored_name.endswith("/"):
             if name in entries:  # an archive may repeat a name

@@ -14,10 +14,15 @@ from lungdet.scans.image import conflicting_geometry, no_orientation, no_spacing
 from lungdet.scans.storage import open_file
 
 _MAX_HEADER_BYTES = 2**22
-_MAX_DATA_FILES = 10_000
+_MAX_DATA_FILES, _MAX_AXES = 10_000, 10
 _NO_ORIGIN = "its first voxel was put at the origin"
 _UNIT_MM = {"m": 1000.0, "cm": 10.0, "um": 0.001, "µm": 0.001, "micron": 0.001, "microns": 0.001}
 _PATIENT_SPACE = re.compile(r"(left|right)\W?(anterior|posterior)\W?superior|lps|ras|las", re.IGNORECASE)
+_METAIMAGE_FIELDS = (
+    *("ElementDataFile", "NDims", "DimSize", "HeaderSize", "BinaryData", "CompressedData", "DistanceUnits"),
+    *("BinaryDataByteOrderMSB", "ElementByteOrderMSB", "ElementSpacing", "ElementSize", "AnatomicalOrientation"),
+    *("TransformMatrix", "Rotation", "Orientation", "Offset", "Origin", "Position"),
+)
 # MetaImage names the side from which an axis starts, so the identity matrix is RAI.
 _STARTS_FROM = ("RL", "AP", "IS")
 
@@ -29,6 +34,7 @@ class TextHeader:
     path: Path
     is_nrrd: bool
     fields: dict[str, str]
+    notes: dict[str, str]  # what the writer has added. These never say how to read the file
     length: int  # in bytes; attached data follows
     data_names: list[str]  # of the detached data files; empty if the data is attached
 
@@ -84,8 +90,8 @@ class TextHeader:
 def read_text_header(path: Path) -> TextHeader:
     """Raises ValueError for a file that does not start with such a header."""
     is_nrrd = path.suffix.lower() in (".nrrd", ".nhdr")
-    field_pattern = r"([^#:][^:]*):=?(.*)" if is_nrrd else r"([^=:]+)[=:](.*)"
-    fields, listed = {}, []
+    field_pattern = r"([^#:][^:]*)(:=?)(.*)" if is_nrrd else r"([^=:]+)([=:])(.*)"
+    fields, notes, listed = {}, {}, []
     length, data = 0, ""
     with open_file(path) as stream:
         while raw := stream.readline(_MAX_HEADER_BYTES):
@@ -96,7 +102,10 @@ def read_text_header(path: Path) -> TextHeader:
             if line and data.startswith("LIST"):
                 listed.append(line)
             elif found := re.match(field_pattern, line):
-                name, value = found[1].strip(), found[2].strip()
+                name, value = found[1].strip(), found[3].strip()
+                if found[2] == ":=" if is_nrrd else name not in _METAIMAGE_FIELDS:
+                    notes[name] = value
+                    continue
                 fields[name] = value
                 if name.lower().replace(" ", "") in ("datafile", "elementdatafile"):
                     data = value
@@ -104,7 +113,11 @@ def read_text_header(path: Path) -> TextHeader:
                         break
     if length >= _MAX_HEADER_BYTES or not fields:
         raise ValueError("it does not start with a header" if length else "it is empty")
-    header = TextHeader(path, is_nrrd, fields, length, listed)
+    header = TextHeader(path, is_nrrd, fields, notes, length, listed)
+    if not is_nrrd and not 0 < int(header.get("ndims") or 0) <= _MAX_AXES:  # ITK would kill the process
+        raise ValueError("its NDims is absent or impossible")
+    if is_nrrd and header.skipped_bytes < -1:
+        raise ValueError("its byte skip is under -1")
     if data and data.upper() != "LOCAL" and not data.startswith("LIST"):
         header.data_names.extend(_data_names(data, header.get("dimsize", "sizes")))
     return header

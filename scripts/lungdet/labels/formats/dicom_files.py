@@ -1,8 +1,10 @@
 """What the DICOM label formats share: safe reading, the series that a file refers to, and pixel positions."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +12,12 @@ import numpy as np
 
 from lungdet.errors import LungdetError
 from lungdet.geometry import transform_points
+from lungdet.labels.common import DrawnOn
 from lungdet.labels.text import opening, require_small
 from lungdet.records import Source
 from lungdet.scans.dicom import Frame
 from lungdet.scans.series import read_frames
+from lungdet.scans.storage import as_utf8
 
 if TYPE_CHECKING:
     from pydicom import Dataset
@@ -64,23 +68,65 @@ def items(dataset: Any, *sequences: str) -> list[Any]:
     return found
 
 
-def references(dataset: "Dataset") -> dict[str, Any]:
-    """The fields of `Labels` that say which scan a DICOM file is about."""
+REFERENCE_TAGS = ["PatientID", "StudyInstanceUID", "FrameOfReferenceUID", *(path[0] for path in _SERIES_REFERENCES)]
+
+
+def name_in(item: Any, keyword: str) -> str:
+    """A tag's text, or nothing."""
+    return as_utf8(str(item.get(keyword) or ""), "latin-1").strip()
+
+
+def references(dataset: "Dataset", path: Path) -> dict[str, Any]:
+    """The fields of `Labels` that say which scan a DICOM file is about. It needs the `REFERENCE_TAGS`."""
     series = [item for sequences in _SERIES_REFERENCES for item in items(dataset, *sequences)]
-    uids = dict.fromkeys(str(item.SeriesInstanceUID) for item in series if item.get("SeriesInstanceUID"))
-    return {"series": tuple(uids), "patient": str(dataset.get("PatientID") or "").strip()}
+    uids = dict.fromkeys(name_in(item, "SeriesInstanceUID") for item in series)
+    holders = (dataset, *items(dataset, "ReferencedFrameOfReferenceSequence"))
+    spaces = frozenset(name_in(holder, "FrameOfReferenceUID") for holder in holders) - {""}
+    drawn_on = DrawnOn(name_in(dataset, "StudyInstanceUID"), spaces, cache(partial(_referenced_images, path)))
+    return {"series": tuple(filter(None, uids)), "patient": name_in(dataset, "PatientID"), "drawn_on": drawn_on}
+
+
+def _referenced_images(path: Path) -> set[tuple[str, int | None]]:
+    with reading(path, "a DICOM file") as dataset:
+        return {image_of(item) for item in _all_items(dataset) if "ReferencedSOPInstanceUID" in item}
+
+
+def _all_items(dataset: Any) -> Iterator[Any]:
+    """Unlike `iterall`, it converts only the sequences, and so not a contour's many numbers."""
+    from pydicom.datadict import keyword_for_tag
+
+    yield dataset
+    for keyword in map(keyword_for_tag, dataset.keys()):
+        if keyword.endswith("Sequence"):
+            for item in items(dataset, keyword):
+                yield from _all_items(item)
+
+
+def image_of(reference: Any) -> tuple[str, int | None]:
+    """The SOPInstanceUID that an item refers to, and the index of its first frame if it gives one."""
+    numbers = np.ravel(reference.get("ReferencedFrameNumber") or [])
+    return name_in(reference, "ReferencedSOPInstanceUID"), int(numbers[0]) - 1 if len(numbers) else None
 
 
 def frames_by_uid(source: Source) -> dict[tuple[str, int], Frame]:
-    """A series' slices by their SOPInstanceUID and their index in that file. Empty for a converted scan."""
-    return {(frame.uid, frame.index): frame for frame in read_frames(source)}
+    """A series' slices by their SOPInstanceUID and their index in that file. Empty for a converted scan.
+
+    A UID that is missing, or that slices at different places share, names none.
+    """
+    found = defaultdict(list)
+    for frame in read_frames(source):
+        found[frame.uid, frame.index].append(frame)
+    return {key: own[0] for key, own in found.items() if key[0] and len({frame.position for frame in own}) == 1}
 
 
-def find_frame(frames: dict[tuple[str, int], Frame], path: Path, uid: str, index: int = 0) -> Frame:
+def find_frame(frames: dict[tuple[str, int], Frame], path: Path, uid: str, index: int | None = None) -> Frame:
     """The slice that the label file at `path` refers to."""
-    if (uid, index) not in frames:
-        raise LungdetError(f"{path} refers to a slice that its scan does not have. Give the original DICOM series.")
-    return frames[uid, index]
+    if (uid, index or 0) not in frames:
+        raise LungdetError(
+            f"{path} refers to a slice that its scan does not have, or whose UID several slices share. "
+            "Give the original DICOM series."
+        )
+    return frames[uid, index or 0]
 
 
 def plane_affine(position: Any, orientation: Any, spacing: Any) -> np.ndarray:

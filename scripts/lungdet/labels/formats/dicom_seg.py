@@ -2,100 +2,136 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lungdet.errors import LungdetError
-from lungdet.geometry import ball_diameter
-from lungdet.labels.common import Annotation, Content, LabelOptions, Labels, cube, require_complete
-from lungdet.labels.contours import THICKEST_SLICE_MM
-from lungdet.labels.formats.dicom_files import items, plane_affine, reading, references
-from lungdet.labels.formats.lidc import READERS
-from lungdet.labels.formats.masks import connected_regions
-from lungdet.labels.outlines import from_mask
+from lungdet.geometry import to_indices, transform_points
+from lungdet.labels.common import Annotation, Content, LabelOptions, Labels, require_complete, require_scan
+from lungdet.labels.formats.dicom_files import (
+    find_frame,
+    frames_by_uid,
+    image_of,
+    items,
+    name_in,
+    plane_affine,
+    reading,
+    references,
+)
+from lungdet.labels.formats.lidc import READERS, as_ball
+from lungdet.labels.regions import annotations_of, connected_regions, with_skipped_slices
+from lungdet.labels.slices import Slices, opened, slices_through, slices_under
 from lungdet.labels.words import reader_in
-from lungdet.scans.grid import Grid, require_size
+from lungdet.records import Source
+from lungdet.scans.dicom import Frame
+from lungdet.scans.grid import require_size
 
 WHAT = "a DICOM segmentation"
 # TCIA made one SEG of each outline in LIDC-IDRI's XML, and gave them all the same creator.
 LIDC_LABEL = re.compile(r"(Nodule \d+) - Annotation .+")
 
-Patch = tuple[np.ndarray, np.ndarray]  # a frame's pixels within their bounding box, and the first one's index
+Patch = tuple[np.ndarray, np.ndarray]  # values within their bounding box, and the first one's column, row and slice
 
 
 def open_seg(path: Path, options: LabelOptions) -> list[Labels]:
     """Only the header is read now. Each connected region of a segment becomes one annotation."""
     with reading(path, WHAT) as dataset:
-        is_lidc = any(LIDC_LABEL.fullmatch(str(item.get("SegmentLabel"))) for item in items(dataset, "SegmentSequence"))
-        fields = references(dataset) | {"is_export": dataset.get("Manufacturer") == "lungdet"}
-        return [Labels(path, lambda _: _content(path), rank="copy" if is_lidc else "ordinary", **fields)]
+        is_lidc = any(LIDC_LABEL.fullmatch(name_in(one, "SegmentLabel")) for one in items(dataset, "SegmentSequence"))
+        fields = references(dataset, path) | {"is_export": dataset.get("Manufacturer") == "lungdet"}
+        return [Labels(path, lambda source: _content(path, source), rank="copy" if is_lidc else "ordinary", **fields)]
 
 
-def _content(path: Path) -> Content:
+def _content(path: Path, source: Source | None) -> Content:
     annotations, readers = [], 0
     with reading(path, WHAT, pixels=True) as dataset:
         if dataset.get("Manufacturer") == "lungdet":
-            require_complete(str(dataset.get("SeriesDescription") or ""), path)
-        grid, starts = _geometry(dataset, path)
+            require_complete(name_in(dataset, "SeriesDescription"), path)
+        frames = items(dataset, "PerFrameFunctionalGroupsSequence") or [{}]
+        slices, starts = _geometry(dataset, frames, path, source)
         segments = {int(item.SegmentNumber): _names(item) for item in dataset.SegmentSequence}
-        for number, patches in sorted(_patches(dataset, starts, path).items()):
+        for number, patches in sorted(_patches(dataset, frames, starts, path).items()):
             names = segments[number]
-            inside, start = _assemble(patches, path)
-            if lidc := LIDC_LABEL.fullmatch(names[0]):
-                centre = grid.to_world(np.argwhere(inside).mean(axis=0) + start)
-                box = cube(centre, ball_diameter(inside.sum() * grid.spacing.prod()))
+            values, start = _assemble(patches, path)
+            inside = values >= _least_inside(dataset, values)
+            reader = reader_in(names[0]) or name_in(dataset, "ContentCreatorName")
+            like = Annotation(np.zeros(6), names=names, value=number, reader=reader, layer=f"{path} {number}")
+            if not inside.any():
+                problem = (
+                    f"{path} is fractional, and no voxel of {names[0]!r} reaches half of its MaximumFractionalValue. "
+                    "Save it as a binary segmentation."
+                )
+                annotations.append(replace(like, problem=problem))
+            elif lidc := LIDC_LABEL.fullmatch(names[0]):
                 readers = READERS
-                whole = partial(from_mask, inside, grid.affine, start)
-                annotations.append(Annotation(box, names=names, reader=names[0], nodule=lidc[1], draw=whole))
-                continue
-            reader = reader_in(names[0]) or str(dataset.get("ContentCreatorName") or "")
-            layer = f"{path} {number}"
-            for box, draw in connected_regions(inside, grid, start, path):
-                annotations.append(Annotation(box, names=names, value=number, reader=reader, layer=layer, draw=draw))
+                annotations.append(
+                    replace(as_ball(inside, start, slices), names=names, reader=names[0], nodule=lidc[1])
+                )
+            else:
+                if not slices.are_acquired:
+                    inside = with_skipped_slices(inside, start, slices, path)
+                annotations += annotations_of(connected_regions(inside, start, slices, path), like, path)
     return Content(annotations, "segments", [names for number, names in segments.items() if number], readers)
 
 
 def _names(segment: Any) -> tuple[str, ...]:
-    types = [code.get("CodeMeaning") for code in items(segment, "SegmentedPropertyTypeCodeSequence")]
-    texts = (segment.get("SegmentLabel"), segment.get("SegmentDescription"), *types, segment.SegmentNumber)
-    return tuple(dict.fromkeys(str(text) for text in texts if text is not None and text != ""))
+    types = [name_in(code, "CodeMeaning") for code in items(segment, "SegmentedPropertyTypeCodeSequence")]
+    texts = (name_in(segment, "SegmentLabel"), name_in(segment, "SegmentDescription"), *types, segment.SegmentNumber)
+    return tuple(filter(None, dict.fromkeys(map(str, texts))))
 
 
-def _group(dataset: Any, frame: Any, sequence: str) -> Any:
-    """A frame's own functional group, or else the shared one."""
-    return [*items(frame, sequence), *items(dataset, "SharedFunctionalGroupsSequence", sequence)][0]
+def _group(dataset: Any, frame: Any, *sequences: str) -> Any:
+    """A frame's own functional group, or else the shared one. None if it has neither."""
+    return next(iter(items(frame, *sequences) + items(dataset, "SharedFunctionalGroupsSequence", *sequences)), None)
 
 
-def _geometry(dataset: Any, path: Path) -> tuple[Grid, np.ndarray]:
-    """A grid that holds all frames, and the index in it of each frame's first pixel. Empty frames may be left out."""
-    frames = dataset.PerFrameFunctionalGroupsSequence
-    shared = items(dataset, "SharedFunctionalGroupsSequence")
-    if not any(items(group, "PlanePositionSequence") for group in (frames[0], *shared)):
-        raise LungdetError(f"{path} is {WHAT} whose frames have no position in the patient. Give that of a CT.")
-    positions = np.array([_group(dataset, f, "PlanePositionSequence").ImagePositionPatient for f in frames], np.float64)
-    orientation = _group(dataset, frames[0], "PlaneOrientationSequence").ImageOrientationPatient
-    measures = _group(dataset, frames[0], "PixelMeasuresSequence")
-    affine = plane_affine(positions[0], orientation, (*map(float, measures.PixelSpacing[::-1]), 1))
-    depths = (positions - positions[0]) @ affine[:3, 2]
-    steps = np.diff(np.sort(depths))
-    stated = abs(float(measures.get("SpacingBetweenSlices") or measures.get("SliceThickness") or 0))
-    step = steps[steps > 0.05].min(initial=np.inf)
-    # Slices may be thinner than their distance. Otherwise such a gap is one of empty frames that were left out.
-    is_regular = step <= THICKEST_SLICE_MM and np.count_nonzero(np.abs(steps - step) < 0.05) > 1
-    if stated and step > 1.5 * stated and not is_regular:
-        step = stated
-    if not np.isfinite(step):
-        raise LungdetError(f"{path} is {WHAT} of one slice that does not say how thick it is. Export it again.")
-    if len(slices := np.unique(np.round(depths / step))) > 1:  # from end to end, which also follows a tilted gantry
-        affine[:3, 2] = (positions[depths.argmax()] - positions[depths.argmin()]) / np.ptp(slices)
-    else:
-        affine[:3, 2] *= step
-    grid = Grid((int(dataset.Columns), int(dataset.Rows), len(frames)), affine)
-    return grid, np.round(grid.to_indices(positions)).astype(int)
+def _geometry(dataset: Any, frames: list[Any], path: Path, source: Source | None) -> tuple[Slices, np.ndarray]:
+    """The slices that the frames lie on, and the column, row and slice of each frame's first pixel."""
+    images = cache(lambda: frames_by_uid(require_scan(source, path)))
+    planes = np.array([_plane(dataset, frame, path, images) for frame in frames])
+    if not np.allclose(planes[:, :3, :2], planes[0, :3, :2], atol=2e-3):
+        raise LungdetError(f"{path} is {WHAT} whose frames differ in orientation or pixel size. Export it as a mask.")
+    # A patch of each frame shows its plane. Over a whole frame, rounded cosines would add up to a tilt.
+    corners = np.array([[0, 0, 0], [64, 0, 0], [0, 64, 0]])
+    outlines = [transform_points(corners, plane) for plane in planes]
+    measures = _group(dataset, frames[0], "PixelMeasuresSequence") or {}
+    stated_mm = abs(float(measures.get("SpacingBetweenSlices") or measures.get("SliceThickness") or 0))
+    slices, positions = slices_under(outlines, opened(source)), planes[:, :3, 3]
+    if slices is None or _is_coarser(positions, stated_mm, slices):
+        slices = _following_tilt(slices_through(outlines, stated_mm), positions)
+    slices = slices.with_pixels(positions[0], planes[0, :3, :2])
+    pixels = np.rint(to_indices(positions, slices.affine)[:, :2]).astype(int)
+    return slices, np.c_[pixels, slices.number_at(slices.depth_of(positions))]
+
+
+def _plane(dataset: Any, frame: Any, path: Path, images: Callable[[], dict[tuple[str, int], Frame]]) -> np.ndarray:
+    """From a frame's column and row to LPS mm. One without a position lies on the image that it was derived from."""
+    if position := _group(dataset, frame, "PlanePositionSequence"):
+        orientation = _group(dataset, frame, "PlaneOrientationSequence").ImageOrientationPatient
+        spacing = _group(dataset, frame, "PixelMeasuresSequence").PixelSpacing[::-1]
+        return plane_affine(position.ImagePositionPatient, orientation, (*map(float, spacing), 1))
+    if reference := _group(dataset, frame, "DerivationImageSequence", "SourceImageSequence"):
+        image = find_frame(images(), path, *image_of(reference))
+        if image.shape == (dataset.Columns, dataset.Rows):
+            return plane_affine(image.position, image.orientation, (*image.spacing, 1))
+    raise LungdetError(f"{path} is {WHAT} whose frames have no position in the patient. Give that of a CT.")
+
+
+def _is_coarser(positions: np.ndarray, stated_mm: float, slices: Slices) -> bool:
+    """Whether it was resampled to thicker slices than the scan's, and so lies on every second or third of them."""
+    gaps = np.diff(np.unique(slices.number_at(slices.depth_of(positions))))
+    return bool(stated_mm > 1.5 * np.median(np.diff(slices.depths)) and len(gaps) and gaps.min() > 1)
+
+
+def _following_tilt(slices: Slices, positions: np.ndarray) -> Slices:
+    depths, affine = slices.depth_of(positions), slices.affine.copy()
+    if np.ptp(depths) > 0.1:
+        affine[:3, 2] = (positions[depths.argmax()] - positions[depths.argmin()]) / np.ptp(depths)
+    return replace(slices, affine=affine)
 
 
 def _pixels(dataset: Any, path: Path) -> Iterator[np.ndarray]:
@@ -114,30 +150,35 @@ def _pixels(dataset: Any, path: Path) -> Iterator[np.ndarray]:
     return iter_pixels(dataset, raw=True)
 
 
-def _patches(dataset: Any, starts: np.ndarray, path: Path) -> dict[int, list[Patch]]:
+def _patches(dataset: Any, frames: list[Any], starts: np.ndarray, path: Path) -> dict[int, list[Patch]]:
     """Each segment's part of each frame."""
-    kind, patches = dataset.SegmentationType, defaultdict(list)
-    least = float(dataset.MaximumFractionalValue) / 2 if kind == "FRACTIONAL" else 1
-    frames = dataset.PerFrameFunctionalGroupsSequence
+    patches = defaultdict(list)
     for frame, start, pixels in zip(frames, starts, _pixels(dataset, path), strict=True):
-        if kind == "LABELMAP":
+        if dataset.SegmentationType == "LABELMAP":
             parts = {int(number): pixels == number for number in np.unique(pixels) if number}
         else:
-            number = _group(dataset, frame, "SegmentIdentificationSequence").ReferencedSegmentNumber
-            parts = {int(number): pixels >= least}
-        for number, inside in parts.items():
-            rows, columns = np.flatnonzero(inside.any(axis=1)), np.flatnonzero(inside.any(axis=0))
+            parts = {int(_group(dataset, frame, "SegmentIdentificationSequence").ReferencedSegmentNumber): pixels}
+        for number, values in parts.items():
+            rows, columns = np.flatnonzero(values.any(axis=1)), np.flatnonzero(values.any(axis=0))
             if len(rows):
-                patch = inside[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1].T[..., None].copy()
+                patch = values[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1].T[..., None].copy()
                 patches[number].append((patch, np.add(start, (columns[0], rows[0], 0))))
     return patches
+
+
+def _least_inside(dataset: Any, values: np.ndarray) -> float:
+    """Half of a fractional segment's maximum. Some programs call a segment of only 0 and 1 fractional too."""
+    if dataset.SegmentationType != "FRACTIONAL" or values.max() == 1:
+        return 1
+    return float(dataset.MaximumFractionalValue) / 2
 
 
 def _assemble(patches: list[Patch], path: Path) -> Patch:
     low = np.min([start for _, start in patches], axis=0)
     shape = np.max([start + patch.shape for patch, start in patches], axis=0) - low
     require_size(shape, str(path))
-    inside = np.zeros(shape, bool)
+    values = np.zeros(shape, patches[0][0].dtype)
     for patch, start in patches:
-        inside[tuple(map(slice, start - low, start - low + patch.shape))] |= patch
-    return inside, low
+        part = values[tuple(map(slice, start - low, start - low + patch.shape))]
+        np.maximum(part, patch, out=part)
+    return values, low

@@ -1,6 +1,6 @@
-"""Labels from a DICOM structured report (TID 1500) whose findings have coordinates, such as lungdet's own."""
+"""Labels from a DICOM structured report: a measurement report (TID 1500), or a Chest CAD report (TID 4100)."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -9,37 +9,70 @@ from typing import Any
 import numpy as np
 
 from lungdet.labels.common import Annotation, Content, LabelOptions, Labels, cube, require_scan
-from lungdet.labels.contours import outlined
-from lungdet.labels.formats.dicom_files import find_frame, frames_by_uid, items, place_pixels, reading, references
+from lungdet.labels.contours import FEWEST_SLICES, outlined
+from lungdet.labels.formats.dicom_files import (
+    find_frame,
+    frames_by_uid,
+    image_of,
+    items,
+    name_in,
+    place_pixels,
+    reading,
+    references,
+)
 from lungdet.labels.formats.markups import line
+from lungdet.labels.words import meaning, words
 from lungdet.records import Source
 
 WHAT = "a structured report"
-MEASUREMENT_GROUP, TRACKING_IDENTIFIER, FINDING = "125007", "112039", "121071"
-DIAMETERS = ("81827009", "M-02550")  # in SNOMED CT, and in the older SNOMED RT
-TO_MM = {"mm": 1.0, "cm": 10.0}
+# Codes. Where there are two for one thing, they are those of SNOMED CT and of the older SNOMED RT.
+_FINDINGS = ("125007", "111059", "111015")  # a measurement group; CAD's single image finding and composite feature
+_NAMES = ("112039", "112024", "112023", "121071")  # tracking identifier; CAD's two modifiers; finding
+_FINDING, _SITES = "121071", ("363698007", "G-C0E3")
+_SIZES = (("81827009", "M-02550"), ("103339001", "G-A185", "103340004", "G-A186"), ("box_mm",))  # diameter; axes; ours
+_CAD_SUMMARY, _CAD_SUCCEEDED = "111017", ("111241", "111242")
+_RENDERING_INTENT, _NOT_FOR_PRESENTATION = "111056", "111152"
+_TO_MM = {"um": 0.001, "mm": 1.0, "cm": 10.0, "m": 1000.0}
+_TURN = np.linspace(0, 2 * np.pi, 72, endpoint=False)[:, None]
+
+Shape = tuple[str, np.ndarray]  # a graphic type, and its (N, 3) points in LPS mm
 
 
 def open_report(path: Path, options: LabelOptions) -> list[Labels]:
-    """Each measurement group with coordinates becomes one annotation."""
+    """Each finding becomes one annotation, or one for each of its outlines or points."""
     with reading(path, WHAT) as dataset:
         if "ContentSequence" not in dataset:
             raise EOFError
-        groups = _groups(dataset)
-        has_regions = any(map(_regions, groups))
-        fields = references(dataset) | {"is_export": dataset.get("Manufacturer") == "lungdet"}
-        if fields["is_export"]:
-            if dataset.get("CompletionFlag") != "COMPLETE":
-                error = f"{path} is the report of a scan without a usable result. Label the scan, or leave it out."
-                return [Labels.unreadable(path, error, **fields)]
-            if not groups:
-                raise ValueError("it lacks even its summary")
-            if not has_regions and dataset.get("VerificationFlag") != "VERIFIED":
+        findings = list(_findings(dataset))
+        is_export, is_cad = dataset.get("Manufacturer") == "lungdet", bool(_values(dataset, _CAD_SUMMARY))
+        fields = references(dataset, path) | {"is_export": is_export}
+        if error := _why_unusable(dataset, findings, path, is_export=is_export):
+            return [Labels.unreadable(path, error, **fields)]
+        if is_export and not findings:
+            raise ValueError("it lacks even its summary")
+        if not any(map(_regions, findings)):
+            if not is_export and (findings or not is_cad):  # such as LIDC-IDRI's, which rate the outline in a SEG
+                error = (
+                    f"{path} is {WHAT} without coordinates. Give the segmentation that it refers to, or other labels."
+                )
+                return [Labels.unreadable(path, error, rank="companion", **fields)]
+            if dataset.get("VerificationFlag") != "VERIFIED":
                 fields["unreviewed"] = "a report without findings, which no one has verified"
-        elif not has_regions:  # such as LIDC-IDRI's, which rate the outline in a SEG
-            error = f"{path} is {WHAT} without coordinates. Give the segmentation that it refers to, or other labels."
-            return [Labels.unreadable(path, error, rank="companion", **fields)]
-    return [Labels(path, lambda source: _content(path, source), **fields)]
+    return [Labels(path, lambda source: _content(path, source, is_export=is_export), **fields)]
+
+
+def _why_unusable(dataset: Any, findings: Sequence[Any], path: Path, *, is_export: bool) -> str:
+    has_failed = any(code.CodeValue not in _CAD_SUCCEEDED for code in _values(dataset, _CAD_SUMMARY))
+    if has_failed or (is_export and dataset.get("CompletionFlag") != "COMPLETE"):
+        return f"{path} is the report of a scan without a usable result. Label the scan, or leave it out."
+    in_findings = sum("GraphicData" in item for finding in findings for item in _below(finding))
+    if in_findings < sum("GraphicData" in item for item in _below(dataset)):
+        title = "".join(name_in(code, "CodeMeaning") for code in items(dataset, "ConceptNameCodeSequence"))
+        return (
+            f"{path} is {WHAT} ('{title}') with coordinates that belong to no finding of the templates that are read: "
+            "TID 1500 and Chest CAD. Export it as one of those, or give a table."
+        )
+    return ""
 
 
 def _below(item: Any) -> Iterator[Any]:
@@ -52,58 +85,114 @@ def _concept(item: Any) -> str:
     return next((str(code.get("CodeValue")) for code in items(item, "ConceptNameCodeSequence")), "")
 
 
-def _groups(dataset: Any) -> list[Any]:
-    return [item for item in _below(dataset) if _concept(item) == MEASUREMENT_GROUP]
+def _values(parent: Any, *concepts: str) -> list[Any]:
+    """The codes that the children with these concepts have as their values."""
+    children = [item for item in items(parent, "ContentSequence") if _concept(item) in concepts]
+    return [code for item in children for code in items(item, "ConceptCodeSequence")]
 
 
-def _regions(group: Any) -> list[Any]:
+def _findings(parent: Any) -> Iterator[Any]:
+    """The outermost ones: a composite feature holds the findings on single images that it was made from."""
+    for item in items(parent, "ContentSequence"):
+        yield from [item] if _concept(item) in _FINDINGS else _findings(item)
+
+
+def _regions(finding: Any) -> list[Any]:
     """A finding's own regions, or else those on which its measurements were taken."""
-    own = [item for item in items(group, "ContentSequence") if "GraphicData" in item]
-    return own or [item for item in _below(group) if "GraphicData" in item]
+    own = [item for item in items(finding, "ContentSequence") if "GraphicData" in item]
+    return own or [item for item in _below(finding) if "GraphicData" in item]
 
 
-def _content(path: Path, source: Source | None) -> Content:
+def _content(path: Path, source: Source | None, *, is_export: bool) -> Content:
     frames = cache(lambda: frames_by_uid(require_scan(source, path)))
 
-    def points_of(region: Any) -> np.ndarray:
+    def shape_of(region: Any) -> Shape:
         if region.ValueType == "SCOORD3D":
-            return np.reshape(region.GraphicData, (-1, 3))
-        image = items(region, "ContentSequence", "ReferencedSOPSequence")[0]
-        index = int(image.get("ReferencedFrameNumber") or 1) - 1
-        frame = find_frame(frames(), path, str(image.ReferencedSOPInstanceUID), index)
+            return region.GraphicType, np.reshape(region.GraphicData, (-1, 3))
+        image = _followed(region.ContentSequence[0], dataset).ReferencedSOPSequence[0]
         pixels = np.reshape(region.GraphicData, (-1, 2)) - 0.5  # a report counts from the first pixel's corner
-        return place_pixels(pixels, frame)
+        return region.GraphicType, place_pixels(pixels, find_frame(frames(), path, *image_of(image)))
 
-    annotations = []
     with reading(path, WHAT) as dataset:
-        for group in _groups(dataset):
-            if regions := _regions(group):
-                points = np.vstack([points_of(region) for region in regions])
-                found = _annotation(points, regions[0].GraphicType)
-                if diameter := _diameter(group):
-                    found = Annotation(cube(found.box[:3], diameter))
-                annotations.append(replace(found, names=_names(group)))
-    return Content(annotations)
+        annotations = [one for finding in _findings(dataset) for one in _annotations(finding, shape_of, path)]
+    has_organs = not is_export and any(meaning(*one.names) == "anatomy" for one in annotations)
+    return Content(annotations, "segments" if has_organs else "notes")
 
 
-def _annotation(points: np.ndarray, shape: str) -> Annotation:
-    if len(points) == 1:
-        return Annotation(cube(points[0]), measured=False)
-    if shape == "CIRCLE":  # its centre, and a point on it
-        return Annotation(line(2 * points[0] - points[1], points[1]))
-    return Annotation(line(*points)) if len(points) == 2 else outlined(points)
+def _followed(item: Any, dataset: Any) -> Any:
+    """The item itself, or the one elsewhere in the report that it stands for."""
+    if "ReferencedContentItemIdentifier" not in item:
+        return item
+    for number in np.ravel(item.ReferencedContentItemIdentifier)[1:]:
+        dataset = dataset.ContentSequence[number - 1]
+    return dataset
 
 
-def _diameter(group: Any) -> float | None:
-    numbers = (item for item in items(group, "ContentSequence") if _concept(item) in DIAMETERS)
-    for value in (value for item in numbers for value in items(item, "MeasuredValueSequence")):
-        if to_mm := TO_MM.get(value.MeasurementUnitsCodeSequence[0].CodeValue):
-            return float(value.NumericValue) * to_mm
+def _annotations(finding: Any, shape_of: Callable[[Any], Shape], path: Path) -> list[Annotation]:
+    names, shapes = _names(finding), [*map(shape_of, _regions(finding))]
+    units = {_unit(value) for item in _below(finding) for value in items(item, "MeasuredValueSequence")}
+    if not shapes and not (units or _values(finding, _FINDING) or items(finding, "ConceptCodeSequence")):
+        return []  # a remark on the whole scan
+    is_arrow = any("arrow" in name.lower() for name in names)
+    found = _drawn([("POINT", points) for _, points in shapes] if is_arrow else shapes)
+    if not found or "deg" in units:
+        what = "an angle, a bent line or an unknown shape" if shapes else "no coordinates"
+        problem = (
+            f"{path} has a finding with {what}, which does not place a nodule: {next(iter(names), 'unnamed')!r}. "
+            "Mark it with a point, a line, an ellipse or an outline, or leave it out with --structures."
+        )
+        return [Annotation(np.zeros(6), names=names, problem=problem)]
+    if (size := _stated_size(finding)) and (len(found) == 1 or found[0].measured):
+        found = [Annotation(cube(np.mean([one.box[:3] for one in found], axis=0), size))]
+    is_hidden = any(code.CodeValue == _NOT_FOR_PRESENTATION for code in _values(finding, _RENDERING_INTENT))
+    return [replace(one, names=names, role="excluded" if is_hidden else "nodule") for one in found]
+
+
+def _drawn(shapes: Sequence[Shape]) -> list[Annotation]:
+    """By the shapes that say most: outlines, else lines, else points. Nothing if one is not understood."""
+    outlines, lines, points = [], [], []
+    for kind, own in shapes:
+        if kind == "POINT":  # with a second position it is an arrow, whose tip comes first
+            points.append(own[0])
+        elif kind == "MULTIPOINT":
+            points += list(own)
+        elif kind == "CIRCLE":  # its centre, and a point on it
+            lines.append(line(2 * own[0] - own[1], own[1]))
+        elif kind == "POLYLINE" and len(own) == 2:
+            lines.append(line(*own))
+        elif kind == "ELLIPSE":  # the ends of its two axes, which may be slanted
+            outlines.append(own.mean(0) + (np.cos(_TURN) * (own[1] - own[0]) + np.sin(_TURN) * (own[3] - own[2])) / 2)
+        elif kind == "ELLIPSOID":
+            return [Annotation(np.r_[own.mean(0), np.linalg.norm(own[1::2] - own[::2], axis=0)])]
+        elif kind in ("POLYLINE", "POLYGON") and len(own) > 3:
+            outlines.append(own)
+        else:
+            return []
+    if outlines:  # `join_slices` makes one nodule of a stack
+        return [*map(outlined, outlines)] if len(outlines) >= FEWEST_SLICES else [outlined(np.vstack(outlines))]
+    if lines:  # a long and a short axis
+        return [Annotation(np.mean(lines, axis=0))]
+    return [Annotation(cube(point), measured=False) for point in points]
+
+
+def _unit(value: Any) -> str:
+    return str(value.MeasurementUnitsCodeSequence[0].CodeValue)
+
+
+def _stated_size(finding: Any) -> float | None:
+    """Its diameter, else the mean of its axes."""
+    for concepts in _SIZES:
+        numbers = [item for item in items(finding, "ContentSequence") if _concept(item) in concepts]
+        values = [value for item in numbers for value in items(item, "MeasuredValueSequence")]
+        if sizes := [float(value.NumericValue) * _TO_MM[_unit(value)] for value in values if _unit(value) in _TO_MM]:
+            return float(np.mean(sizes))
     return None
 
 
-def _names(group: Any) -> tuple[str, ...]:
-    content = items(group, "ContentSequence")
-    tracking = [item.TextValue for item in content if _concept(item) == TRACKING_IDENTIFIER]
-    findings = [item.ConceptCodeSequence[0].CodeMeaning for item in content if _concept(item) == FINDING]
-    return tuple(map(str, (*tracking, *findings)))
+def _names(finding: Any) -> tuple[str, ...]:
+    """A site counts only outside the lungs, where it shows that the finding is no lung nodule."""
+    tracking = [name_in(item, "TextValue") for item in items(finding, "ContentSequence") if _concept(item) in _NAMES]
+    codes = [*_values(finding, *_NAMES), *items(finding, "ConceptCodeSequence")]
+    sites = [name_in(code, "CodeMeaning") for code in _values(finding, *_SITES)]
+    elsewhere = [site for site in sites if not {"lung", "lobe"} & set(words(site))]
+    return tuple(filter(None, (*tracking, *(name_in(code, "CodeMeaning") for code in codes), *elsewhere)))

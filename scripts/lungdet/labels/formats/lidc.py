@@ -5,8 +5,8 @@ As in LUNA16, an outline gives its centre of mass and the diameter of a ball of 
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from xml.etree.ElementTree import Element
@@ -14,10 +14,11 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from lungdet.errors import LungdetError
-from lungdet.geometry import ball_diameter, grid_corners
+from lungdet.geometry import ball_diameter, grid_corners, transform_points
 from lungdet.labels.common import Annotation, Content, LabelOptions, Labels, cube, require_scan
 from lungdet.labels.formats.dicom_files import frames_by_uid, plane_affine
-from lungdet.labels.outlines import from_points
+from lungdet.labels.outlines import from_mask
+from lungdet.labels.slices import Slices, scan_slices
 from lungdet.labels.text import decode, first_bytes, read_xml
 from lungdet.records import Source
 from lungdet.scans.grid import Grid
@@ -38,7 +39,9 @@ def _content(path: Path, source: Source | None) -> Content:
     if not sessions:
         raise LungdetError(f"{path} is LIDC XML without a reading session. Give the file with the readers' outlines.")
     scan = require_scan(source, path)
-    grid = _original_grid(scan, path)
+    image = open_scan(scan)
+    grid = _original_grid(scan, image.grid, path)
+    slices = scan_slices(replace(image, grid=grid))
     height = _height_finder(scan, grid, path)
     annotations = []
     try:
@@ -46,7 +49,7 @@ def _content(path: Path, source: Source | None) -> Content:
             for nodule in session.findall("{*}unblindedReadNodule") or session.findall("{*}blindedReadNodule"):
                 rois = [(height(roi), _pixels(roi, "edgeMap"), _is_included(roi)) for roi in nodule.findall("{*}roi")]
                 if rois:
-                    annotations.append(_nodule(rois, grid, f"session {number}"))
+                    annotations.append(replace(_nodule(rois, grid, slices), reader=f"session {number}"))
             for other in session.findall("{*}nonNodule"):
                 centre = _placed(_pixels(other, "locus"), height(other), grid)[0]
                 annotations.append(Annotation(cube(centre), role="excluded"))
@@ -55,9 +58,8 @@ def _content(path: Path, source: Source | None) -> Content:
     return Content(annotations, readers=len(sessions))
 
 
-def _original_grid(source: Source, path: Path) -> Grid:
+def _original_grid(source: Source, grid: Grid, path: Path) -> Grid:
     """A grid whose first two axes are the columns and rows of the DICOM series."""
-    grid = open_scan(source).grid
     if source.files:
         return grid
     directions = np.diag(grid.affine)[:3] / grid.spacing
@@ -108,29 +110,38 @@ def _placed(pixels: np.ndarray, height: float, grid: Grid) -> np.ndarray:
     return points
 
 
-def _enclosed(outline: np.ndarray) -> set[tuple[int, ...]]:
-    """The pixels inside an outline. The radiologists drew on the first pixels outside the nodule."""
+def _drawn(outline: np.ndarray, shape: tuple[int, ...], *, with_line: bool) -> np.ndarray:
+    """The pixels inside an outline, and perhaps those on it."""
     from PIL import Image, ImageDraw
 
-    low = outline.min(axis=0)
-    picture = Image.new("1", tuple(np.ptp(outline, axis=0) + 1))
-    corners = [(int(x), int(y)) for x, y in (*(outline - low), outline[0] - low)]
+    picture = Image.new("1", (shape[0], shape[1]))
+    corners = [(int(x), int(y)) for x, y in (*outline, outline[0])]
     ImageDraw.Draw(picture).polygon(corners, fill=1)
-    ImageDraw.Draw(picture).line(corners, fill=0)
-    return set(map(tuple, (np.argwhere(np.array(picture).T) + low).tolist()))
+    ImageDraw.Draw(picture).line(corners, fill=int(with_line))
+    return np.array(picture).T
 
 
-def _nodule(rois: list[tuple[float, np.ndarray, bool]], grid: Grid, reader: str) -> Annotation:
-    edges = np.vstack([_placed(pixels, height, grid) for height, pixels, _ in rois])
-    if len(edges) == len(rois):
-        return Annotation(cube(edges.mean(axis=0)), role="excluded")
-    slices: dict[float, set[tuple[int, ...]]] = defaultdict(set)
-    for height, pixels, included in sorted(rois, key=lambda roi: not roi[2]):  # holes last
-        if included:
-            slices[height] = slices[height] | _enclosed(pixels)
-        else:
-            slices[height] = slices[height] - _enclosed(pixels)
-    inside = [_placed(np.array(list(pixels)), height, grid) for height, pixels in slices.items() if pixels]
-    points = np.vstack(inside) if inside else edges
-    box = cube(points.mean(axis=0), ball_diameter(len(points) * grid.spacing.prod()))
-    return Annotation(box, reader=reader, draw=partial(from_points, points, grid.affine))
+def _nodule(rois: list[tuple[float, np.ndarray, bool]], grid: Grid, slices: Slices) -> Annotation:
+    """The radiologists drew on the first pixels that are not nodule, around it and around its holes alike."""
+    edges = [_placed(pixels, height, grid) for height, pixels, _ in rois]
+    if all(len(points) == 1 for points in edges):
+        return Annotation(cube(np.vstack(edges).mean(axis=0)), role="excluded")
+    numbers = slices.number_at([slices.depth_of(points).mean() for points in edges])
+    pixels = np.vstack([own for _, own, _ in rois])
+    start = np.append(pixels.min(axis=0), numbers.min())
+    inside, holes, lines = np.zeros((3, *np.ptp(pixels, axis=0) + 1, np.ptp(numbers) + 1), bool)
+    for (_, own, is_included), depth in zip(rois, numbers - start[2], strict=True):
+        (inside if is_included else holes)[..., depth] |= _drawn(
+            own - start[:2], inside.shape, with_line=not is_included
+        )
+        lines[(*(own - start[:2]).T, depth)] = True
+    inside &= ~holes
+    return as_ball(inside if inside.any() else lines, start, slices)
+
+
+def as_ball(inside: np.ndarray, start: np.ndarray, slices: Slices) -> Annotation:
+    """The centre of mass and the diameter of a ball of the same volume, for a mask as in `Slices.on_even_grid`."""
+    fraction, affine = slices.on_even_grid(inside, start)
+    centre = transform_points(np.average(np.argwhere(fraction), axis=0, weights=fraction[fraction > 0]), affine)
+    diameter = ball_diameter(fraction.sum() * abs(np.linalg.det(affine)))
+    return Annotation(cube(centre, diameter), draw=partial(from_mask, fraction, affine))

@@ -104,7 +104,7 @@ def open_labels(file: File, options: LabelOptions) -> list[Labels]:
     if file.modality in _MAY_ANNOTATE:
         with reading(file.path, text.DICOM) as dataset:
             draws = file.modality != "PR" or "GraphicAnnotationSequence" in dataset
-            labels = Labels.unreadable(file.path, error, **references(dataset))
+            labels = Labels.unreadable(file.path, error, **references(dataset, file.path))
             return [labels if draws else replace(labels, rank="companion")]
     raise LungdetError(error)
 

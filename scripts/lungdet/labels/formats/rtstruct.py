@@ -1,54 +1,117 @@
 """Labels from the contours of a DICOM RT structure set."""
 
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lungdet.errors import LungdetError
-from lungdet.labels.common import Annotation, Content, LabelOptions, Labels, cube
-from lungdet.labels.contours import slicing, stacks
-from lungdet.labels.formats.dicom_files import items, reading, references
-from lungdet.labels.outlines import from_contours
+from lungdet.labels.common import Annotation, Content, LabelOptions, Labels, box_around, cube, place_text
+from lungdet.labels.contours import Contour, contour_regions
+from lungdet.labels.formats.dicom_files import (
+    REFERENCE_TAGS,
+    frames_by_uid,
+    image_of,
+    items,
+    name_in,
+    reading,
+    references,
+)
+from lungdet.labels.regions import annotations_of, is_beside
+from lungdet.labels.slices import ROUNDING_MM, Slices, opened, slices_through, slices_under
+from lungdet.labels.structures import may_be_chosen
 from lungdet.labels.words import reader_in
+from lungdet.records import Event, Source
+from lungdet.scans.acquisitions import normal
+from lungdet.scans.dicom import Frame
 
 WHAT = "an RT structure set"
+_CLOSED, _XOR, _POINT = "CLOSED_PLANAR", "CLOSEDPLANAR_XOR", "POINT"
+
+Typed = tuple[str, np.ndarray]  # a contour's geometric type, and its (N, 3) points
 
 
 def open_rtstruct(path: Path, options: LabelOptions) -> list[Labels]:
-    """Each point, and each stack of contours that overlap, becomes one annotation."""
-    with reading(path, WHAT, tags=["PatientID", "ReferencedFrameOfReferenceSequence"]) as dataset:
-        return [Labels(path, lambda _: _content(path), **references(dataset))]
+    """Each point, and each connected part of what a structure's closed contours enclose, becomes one annotation."""
+    with reading(path, WHAT, tags=REFERENCE_TAGS) as dataset:
+        return [Labels(path, lambda source: _content(path, source, options), **references(dataset, path))]
 
 
-def _content(path: Path) -> Content:
+def _content(path: Path, source: Source | None, options: LabelOptions) -> Content:
+    scan = opened(source)
+    frames = frames_by_uid(source) if source and scan else {}
     with reading(path, WHAT) as dataset:
-        names = {int(r.ROINumber): str(r.get("ROIName") or r.ROINumber) for r in dataset.StructureSetROISequence}
-        drawn = {
-            int(structure.ReferencedROINumber): [_points(contour) for contour in items(structure, "ContourSequence")]
-            for structure in dataset.ROIContourSequence
-        }
+        names = {int(r.ROINumber): name_in(r, "ROIName") or str(r.ROINumber) for r in dataset.StructureSetROISequence}
+        drawn: dict[int, list[Typed]] = {}
+        for structure in dataset.ROIContourSequence:
+            contours = [_typed(contour, frames) for contour in items(structure, "ContourSequence")]
+            drawn.setdefault(int(structure.ReferencedROINumber), []).extend(contours)
         if "RTROIObservationsSequence" not in dataset and names.keys() - drawn.keys():
             raise LungdetError(f"{path} is {WHAT} that is cut short. Copy it again.")
-        normal, step = slicing([points for contours in drawn.values() for points in contours if len(points) > 2])
-        annotations = []
-        for number, contours in drawn.items():
-            own: dict[str, Any] = {"names": (names[number],), "reader": reader_in(names[number])}
-            annotations += [Annotation(cube(points[0]), False, **own) for points in contours if len(points) == 1]
-            lines = [points for points in contours if len(points) > 1]
-            for group, box in stacks(lines, normal, step):
-                stack = [lines[index] for index in group]
-                own_step = slicing(stack)[1] if len(stack) > 2 else step  # they may be on every second slice
-                draw = partial(from_contours, stack, normal, own_step)
-                annotations.append(Annotation(box, layer=f"{path} {number}", draw=draw, **own))
-    # A structure without contours is left out of the names, so that choosing it does not make the scan healthy.
-    return Content(annotations, "structures", [(names[number],) for number, contours in drawn.items() if contours])
+        # A structure without contours is left out, so that choosing it does not make the scan healthy.
+        structures = {number: (names[number], contours) for number, contours in drawn.items() if contours}
+
+    @cache
+    def shared_slices() -> Slices:
+        """Organs are drawn on every slice, so all structures together show the spacing best."""
+        return slices_through([points for own in drawn.values() for _, points in own if len(points) > 2])
+
+    def slices_of(outlines: Sequence[np.ndarray]) -> Slices | None:
+        if slices := slices_under(outlines, scan):
+            return slices
+        return next((one for one in (shared_slices(), slices_through(outlines)) if one.holds(outlines)), None)
+
+    annotations = []
+    for number, (name, contours) in structures.items():
+        whole = box_around(np.vstack([points for _, points in contours]))
+        like = Annotation(whole, names=(name,), reader=reader_in(name), layer=f"{path} {number}")
+        # Filling the contours of every organ would take seconds.
+        annotations += _annotations(contours, like, slices_of, path) if may_be_chosen(name, options) else [like]
+    return Content(annotations, "structures", [(name,) for name, _ in structures.values()])
 
 
-def _points(contour: Any) -> np.ndarray:
+def _annotations(
+    contours: Sequence[Typed], like: Annotation, slices_of: Callable[[list[np.ndarray]], Slices | None], path: Path
+) -> list[Annotation]:
+    """Those of one structure."""
+    closed = [Contour(points, kind == _XOR) for kind, points in contours if kind in (_CLOSED, _XOR)]
+    regions = []
+    if wide := [contour.points for contour in closed if len(contour.points) > 2]:
+        if (slices := slices_of(wide)) is None:
+            problem = f"{path}: the contours of {like.names[0]!r} do not lie on parallel slices. Export it as a mask."
+            return [replace(like, problem=problem)]
+        regions = contour_regions(closed, slices, path)
+    points = [point for kind, own in contours if kind == _POINT for point in own]
+    if not any(region.volume_mm3 for region in regions):  # too small to enclose anything, but it marks a place
+        regions, points = [], points + [contour.points.mean(axis=0) for contour in closed]
+    annotations = annotations_of(regions, like, path)
+
+    boxes = np.reshape([region.box for region in regions if region.volume_mm3], (-1, 6))
+    for kind, line in contours:
+        if kind in (_CLOSED, _XOR, _POINT):
+            continue
+        has = f"{path}: {like.names[0]!r} has an open contour ({kind}) at {place_text(box_around(line))}"
+        if not is_beside(box_around(line), boxes):
+            return [replace(like, problem=f"{has}, which encloses nothing. Close it or delete it.")]
+        warning = Event("open_contour", f"{has}. It encloses nothing, so only the closed ones there count.")
+        annotations[0] = replace(annotations[0], warning=warning)
+    return annotations + [replace(like, box=cube(point), measured=False, layer="") for point in points]
+
+
+def _typed(contour: Any, frames: Mapping[tuple[str, int], Frame]) -> Typed:
     stored = contour.get_item("ContourData").value  # pydicom takes seconds to convert the outline of a body
     points = np.array(stored.strip(b"\0 ").split(b"\\") if isinstance(stored, bytes) else stored, np.float64)
     if not np.isfinite(points).all() or len(points) < 3 * int(contour.get("NumberOfContourPoints") or 1):
         raise ValueError("a contour is incomplete")
-    return points.reshape(-1, 3)
+    points = points.reshape(-1, 3)
+    for uid, index in map(image_of, items(contour, "ContourImageSequence")[:1] if frames else ()):
+        if frame := frames.get((uid, index or 0)):  # on thin slices, a rounded height alone could mean the next one
+            offsets = (points - frame.position) @ normal(frame)
+            if np.abs(offsets).max() <= ROUNDING_MM:
+                points = points - np.outer(offsets, normal(frame))
+    kind = name_in(contour, "ContourGeometricType").upper() or (_POINT if len(points) == 1 else _CLOSED)
+    ends_at_start = len(points) > 3 and np.allclose(points[0], points[-1], rtol=0, atol=0.01)
+    return _CLOSED if kind == "OPEN_PLANAR" and ends_at_start else kind, points

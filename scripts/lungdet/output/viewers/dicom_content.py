@@ -7,45 +7,82 @@ from typing import Any
 
 from pydicom import Dataset, config
 from pydicom.sr.coding import Code
-from pydicom.uid import generate_uid
+from pydicom.uid import CTImageStorage, EnhancedCTImageStorage, generate_uid
+from pydicom.valuerep import CUSTOMIZABLE_CHARSET_VR
 
 from lungdet import __version__
 from lungdet.errors import LungdetError
 from lungdet.files import atomic
+from lungdet.measurement.findings import is_lung_nodule
 from lungdet.output.scan_warnings import shareable_warnings
 from lungdet.records import Result, Source
 from lungdet.scans.dicom import Frame, read_header
-from lungdet.scans.dicom_files import read_dataset
+from lungdet.scans.dicom_files import read_dataset, text
 from lungdet.scans.reading import content_digest
 from lungdet.scans.series import read_frames
+from lungdet.scans.storage import as_utf8
 
-NODULE = Code("27925004", "SCT", "Nodule")
+NODULE, LESION = Code("27925004", "SCT", "Nodule"), Code("52988006", "SCT", "Lesion")
 LUNG = Code("39607008", "SCT", "Lung")
 SIDES = {"left": Code("7771000", "SCT", "Left"), "right": Code("24028007", "SCT", "Right")}
 
-_REFERENCE_TAGS = ("StudyInstanceUID", "SeriesInstanceUID", "SOPClassUID", "SOPInstanceUID")
 _PATIENT_TAGS = ("PatientID", "PatientName", "PatientBirthDate", "PatientSex")
 _STUDY_TAGS = ("AccessionNumber", "StudyID", "StudyDate", "StudyTime")
+
+
+class SourceSeries:
+    """The scan that an export refers to. UIDs that an anonymiser has removed are derived from its content."""
+
+    def __init__(self, source: Source, frames: Sequence[Frame]) -> None:
+        self.frames, self.first = frames, read_dataset(frames[0].path)
+        header = read_header(frames[0].path)
+        # It differs between patients, also where an anonymiser has given them the same id or the same UIDs.
+        uids = [frame.uid for frame in frames]
+        self.identity = repr((header.patient, header.study, header.series, uids, content_digest(source)))
+        self.is_multiframe = "PerFrameFunctionalGroupsSequence" in self.first
+        usual_class = EnhancedCTImageStorage if self.is_multiframe else CTImageStorage
+        stated_class = text(self.first, "SOPClassUID") or text(self.first.file_meta, "MediaStorageSOPClassUID")
+        self.sop_class = stated_class or usual_class
+        self.study = header.study or generate_uid(entropy_srcs=[self.identity, "study"])
+        self.series = header.series or generate_uid(entropy_srcs=[self.identity, "series"])
+        self.space = header.space or generate_uid(entropy_srcs=[self.identity])
+        places = {(frame.uid, frame.index, frame.position) for frame in frames}
+        self.names_slices = all(uids) and len(places) == len({place[:2] for place in places})  # each by its own UID
+
+    def image(self, uid: str) -> Dataset:
+        """An image's UIDs, with empty patient and study tags: highdicom raises if those are missing or malformed."""
+        uids = {"StudyInstanceUID": self.study, "SeriesInstanceUID": self.series, "FrameOfReferenceUID": self.space}
+        blanks = dict.fromkeys(_PATIENT_TAGS + _STUDY_TAGS)
+        return item(SOPClassUID=self.sop_class, SOPInstanceUID=uid, **uids, **blanks)
+
+    def instances(self) -> list[Dataset]:
+        """A reference to each file that has a UID."""
+        uids = filter(None, dict.fromkeys(frame.uid for frame in self.frames))
+        return [item(ReferencedSOPClassUID=self.sop_class, ReferencedSOPInstanceUID=uid) for uid in uids]
+
+    def copy_patient_and_study(self, dataset: Any) -> None:
+        """So that a PACS files the export with its scan."""
+        original = read_dataset(self.frames[0].path)
+        original.update(item(SOPClassUID=CTImageStorage, SOPInstanceUID="1", StudyInstanceUID=self.study))
+        original.decode()  # from its character set, so that the names can be written in ours
+        for element in original.iterall():
+            if element.VR in CUSTOMIZABLE_CHARSET_VR and element.VM == 1:
+                element.value = as_utf8(str(element.value), "latin-1")
+        dataset.copy_patient_and_study_information(original)
 
 
 class Uids:
     """The same result gets the same UIDs, so a PACS that receives it twice stores it once."""
 
-    def __init__(self, result: Result, classes: Sequence[str], frames: Sequence[Frame], annotated: bool) -> None:
+    def __init__(self, result: Result, classes: Sequence[str], series: SourceSeries, annotated: bool) -> None:
         findings = result.findings
         content = (result.source.scan_id, result.status, findings.boxes.tolist(), findings.scores.tolist(), annotated)
         measured = [(one.values(), one.note) for one in result.measurements]
         described = repr((*content, measured, result.numbers, *shareable_warnings(result)))
-        self._entropy = [__version__, scan_identity(result.source, frames), described, *classes]
+        self._entropy = [__version__, series.identity, described, *classes]
 
     def __call__(self, role: str) -> str:
         return generate_uid(entropy_srcs=[*self._entropy, role])
-
-
-def scan_identity(source: Source, frames: Sequence[Frame]) -> str:
-    """Differs between patients, also where an anonymiser has given them the same id or the same UIDs."""
-    header = read_header(frames[0].path)
-    return repr((header.patient, header.study, header.series, [frame.uid for frame in frames], content_digest(source)))
 
 
 def item(**tags: Any) -> Dataset:
@@ -55,22 +92,16 @@ def item(**tags: Any) -> Dataset:
     return dataset
 
 
-def reference(image: Dataset) -> Dataset:
-    """An image's UIDs, with empty patient and study tags: highdicom raises if those are missing or malformed."""
-    return item(**{tag: image[tag].value for tag in _REFERENCE_TAGS}, **dict.fromkeys(_PATIENT_TAGS + _STUDY_TAGS))
-
-
-def copy_patient_and_study(dataset: Any, frame: Frame) -> None:
-    """Copy these tags from the frame's file, so that a PACS files the export with its scan."""
-    original = read_dataset(frame.path)
-    original.decode()  # from its character set, so that the names can be written in ours
-    dataset.copy_patient_and_study_information(original)
+def is_in_lung(result: Result, classes: Sequence[str], index: int) -> bool:
+    """Whether a finding may be coded as a nodule of the lung. Any other class is a lesion without a site."""
+    label = result.findings.labels[index]
+    return not 0 <= label < len(classes) or is_lung_nodule(classes[label])
 
 
 def write_dicom(
-    path: Path, source: Source, build: Callable[[list[Frame]], Dataset], what: str, alternative: str
+    path: Path, source: Source, build: Callable[[SourceSeries], Dataset], what: str, alternative: str
 ) -> None:
-    """Save the dataset that `build` makes from the scan's frames. Errors name no patient, and offer `alternative`."""
+    """Save the dataset that `build` makes for the scan. Errors name no patient, and offer `alternative`."""
     try:
         frames = read_frames(source) if source.files else []
     except LungdetError:  # a failed scan still gets a report that says so, which refers to its readable images
@@ -82,9 +113,9 @@ def write_dicom(
     try:
         # pydicom and highdicom quote invalid tag values in their warnings, and such a value may be a patient's name.
         with warnings.catch_warnings(action="ignore"), config.disable_value_validation(), atomic(path) as stream:
-            build(frames).save_as(stream, enforce_file_format=True)
+            build(SourceSeries(source, frames)).save_as(stream, enforce_file_format=True)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise LungdetError(
-            f"{source.path} cannot get {what}: its study, series or instance UIDs are missing, or a header is "
-            f"damaged ({type(error).__name__}). Export the series again, or use --export {alternative}."
+            f"{source.path} cannot get {what}, as a header is damaged ({type(error).__name__}). "
+            f"Export the series again, or use --export {alternative}."
         ) from None

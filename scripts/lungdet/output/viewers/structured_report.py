@@ -9,24 +9,25 @@ import numpy as np
 from highdicom import sr
 from pydicom import Dataset
 from pydicom.sr.coding import Code
-from pydicom.uid import generate_uid
+from pydicom.uid import UID, generate_uid
 
 from lungdet import __version__
+from lungdet.labels.formats.dicom_files import place_pixels
 from lungdet.output.scan_warnings import shareable_warnings
 from lungdet.output.viewers.dicom_content import (
+    LESION,
     LUNG,
     NODULE,
     SIDES,
+    SourceSeries,
     Uids,
-    copy_patient_and_study,
+    is_in_lung,
     item,
-    reference,
     write_dicom,
 )
 from lungdet.output.viewers.summaries import finding_name, measurement_of
 from lungdet.records import Measurement, Result
-from lungdet.scans.dicom import Frame
-from lungdet.scans.dicom_files import read_dataset
+from lungdet.scans.acquisitions import normal
 
 BOUNDED_BY = Code("75958009", "SCT", "Bounded by")
 DIAMETER = Code("81827009", "SCT", "Diameter")
@@ -41,6 +42,7 @@ SUCCEEDED = Code("111222", "DCM", "Succeeded")
 INCOMPLETE = {"degenerate": Code("111223", "DCM", "Partially Succeeded"), "failed": Code("111224", "DCM", "Failed")}
 
 LOCAL = "99LUNGDET"  # the scheme of what has no standard code. Such a code is the start of its column's name
+BOX = Code("box_mm", LOCAL, "Mean side of the detection's box")
 MEAN = Code("373098007", "SCT", "Mean")
 CONCEPTS = {
     "volume_mm3": Code("118565006", "SCT", "Volume"),
@@ -49,7 +51,7 @@ CONCEPTS = {
     "short_axis_mm": Code("103340004", "SCT", "Short axis"),
     "mean_hu": Code("112031", "DCM", "Attenuation Coefficient"),
     "solid_mm": Code("solid_mm", LOCAL, "Long axis of the solid part"),
-    "calcified": Code("237897009", "SCT", "Calcified"),
+    "calcified": Code("129748009", "SCT", "Radiographic calcification finding"),
 }
 UNITS = {
     "mm": MILLIMETRE,
@@ -72,25 +74,19 @@ def write_structured_report(path: Path, result: Result, classes: Sequence[str], 
     write_dicom(path, result.source, partial(_report, result, classes, annotated), "a structured report", "slicer")
 
 
-def _report(result: Result, classes: Sequence[str], annotated: bool, frames: list[Frame]) -> Dataset:
-    images, multiframe = {}, set()
-    for path in dict.fromkeys(frame.path for frame in frames):
-        dataset = read_dataset(path)
-        images[path] = reference(dataset)
-        if int(dataset.get("NumberOfFrames") or 1) > 1:
-            multiframe.add(path)
-    uid = Uids(result, classes, frames, annotated)
+def _report(result: Result, classes: Sequence[str], annotated: bool, series: SourceSeries) -> Dataset:
+    uid = Uids(result, classes, series, annotated)
     groups: list[Any] = [_summary(result, sr.TrackingIdentifier(uid("summary"), "Summary"), annotated)]
     for index, box in enumerate(result.findings.boxes):
         identifier = sr.TrackingIdentifier(uid(f"finding {index}"), finding_name(result, classes, index))
-        groups.append(_finding(result, index, identifier, _region(box, frames, images, multiframe), annotated))
+        groups.append(_finding(result, classes, index, identifier, _region(box, series), annotated))
     device = sr.DeviceObserverIdentifyingAttributes(generate_uid(entropy_srcs=["lungdet"]), name="lungdet")
     context = sr.ObservationContext(
         observer_device_context=sr.ObserverContext(sr.CodedConcept.from_code(DEVICE), device)
     )
     prefix = "" if result.usable else "INCOMPLETE "
-    report = sr.ComprehensiveSR(
-        evidence=list(images.values()),
+    report = (sr.ComprehensiveSR if _refers_to_images(series) else sr.Comprehensive3DSR)(
+        evidence=[series.image(uid or "1") for uid in dict.fromkeys(frame.uid for frame in series.frames)],
         content=sr.MeasurementReport(context, CHEST_CT, groups),
         series_instance_uid=uid("series"),
         series_number=9000,
@@ -102,29 +98,37 @@ def _report(result: Result, classes: Sequence[str], annotated: bool, frames: lis
         series_description=f"{prefix}Lung nodule candidates, research use only",
         specific_character_set="ISO_IR 192",
     )
-    copy_patient_and_study(report, frames[0])
+    series.copy_patient_and_study(report)
     # highdicom lists only the images with a finding. A report without one must name its series too.
     report.pop("PertinentOtherEvidenceSequence", None)
-    report.CurrentRequestedProcedureEvidenceSequence = [_evidence(list(images.values()))]
+    if instances := series.instances():
+        own = item(SeriesInstanceUID=series.series, ReferencedSOPSequence=instances)
+        study = item(StudyInstanceUID=series.study, ReferencedSeriesSequence=[own])
+        report.CurrentRequestedProcedureEvidenceSequence = [study]
     return report
 
 
 def _finding(
-    result: Result, index: int, identifier: sr.TrackingIdentifier, region: sr.ImageRegion, annotated: bool
+    result: Result,
+    classes: Sequence[str],
+    index: int,
+    identifier: sr.TrackingIdentifier,
+    region: sr.ImageRegion | sr.ImageRegion3D,
+    annotated: bool,
 ) -> sr.PlanarROIMeasurementsAndQualitativeEvaluations:
-    measurement = measurement_of(result, index)
+    measurement, in_lung = measurement_of(result, index), is_in_lung(result, classes, index)
     numbers, evaluations = _measured(measurement)
+    if measurement.diameter_mm is not None:  # the code that other programs show
+        numbers.insert(0, sr.Measurement(DIAMETER, measurement.values()["diameter_mm"], MILLIMETRE))
     if not annotated:  # an annotation has no score, and a point has no size
-        numbers[:0] = [
-            sr.Measurement(DIAMETER, round(float(result.findings.diameters[index]), 1), MILLIMETRE),
-            sr.Measurement(CERTAINTY, round(100 * float(result.findings.scores[index]), 1), PERCENT),
-        ]
+        numbers.append(sr.Measurement(BOX, round(float(result.findings.diameters[index]), 1), MILLIMETRE))
+        numbers.append(sr.Measurement(CERTAINTY, round(100 * float(result.findings.scores[index]), 1), PERCENT))
     group = sr.PlanarROIMeasurementsAndQualitativeEvaluations(
         identifier,
         referenced_region=region,
         geometric_purpose=BOUNDED_BY if result.findings.diameters[index] else None,
-        finding_type=NODULE,
-        finding_sites=[sr.FindingSite(LUNG, laterality=SIDES.get(measurement.side or ""))],
+        finding_type=NODULE if in_lung else LESION,
+        finding_sites=[sr.FindingSite(LUNG, laterality=SIDES.get(measurement.side or ""))] if in_lung else None,
         measurements=numbers,
         qualitative_evaluations=evaluations,
     )
@@ -154,12 +158,6 @@ def _comment(text: str) -> sr.TextContentItem:
     return sr.TextContentItem(COMMENT, text, sr.RelationshipTypeValues.CONTAINS)
 
 
-def _evidence(images: Sequence[Dataset]) -> Dataset:
-    instances = [item(ReferencedSOPClassUID=i.SOPClassUID, ReferencedSOPInstanceUID=i.SOPInstanceUID) for i in images]
-    series = item(SeriesInstanceUID=images[0].SeriesInstanceUID, ReferencedSOPSequence=instances)
-    return item(StudyInstanceUID=images[0].StudyInstanceUID, ReferencedSeriesSequence=[series])
-
-
 def _summary(
     result: Result, identifier: sr.TrackingIdentifier, annotated: bool
 ) -> sr.MeasurementsAndQualitativeEvaluations:
@@ -178,19 +176,22 @@ def _summary(
     return group
 
 
-def _region(
-    box: np.ndarray, frames: Sequence[Frame], images: dict[Path, Dataset], multiframe: set[Path]
-) -> sr.ImageRegion:
+def _refers_to_images(series: SourceSeries) -> bool:
+    """DCMTK refuses a whole report for one malformed UID in a finding."""
+    return series.names_slices and all(UID(frame.uid).is_valid for frame in series.frames)
+
+
+def _region(box: np.ndarray, series: SourceSeries) -> sr.ImageRegion | sr.ImageRegion3D:
+    """On the nearest slice: in its pixels or, if it has no valid UID of its own, in the patient's coordinates."""
     centre, size = box[:3], box[3:]
-    frame = min(frames, key=lambda f: abs((centre - f.position) @ np.cross(f.orientation[:3], f.orientation[3:])))
+    frame = min(series.frames, key=lambda frame: abs((centre - frame.position) @ normal(frame)))
     axes = np.reshape(frame.orientation, (2, 3))
     middle = axes @ (centre - frame.position) / frame.spacing + 0.5  # a report counts from the first pixel's corner
     half_size = np.sqrt(axes**2 @ size**2) / frame.spacing / 2
     (left, top), (right, bottom) = np.clip([middle - half_size, middle + half_size], 0, frame.shape)
-    image = images[frame.path]
-    frame_numbers = [frame.index + 1] if frame.path in multiframe else None
-    source = sr.SourceImageForRegion(image.SOPClassUID, image.SOPInstanceUID, frame_numbers)
-    if not size.any():
-        return sr.ImageRegion(sr.GraphicTypeValues.POINT, np.array([(left, top)]), source)
-    rectangle = np.array([(left, top), (right, top), (right, bottom), (left, bottom), (left, top)])
-    return sr.ImageRegion(sr.GraphicTypeValues.POLYLINE, rectangle, source)
+    corners = np.array([(left, top), (right, top), (right, bottom), (left, bottom), (left, top)])
+    corners = corners if size.any() else corners[:1]
+    if not _refers_to_images(series):
+        return sr.ImageRegion3D("POLYGON" if size.any() else "POINT", place_pixels(corners - 0.5, frame), series.space)
+    source = sr.SourceImageForRegion(series.sop_class, frame.uid, [frame.index + 1] if series.is_multiframe else None)
+    return sr.ImageRegion("POLYLINE" if size.any() else "POINT", corners, source)
