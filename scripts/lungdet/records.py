@@ -123,6 +123,10 @@ class Measurement:
     outline: Outline | None = field(default=None, repr=False)
     long_axis_points_mm: np.ndarray | None = field(default=None, repr=False)  # (2, 3): the end points
     short_axis_points_mm: np.ndarray | None = field(default=None, repr=False)
+    # Each of these is the largest of its values in the axial, the coronal and the sagittal plane.
+    mean_axis_mm: float | None = _column("Mean axis", "mm", 2)  # of the long and the short axis
+    solid_mean_mm: float | None = _column("Solid mean", "mm", 2)
+    longest_axis_mm: float | None = _column("Longest axis", "mm", 2)
 
     @classmethod
     def columns(cls) -> dict[str, Column]:

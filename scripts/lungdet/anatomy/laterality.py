@@ -1,4 +1,4 @@
-"""Whether the heart lies on the side that the header calls left."""
+"""Whether the spine lies where the header has the back, and the heart on the side that it calls left."""
 
 import numpy as np
 from scipy import ndimage
@@ -15,6 +15,8 @@ _TRACHEA_HU, _TRACHEA_CELLS, _TRACHEA_ROWS = -600, range(4, 60), range(10, 28)
 _BESIDE_TRACHEA = 10
 _MIN_ROWS = 100  # of those that cross both lungs
 _MIRRORED_UNDER = -2.0
+_BONE_HU, _END_SLICES, _END_ROWS = 130, np.r_[:6, -6:0], 14  # no heart with contrast agent reaches those slices
+_MIN_SPINE_CELLS, _SPINE_PER_BREASTBONE = 150, 2.0
 
 
 def check_laterality(cells: Segmentation, name: str) -> list[Event]:
@@ -26,6 +28,13 @@ def check_laterality(cells: Segmentation, name: str) -> list[Event]:
     hu = ndimage.map_coordinates(cells.hu, indices, np.float32, order=1, mode="nearest").reshape(_SHAPE)
     lungs = ndimage.map_coordinates(cells.lungs.view(np.uint8), indices, np.float32, order=1).reshape(_SHAPE) > 0.5
 
+    front, back = _bone_in_middle(hu)
+    if front > max(_MIN_SPINE_CELLS, _SPINE_PER_BREASTBONE * back):
+        message = (
+            f"{name} shows the spine in front. Its front and back seem to be swapped, and then so are the coordinates "
+            "of its findings: convert it again from DICOM."
+        )
+        return [Event("odd_orientation", message)]
     heart = _heart_offset(lungs)
     if heart >= 0 or heart + _arch_offset(hu) >= _MIRRORED_UNDER:
         return []
@@ -34,6 +43,12 @@ def check_laterality(cells: Segmentation, name: str) -> list[Event]:
         "its findings: convert it again from DICOM. Situs inversus or a displaced heart looks the same."
     )
     return [Event("mirrored", message)]
+
+
+def _bone_in_middle(hu: np.ndarray) -> tuple[int, int]:
+    """How many cells of bone lie between the lungs' tops and bases, at the front and at the back."""
+    bone = hu[_MIDDLE][..., _END_SLICES] > _BONE_HU
+    return int(bone[:, :_END_ROWS].sum()), int(bone[:, -_END_ROWS:].sum())
 
 
 def _heart_offset(lungs: np.ndarray) -> float:

@@ -6,6 +6,7 @@ import numpy as np
 
 from lungdet.anatomy.chest import CUT_CM2, check_anatomy, is_crop, is_small
 from lungdet.anatomy.continuity import check_continuity
+from lungdet.anatomy.disease import check_diffuse_disease
 from lungdet.anatomy.intensities import check_intensities
 from lungdet.anatomy.laterality import check_laterality
 from lungdet.anatomy.lungs import find_lungs
@@ -76,6 +77,8 @@ def _check_content(
         events += [_crop_event(grid, name)] if crop else check_anatomy(lungs, grid, name)
     if lungs and lungs.pair_axis == 0 and not crop and not _unusable(events):
         events += check_laterality(cells, name)
+    if lungs and not crop and not _unusable(events):
+        events += check_diffuse_disease(cells, name)
     if not _unusable(events):
         events += check_noise(hu, grid, cells, name, crop=crop)
     if not crop and not _unusable(events):

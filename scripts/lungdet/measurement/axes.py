@@ -1,4 +1,4 @@
-"""The long and the short axis of an outline, on the patient's axial plane where it is largest."""
+"""The long and the short axis of an outline, in each of the patient's three planes where it is largest."""
 
 from typing import NamedTuple
 
@@ -19,10 +19,29 @@ class Axes(NamedTuple):
     long: np.ndarray
     short: np.ndarray
 
+    @property
+    def long_mm(self) -> float:
+        """The long axis's length."""
+        return float(np.linalg.norm(self.long[1] - self.long[0]))
 
-def length_mm(ends: np.ndarray) -> float:
-    """Of an axis with these (2, 3) end points."""
-    return float(np.linalg.norm(ends[1] - ends[0]))
+    @property
+    def short_mm(self) -> float:
+        """The short axis's length, which rounding never makes the longer."""
+        return min(float(np.linalg.norm(self.short[1] - self.short[0])), self.long_mm)
+
+    @property
+    def mean_mm(self) -> float:
+        """Of the two lengths."""
+        return (self.long_mm + self.short_mm) / 2
+
+
+def axes_in_planes(outline: Outline, level: float | None = None) -> list[Axes]:
+    """Those in the axial, the coronal and the sagittal plane."""
+    outline, found = trimmed(outline), []
+    for order in ([0, 1, 2], [0, 2, 1], [2, 1, 0]):  # each swap undoes itself
+        axes = axial_axes(Outline(outline.fraction, outline.affine[[*order, 3]]), level)
+        found.append(Axes(axes.long[:, order], axes.short[:, order]))
+    return found
 
 
 def axial_axes(outline: Outline, level: float | None = None) -> Axes:

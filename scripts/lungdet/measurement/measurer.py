@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from lungdet.geometry import ellipsoid, voxel_spacing
+from lungdet.geometry import ellipsoid
 from lungdet.measurement.crops import centre_and_length
 from lungdet.measurement.outlines import volume_mm3
 from lungdet.measurement.outlining import NOT_FINITE, NoOutlineError, find_outline
 from lungdet.measurement.sizes import measure_outline
+from lungdet.measurement.surroundings import fills_little_of_opacity
 from lungdet.measurement.weights import MeasurementWeights, read_measurement_weights
 from lungdet.records import Measurement, Outline, Scan
 
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 BROKEN = "The measurement weights are broken or untrained: they fail on a drawn ball."
 _BALL_MM, _BALL_TOLERANCE = 12.0, 2.0  # the volume must be right to within this factor
 _BOX_TOLERANCE = 2.0
-_MIN_SLICES = 1.5
+_MASS_MM, _MIN_MASS_SHARE = 28.0, 0.7  # a mass's box has the size of its opacity; the share is of the diameter
 
 
 class Measurer:
@@ -68,7 +69,8 @@ class Measurer:
         measurement = measure_outline(scan, outline, self.rule)
         if measurement.diameter_mm is None:
             return measurement
-        return replace(measurement, note=_doubts(outline, measurement.diameter_mm, side_mm, scan))
+        notes = [_doubt(outline, measurement.diameter_mm, box[3:] if side_mm else None, scan), measurement.note]
+        return replace(measurement, note=" ".join(filter(None, notes)) or None)
 
 
 def load_measurer(path: Path, device: torch.device | str = "cpu") -> Measurer:
@@ -76,10 +78,11 @@ def load_measurer(path: Path, device: torch.device | str = "cpu") -> Measurer:
     return Measurer(read_measurement_weights(Path(path)), device)
 
 
-def _doubts(outline: Outline, diameter_mm: float, side_mm: float | None, scan: Scan) -> str | None:
-    doubts = []
-    if side_mm and not diameter_mm / _BOX_TOLERANCE < side_mm < centre_and_length(outline)[1] * _BOX_TOLERANCE:
-        doubts.append("The outline's size is far from that of its box: check it.")
-    if diameter_mm < _MIN_SLICES * voxel_spacing(scan.affine).max():
-        doubts.append("The slices are too thick for a reliable size and type.")
-    return " ".join(doubts) or None
+def _doubt(outline: Outline, diameter_mm: float, sides_mm: np.ndarray | None, scan: Scan) -> str | None:
+    box_mm = 0.0 if sides_mm is None else float(np.cbrt(sides_mm.prod()))
+    if (box_mm >= _MASS_MM and diameter_mm < _MIN_MASS_SHARE * box_mm) or fills_little_of_opacity(scan, outline):
+        return "The outline fills only a part of the opacity around it, so the lesion may be much larger: check it."
+    length_mm = centre_and_length(outline)[1]
+    if sides_mm is not None and not diameter_mm / _BOX_TOLERANCE < sides_mm.max() < length_mm * _BOX_TOLERANCE:
+        return "The outline's size is far from that of its box: check it."
+    return None

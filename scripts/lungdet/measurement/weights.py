@@ -48,7 +48,8 @@ def read_measurement_weights(path: Path) -> MeasurementWeights:
         network = OutlineNetwork()
     try:
         network.load_state_dict(with_added_inputs(content["network"], network))
-        rule = TypeRule(*(float(content["type_rule"][name]) for name in TypeRule._fields))
+        factors = {"thick_slices": 0.0} | content["type_rule"]  # formats 1 and 2 lack it
+        rule = TypeRule(*(float(factors[name]) for name in TypeRule._fields))
         small, large = map(float, content["logit_shifts"])
         network.logit_shifts = small, large
         if not torch.tensor([*rule, small, large]).isfinite().all():

@@ -66,7 +66,7 @@ def findings(result: Result, count: int, match: Match | None = None) -> list[Loc
     locations = [replace(_detection(result, index), number=result.numbers[index]) for index in range(count)]
     if match is None:
         return locations
-    for nodule, hit in zip(nodules(match.case), match.hits, strict=True):
+    for nodule, hit in zip(nodules(match.case), match.fitting(count=count), strict=True):
         if 0 <= hit < count:
             locations[hit] = replace(locations[hit], nodule=nodule.nodule, reference=nodule.reference)
     return locations
@@ -99,7 +99,7 @@ def nodules(case: Case) -> list[Location]:
 def hits_and_misses(match: Match, threshold: float | None) -> tuple[list[Location], list[Location]]:
     """A nodule that is found only below the threshold is a miss. Each miss has a note that says why."""
     hits, misses = [], []
-    for nodule, hit in zip(nodules(match.case), match.hits.tolist(), strict=True):
+    for nodule, hit in zip(nodules(match.case), match.fitting(threshold).tolist(), strict=True):
         if hit < 0:
             misses.append(replace(nodule, note="No detection" if match.usable else f"Scan {match.result.status}"))
             continue

@@ -66,7 +66,7 @@ def outline_agreement(
     for match in matches:
         scan_id, measurements = match.case.source.scan_id, match.result.measurements
         by_scan.append([])
-        for nodule, hit in enumerate(match.hits.tolist()):
+        for nodule, hit in enumerate(match.fitting(count=len(measurements)).tolist()):
             reference = match.case.outline(nodule)
             if reference is None or not reference.fraction.any():
                 left_out["without_reference"] += 1

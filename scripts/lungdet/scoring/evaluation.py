@@ -108,7 +108,7 @@ def evaluate(
         "leakage": _leakage([case.source for case in cases], trained_on),
         "operating_point": None if threshold is None else _operating_point(matches, threshold, bootstrap, shares),
         "by_size": _by_size(matches, froc, threshold, bootstrap),
-        **_errors(matches),
+        **_errors(matches, threshold),
         **_coco(matches),
         "comparison": comparison.fields,
         "unmatched": _unmatched(results, cases),
@@ -219,12 +219,12 @@ def _by_size(
     return rows
 
 
-def _errors(matches: Sequence[Match]) -> dict[str, Any]:
-    """The centre and diameter errors of each found nodule's best detection. Unknown sizes are left out."""
+def _errors(matches: Sequence[Match], threshold: float | None) -> dict[str, Any]:
+    """The centre and diameter errors of the detection that fits each found nodule. Unknown sizes are left out."""
     distances, excesses = [], []
     for m in matches:
         found = m.hits >= 0
-        hits, nodules = m.result.findings[m.hits[found]], m.case.nodules[found]
+        hits, nodules = m.result.findings[m.fitting(threshold)[found]], m.case.nodules[found]
         distances.append(np.linalg.norm(hits.centres - nodules.centres, axis=1))
         both_sized = (hits.diameters > 0) & (nodules.diameters > 0)
         excesses.append((hits.diameters - nodules.diameters)[both_sized])

@@ -9,6 +9,7 @@ from lungdet.records import Case, Findings, Result
 
 MAX_DETECTIONS = 100
 UNMEASURED_DIAMETER_MM = 10.0
+_SIZE_FACTOR = 1.5  # a hit that is further from its nodule's size may be only a part of it
 
 
 class Outcome(IntEnum):
@@ -45,6 +46,24 @@ class Match:
     def false_scores(self) -> np.ndarray:
         """The score of each false positive."""
         return self.result.findings.scores[self.outcomes == Outcome.FALSE_POSITIVE]
+
+    def fitting(self, threshold: float | None = None, count: int | None = None) -> np.ndarray:
+        """For each nodule, the detection to compare it with, or -1. That is its hit, unless another fits its size.
+
+        The other must reach `threshold`, and be among the first `count`. The FROC curve does not use this.
+        """
+        detections, nodules, pairs = self.result.findings, self.case.nodules, self.hits.copy()
+        others = np.flatnonzero(self.outcomes[:count] == Outcome.DUPLICATE)
+        others = others[detections.scores[others] >= (-np.inf if threshold is None else threshold)]
+        if not len(others):
+            return pairs
+        on_nodule, sizes = _inside(detections.centres[others], nodules), detections.diameters.clip(1e-3)
+        for index in np.flatnonzero((pairs >= 0) & (nodules.diameters > 0)):
+            candidates = np.r_[pairs[index], others[on_nodule[index]]]
+            misfits = np.abs(np.log(sizes[candidates] / nodules.diameters[index]))
+            if misfits[0] > np.log(_SIZE_FACTOR):
+                pairs[index] = candidates[misfits.argmin()]
+        return pairs
 
 
 def diameters(reference: Findings) -> np.ndarray:

@@ -12,7 +12,8 @@ from lungdet.labels.names import ScanNames
 from lungdet.labels.tables.columns import WORLD
 from lungdet.labels.tables.reading import Table, plain, read_table
 from lungdet.measurement.density import Region, TypeRule, type_features
-from lungdet.records import Case
+from lungdet.records import Case, Scan
+from lungdet.training.augment.reconstruction import resliced
 from lungdet.training.measurement.examples import Example
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ _PRIOR_NODULES = 1.0  # how hard the rule is pulled towards the one it starts fr
 _RATINGS = {"solid": 5.0, "partsolid": 3.0, "subsolid": 3.0, "groundglass": 1.0, "nonsolid": 1.0}
 _NEEDS = "a column scan_id or name, and a column type or texture"
 _TOLERANCE_MM = 2.0
+_THICK_SLICE_MM = 5.0
 
 
 def read_textures(path: Path, cases: Sequence[Case]) -> dict[tuple[str, int], float]:
@@ -89,11 +91,13 @@ def _outlined_at(case: Case, place_mm: np.ndarray) -> list[int]:
 
 def fit_type_rule(examples: Sequence[Example], start: TypeRule) -> TypeRule | None:
     """Both classes weigh the same, so the rule aims at balanced accuracy. None if either has too few nodules."""
-    regions = [(Region.of(one.scan, one.outline), one.texture) for one in examples if one.texture is not None]
-    typed = [(type_features(region), texture <= SOLID_TEXTURE) for region, texture in regions if region]
-    is_subsolid = np.array([label for _, label in typed], bool)
-    if min(is_subsolid.sum(), (~is_subsolid).sum()) < MIN_OF_EACH:
+    rated = [(one, one.texture <= SOLID_TEXTURE) for one in examples if one.texture is not None]
+    subsolid = sum(label for _, label in rated)
+    if min(subsolid, len(rated) - subsolid) < MIN_OF_EACH:
         return None
+    regions = [(Region.of(scan, one.outline), label) for one, label in rated for scan in _with_thicker_copy(one)]
+    typed = [(type_features(region), label) for region, label in regions if region]
+    is_subsolid = np.array([label for _, label in typed], bool)
     signed = np.array([features for features, _ in typed]) * np.where(is_subsolid, 1, -1)[:, None]
     weights = 0.5 / np.where(is_subsolid, is_subsolid.mean(), 1 - is_subsolid.mean())
 
@@ -101,3 +105,8 @@ def fit_type_rule(examples: Sequence[Example], start: TypeRule) -> TypeRule | No
         return float(weights @ np.logaddexp(0, -signed @ rule) + _PRIOR_NODULES * np.sum((rule - start) ** 2))
 
     return TypeRule(*minimize(loss, start).x.round(2).tolist())
+
+
+def _with_thicker_copy(example: Example) -> tuple[Scan, Scan]:
+    """So that the rule learns what thick slices do to a solid nodule."""
+    return example.scan, resliced(example.scan, _THICK_SLICE_MM, _THICK_SLICE_MM)
