@@ -14,6 +14,7 @@ from tests.labels.dicom_writing import (
     PIXEL_MM,
     balls,
     contour,
+    reference,
     ring,
     rings,
     rtstruct,
@@ -126,6 +127,9 @@ CHANGES = {
     "one skipped": lambda own: own[:3] + own[4:],
     "every second": lambda own: own[::2],
     "whole millimetres": lambda own: [np.c_[one[:, :2], one[:, 2].round()] for one in own],
+    "oversampled": lambda _: rings(series(np.arange(50) * 0.625 + 0.3125), CENTRE, 16),
+    "with a point beside it": lambda own: [*own, contour(own[6][:1] + 0.5, "POINT")],
+    "with an empty contour": lambda own: [*own, contour(own[0][:0])],
     "stored twice": lambda own: own + own,
     "closed but called open": lambda own: [contour(np.vstack([one, one[:1]]), "OPEN_PLANAR") for one in own],
     "with crumbs": lambda own: [
@@ -247,6 +251,7 @@ def test_organs_in_a_mask_without_names_are_no_nodules(tmp_path):
     hu, values = np.full((120, 100, 40), 40, np.int16), np.zeros((120, 100, 40), np.uint8)
     hu[:60], values[:60] = -850, 1
     hu[20:30, 20:30, 10:14], values[20:30, 20:30, 10:14] = 30, 2
+    hu[61:62], values[61:62] = -990, 5  # an airway
     scan = write_volume(tmp_path / "scans" / "a.nii", hu).parent
     case = only_case(load(scan, write_volume(tmp_path / "a_mask.nii", values)))
     assert volumes(case) == [pytest.approx(400 * 0.96)]
@@ -256,3 +261,41 @@ def test_organs_in_a_mask_without_names_are_no_nodules(tmp_path):
     assert "--structures" in messages(
         load(scan, write_volume(tmp_path / "a_mask.nii", values * (values == 1))).problems
     )
+
+
+@pytest.mark.parametrize("step", [0.625, 0.8])
+def test_rounded_heights_that_coincide_make_no_holes(scans, step):
+    slices = saved(scans, series(np.arange(45) * step))
+    contours = CHANGES["whole millimetres"](rings(slices, CENTRE, 16))
+    assert volumes(only_case(from_contours(scans, slices, contours))) == [pytest.approx(BALL_MM3, rel=0.05)]
+
+
+def test_a_cropped_mask_from_a_viewer_lies_on_the_real_slices(scans, tmp_path):
+    slices = saved(scans, series(np.r_[0:8:0.5, 8:30:2], tilt=0.15))
+    file = viewers_mask(tmp_path / "mask.nrrd", slices, balls(slices, (CENTRE, 12)))
+    SimpleITK.WriteImage(SimpleITK.ReadImage(file)[8:40, 6:44, 10:], file)
+    np.testing.assert_allclose(only_case(load(scans, file)).nodules.centres, [CENTRE], atol=1)
+
+
+def test_a_seg_goes_to_the_acquisition_of_its_frames_whatever_else_it_lists(scans, tmp_path):
+    first = series(AcquisitionNumber=1)
+    second = series(EVEN[:20], hu=-790, name="1.2.4", SeriesInstanceUID="1.2.3", AcquisitionNumber=2)
+    dataset = seg(second, balls(second, (CENTRE, 10)))
+    dataset.ReferencedSeriesSequence[0].ReferencedInstanceSequence = [*map(reference, saved(scans, first + second))]
+    assert list(boxes(load(scans, save(tmp_path / "s.dcm", dataset)).training)) == ["1.2.3_acq2"]
+
+
+def test_a_structure_of_a_fused_scan_is_not_laid_on_the_ct(scans, tmp_path):
+    dataset = rtstruct(slices := saved(scans), rings(slices, CENTRE, 10))
+    dataset.StructureSetROISequence[0].ReferencedFrameOfReferenceUID = "1.4.8"
+    assert len(only_case(load(scans, save(tmp_path / "rs", dataset), **GTV)).nodules) == 1  # as anonymisers leave it
+    dataset.ReferencedFrameOfReferenceSequence.append(item(FrameOfReferenceUID="1.4.8"))
+    assert "another frame of reference" in messages(load(scans, save(tmp_path / "rs", dataset), **GTV).problems)
+
+
+def test_a_segments_coded_type_says_more_than_its_place(scans, tmp_path):
+    dataset = seg(slices := saved(scans), balls(slices, (CENTRE, 10)), name="Left upper lobe")
+    dataset.SegmentSequence[0].SegmentedPropertyTypeCodeSequence = [item(CodeMeaning="Nodule")]
+    assert len(only_case(load(scans, save(tmp_path / "s.dcm", dataset))).nodules) == 1
+    dataset.PixelData = bytes(len(dataset.PixelData))
+    assert "is empty" in messages(load(scans, save(tmp_path / "s.dcm", dataset)).warnings)

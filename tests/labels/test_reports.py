@@ -51,6 +51,8 @@ SIZES = {
     ),
     "slanted lines alone": ([drawn("POLYLINE", LONG), drawn("POLYLINE", SHORT)], 10),
     "a slanted ellipse": ([drawn("ELLIPSE", LONG + SHORT)], 2 * np.sqrt((36 + 16) / 2)),
+    "an axis as two points": ([number("G-A185", 12, "mm", drawn("MULTIPOINT", LONG))], 12),
+    "a circle under each measurement": ([number("1", 1, "1", drawn("CIRCLE", [CENTRE, LONG[0]]))] * 4, 12),
     "a circle": ([drawn("CIRCLE", [CENTRE, LONG[0]])], 12),
     "a point with a diameter": ([drawn("POINT", [CENTRE]), number("81827009", 7, "mm")], 7),
 }
@@ -104,3 +106,13 @@ def test_a_cad_report_that_failed_or_found_nothing_is_no_healthy_scan(read):
     assert "without a usable result" in messages(read(cad("111245")).problems)
     with pytest.raises(LungdetError, match="no one has verified"):
         read(cad("111241"))
+
+
+def test_a_report_is_not_laid_on_the_prior_study_that_it_cites(tmp_path):
+    prior = saved(tmp_path / "scans", series(name="1.4.3", StudyInstanceUID="1.4.9", FrameOfReferenceUID="1.4.8"))
+    point = node("111030", ValueType="SCOORD3D", GraphicType="POINT", GraphicData=CENTRE.tolist())
+    point.ReferencedFrameOfReferenceUID = "1.2.8"
+    dataset = report(SLICES, group(point))
+    dataset.PertinentOtherEvidenceSequence = report(prior).CurrentRequestedProcedureEvidenceSequence
+    with pytest.raises(LungdetError, match="names a scan"):
+        load(tmp_path / "scans", save(tmp_path / "sr.dcm", dataset))

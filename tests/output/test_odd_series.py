@@ -7,6 +7,8 @@ import numpy as np
 import pydicom
 import pytest
 from pydicom import uid
+from pydicom.dataelem import RawDataElement
+from pydicom.tag import Tag
 
 from lungdet.output.viewers.exports import write_exports
 from lungdet.records import Findings, Result
@@ -34,6 +36,11 @@ def round_cosines(image, number):
     image.ImageOrientationPatient = [round(float(value), 3 + number % 3) for value in image.ImageOrientationPatient]
 
 
+def add_short_number(image, _):
+    image[0x00191010] = RawDataElement(Tag(0x00191010), "UL", 2, b"ab", 0, False, True)
+    image.set_original_encoding(False, True, ["latin_1"])
+
+
 def two_acquisitions():
     second = series(hu=-790, name="1.2.4", SeriesInstanceUID="1.2.3", AcquisitionNumber=2)
     return series(AcquisitionNumber=1) + second
@@ -59,6 +66,8 @@ SERIES = {
     "no UIDs at all": without("SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID", "FrameOfReferenceUID"),
     "one instance UID": lambda: series(SOPInstanceUID="1.2.3.1"),
     "malformed UIDs": lambda: changed(lambda image, n: image.update({"SOPInstanceUID": f"1.02.x{n}"})),
+    "a damaged private tag": lambda: changed(add_short_number),
+    "long Cyrillic text": lambda: series(SpecificCharacterSet="ISO_IR 144", StudyDescription="Я" * 60),
     "lossy": lambda: series(LossyImageCompression="01", LossyImageCompressionRatio=8),
     "two acquisitions": two_acquisitions,
     "two energies": two_energies,
@@ -120,7 +129,13 @@ def test_a_seg_admits_that_one_of_its_slices_was_compressed_with_loss(tmp_path):
 
 @pytest.mark.parametrize(
     ("stated", "codec", "name"),
-    [("", "utf-8", NAME), ("", "latin-1", NAME), ("ISO_IR 100", "utf-8", NAME), ("ISO_IR 144", "iso8859_5", "Проба^Я")],
+    [
+        ("", "utf-8", NAME),
+        ("", "latin-1", NAME),
+        ("ISO_IR 100", "utf-8", NAME),
+        ("ISO_IR 192", "latin-1", NAME),
+        ("ISO_IR 144", "iso8859_5", "Проба^Я"),
+    ],
 )
 def test_a_name_keeps_its_letters(tmp_path, stated, codec, name):
     _, *files = exported(tmp_path, series(SpecificCharacterSet=stated, PatientName=name.encode(codec)))

@@ -115,10 +115,11 @@ def split_off_unreviewed(matches: Sequence[Match], path: Path) -> tuple[list[Mat
     begun = {(m.labels.path, source) for m in matches if not m.labels.unreviewed for source in m.candidates}
     kept = [m for m in matches if not m.labels.unreviewed or any((m.labels.path, s) in begun for s in m.candidates)]
     if matches and not kept:
-        raise LungdetError(
-            f"No scan in {path} is reviewed (the first: {matches[0].labels.unreviewed}). Write accept, reject or "
-            "unsure in the column verdict of each row of findings.csv."
-        )
+        first = matches[0].labels
+        remedy = "Write accept, reject or unsure in the column verdict of each row of findings.csv."
+        if not first.is_review:
+            remedy = "If the scan is healthy, name it in a table among the labels, in a row without a position."
+        raise LungdetError(f"No scan in {path} is reviewed (the first: {first.unreviewed}). {remedy}")
     labelled = by_scan(kept)
     by_reason: dict[str, list[str]] = defaultdict(list)
     for match in matches:

@@ -73,6 +73,7 @@ class Content:
     reader: str = ""  # who made the file, where its path says so
     used_coordinates: bool = False  # whether the key `coordinates` applied to it
     rows: tuple[Cells, ...] = ()  # all of the scan's, in a review
+    warning: Event | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,8 +82,9 @@ class DrawnOn:
 
     study: str = ""
     spaces: frozenset[str] = frozenset()  # its FrameOfReferenceUIDs
-    # Reads the SOPInstanceUIDs that it refers to, each with the index of a frame where it gives one.
-    images: Callable[[], set[tuple[str, int | None]]] = set
+    # Each reads SOPInstanceUIDs, with the index of a frame where the file gives one.
+    images: Callable[[], set[tuple[str, int | None]]] = set  # those that its frames, contours or shapes lie on
+    listed: Callable[[], set[tuple[str, int | None]]] = set  # all that it mentions
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ class Contour(NamedTuple):
     """A closed line on one slice."""
 
     points: np.ndarray  # (N, 3) in LPS mm
-    toggles: bool = False  # whether it cuts out whatever it overlaps. If not, only a contour inside another is a hole
+    cuts: Literal["overlap", "inside", "never"] = "inside"  # where it makes a hole in another
 
 
 def outlined(points: np.ndarray, names: tuple[str, ...] = ()) -> Annotation:
@@ -99,7 +99,7 @@ def _regions(contours: Sequence[Contour], slices: Slices, path: Path) -> list[Re
         area, plane, larger = areas[index], inside[..., numbers[index] - start[2]], enclosing[numbers[index]]
         is_nested = any(not (area & ~other).any() for other in larger)
         is_copy = any(np.array_equal(area, other) for other in larger)
-        if contours[index].toggles or (is_nested and not is_copy):
+        if contours[index].cuts == "overlap" or (contours[index].cuts == "inside" and is_nested and not is_copy):
             plane ^= area
         elif not is_copy:
             plane |= area

@@ -121,7 +121,11 @@ class Labeller:
         if sum(map(len, kept)) > most:
             raise LungdetError(f"{files[0]} has over {most} labels for one scan. Check that it is the right file.")
         self._left_out |= left_out
-        for warning in (one.warning for own in kept for one in own if one.warning):
+        warned: list[Content | Annotation] = [
+            *(content for _, content in contents),
+            *(one for own in kept for one in own),
+        ]
+        for warning in filter(None, (one.warning for one in warned)):
             self._doubts[warning.kind].append(warning.message)
         disputed: set[Annotation] = set()
         for (labels, _), own in zip(contents, kept, strict=True):

@@ -17,15 +17,15 @@ def referred_scans(labels: Labels, names: ScanNames) -> list[Source]:
     found = [source for uid in labels.series for source in names.find_series(uid)]
     if (drawn_on := labels.drawn_on) is None:
         return found
+    found = [source for source in found if not is_other_study(labels, source)]
     if not found:
         related = [source for source in names.find_study(drawn_on.study) if not is_other_study(labels, source)]
-        found = [source for source in related if _shared_images(drawn_on.images(), source)]
+        found = [source for source in related if _shared_images(drawn_on.images() or drawn_on.listed(), source)]
         if not found and not labels.series:
             found = [source for source in related if _header(source).space in drawn_on.spaces]
     if len(found) > 1:  # several acquisitions in one series, or UIDs that an anonymiser has given out twice
-        images = drawn_on.images()
-        shared = [_shared_images(images, source) for source in found]
-        found = [source for source, count in zip(found, shared, strict=True) if count == max(shared)]
+        images = drawn_on.images() or drawn_on.listed()
+        found = [source for source in found if _shared_images(images, source)] or found
     for name in filter(None, (labels.patient, label_stem(labels.path))):
         found = [source for source in names.find(name) if source in found] or found
     return found
@@ -36,12 +36,12 @@ def is_other_study(labels: Labels, source: Source) -> bool:
     if labels.drawn_on is None or not source.real.files:
         return False
     drawn_on, header = labels.drawn_on, _header(source)
-    if header.series in labels.series:
-        return False
-    if header.space and drawn_on.spaces:
-        differs = header.space not in drawn_on.spaces
+    other_study = bool(header.study and drawn_on.study) and header.study != drawn_on.study
+    other_space = header.space not in drawn_on.spaces if header.space and drawn_on.spaces else None
+    if header.series in labels.series:  # an anonymiser may have missed one of the two
+        differs = other_study and bool(other_space)
     else:
-        differs = bool(header.study and drawn_on.study) and header.study != drawn_on.study
+        differs = other_study if other_space is None else other_space
     return differs and not _shared_images(drawn_on.images(), source)
 
 

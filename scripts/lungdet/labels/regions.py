@@ -17,7 +17,8 @@ from lungdet.records import Event, Outline
 
 _TOUCHING = np.ones((3, 3, 3))  # at a face, an edge or a corner
 _CRUMB_MM3, _CRUMB_VOXELS, _CRUMB_SHARE, _CRUMB_REACH_MM = 8.0, 16, 0.02, 5.0
-_TAPERED = 0.8  # of its largest area: a nodule's last slice has less
+_FEW_VOXELS, _FEW_SHARE = 4, 0.1
+_TAPERED = 0.9  # of its largest area: a nodule's last slice has less
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +69,10 @@ def annotations_of(regions: Sequence[Region], like: Annotation, path: Path) -> l
     largest_mm3 = max((region.volume_mm3 for region in regions), default=0)
     limit_mm3 = min(_CRUMB_MM3, _CRUMB_SHARE * largest_mm3)
     crumbs = {one for one in regions if one.volume_mm3 < limit_mm3 and one.voxels <= _CRUMB_VOXELS}
-    others = np.array([region.box for region in regions if region not in crumbs])
+    # On thick slices a few voxels have a nodule's volume, so only their place shows that they are none.
+    few = {one for one in regions if one.voxels <= _FEW_VOXELS and one.volume_mm3 < _FEW_SHARE * largest_mm3}
+    others = np.array([region.box for region in regions if region not in crumbs | few])
+    crumbs |= {one for one in few if is_beside(one.box, others)}
     annotations = []
     for region in regions:
         annotation = replace(like, box=region.box, draw=region.draw, volume_mm3=region.volume_mm3)

@@ -57,7 +57,8 @@ class Slices:
         numbers = self.number_at(middles)
         steps = self.depth_at(numbers + 0.5) - self.depth_at(numbers - 0.5)
         is_near = np.abs(middles - self.depth_at(numbers)) <= np.minimum(ROUNDING_MM, 0.45 * steps)
-        return bool(is_near.all()) and max(map(np.ptp, depths)) <= 2 * ROUNDING_MM
+        is_finer = any(np.ptp(middles[numbers == number]) > 2 * _SAME_PLANE_MM for number in set(numbers))
+        return bool(is_near.all()) and not is_finer and max(map(np.ptp, depths)) <= 2 * ROUNDING_MM
 
     def with_pixels(self, first: np.ndarray, steps: np.ndarray) -> Self:
         """With pixel (0, 0) at `first` in LPS mm. The columns of the 3 x 2 `steps` lead to the next pixels."""

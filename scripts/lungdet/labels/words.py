@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from typing import Literal
 
 Meaning = Literal["nodule", "negative", "anatomy", "generic", "unknown"]
@@ -46,6 +47,13 @@ def meaning(*names: str) -> Meaning:
             return "anatomy"
     is_generic = not parts or all(_GENERIC.fullmatch(word) or MASK_WORDS.fullmatch(word) for word in parts[0])
     return "generic" if is_generic else "unknown"
+
+
+def with_coded_type(names: Sequence[str], coded: Sequence[str]) -> tuple[str, ...]:
+    """A structure's free names and its coded types. A type comes first where it says more: "Left lobe" is a nodule."""
+    own, kind = meaning(*names), meaning(*coded)
+    comes_first = (own == "anatomy" and kind == "nodule") or (own == "generic" and kind == "unknown")
+    return tuple(filter(None, dict.fromkeys((*coded, *names) if comes_first else (*names, *coded))))
 
 
 def reader_in(name: str) -> str:

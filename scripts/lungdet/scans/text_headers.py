@@ -125,7 +125,7 @@ def read_text_header(path: Path) -> TextHeader:
 
 def _data_names(value: str, sizes: str) -> list[str]:
     """One name, or a pattern such as `slice%03d.raw 1 133 1` with its first number, last number and step."""
-    numbered = re.fullmatch(r"(.*%\d{0,2}d\S*)((?:\s+-?\d+)*)", value)
+    numbered = re.fullmatch(r"(.*%\d{0,2}(?:\.\d)?[diu]\S*)((?:\s+-?\d+)*)", value)
     if not numbered:
         return [value]
     given = [int(number) for number in numbered[2].split()]

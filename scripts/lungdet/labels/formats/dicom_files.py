@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
@@ -78,17 +78,32 @@ def name_in(item: Any, keyword: str) -> str:
 
 def references(dataset: "Dataset", path: Path) -> dict[str, Any]:
     """The fields of `Labels` that say which scan a DICOM file is about. It needs the `REFERENCE_TAGS`."""
-    series = [item for sequences in _SERIES_REFERENCES for item in items(dataset, *sequences)]
+    # A report lists a prior study last, and that is not what it is about.
+    series = next(filter(None, (items(dataset, *sequences) for sequences in _SERIES_REFERENCES)), [])
     uids = dict.fromkeys(name_in(item, "SeriesInstanceUID") for item in series)
     holders = (dataset, *items(dataset, "ReferencedFrameOfReferenceSequence"))
-    spaces = frozenset(name_in(holder, "FrameOfReferenceUID") for holder in holders) - {""}
-    drawn_on = DrawnOn(name_in(dataset, "StudyInstanceUID"), spaces, cache(partial(_referenced_images, path)))
+    spaces = {name_in(holder, "FrameOfReferenceUID") for holder in holders}
+    spaces |= {name_in(shape, "ReferencedFrameOfReferenceUID") for shape in _shapes(dataset)}
+    images, listed = (cache(partial(_referenced_images, path, parts)) for parts in (_drawings, _all_items))
+    drawn_on = DrawnOn(name_in(dataset, "StudyInstanceUID"), frozenset(spaces - {""}), images, listed)
     return {"series": tuple(filter(None, uids)), "patient": name_in(dataset, "PatientID"), "drawn_on": drawn_on}
 
 
-def _referenced_images(path: Path) -> set[tuple[str, int | None]]:
+def _referenced_images(path: Path, parts: Callable[[Any], Iterable[Any]]) -> set[tuple[str, int | None]]:
     with reading(path, "a DICOM file") as dataset:
-        return {image_of(item) for item in _all_items(dataset) if "ReferencedSOPInstanceUID" in item}
+        return {image_of(item) for item in parts(dataset) if "ReferencedSOPInstanceUID" in item}
+
+
+def _shapes(dataset: Any) -> list[Any]:
+    return [item for part in items(dataset, "ContentSequence") for item in _all_items(part) if "GraphicData" in item]
+
+
+def _drawings(dataset: Any) -> Iterator[Any]:
+    """All items of a SEG's frames, an RTSTRUCT's contours and a report's shapes."""
+    for part in (*items(dataset, "PerFrameFunctionalGroupsSequence"), *items(dataset, "ROIContourSequence")):
+        yield from _all_items(part)
+    for shape in _shapes(dataset):
+        yield from _all_items(shape)
 
 
 def _all_items(dataset: Any) -> Iterator[Any]:

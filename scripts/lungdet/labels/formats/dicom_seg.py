@@ -26,8 +26,8 @@ from lungdet.labels.formats.dicom_files import (
 from lungdet.labels.formats.lidc import READERS, as_ball
 from lungdet.labels.regions import annotations_of, connected_regions, with_skipped_slices
 from lungdet.labels.slices import Slices, opened, slices_through, slices_under
-from lungdet.labels.words import reader_in
-from lungdet.records import Source
+from lungdet.labels.words import meaning, reader_in, with_coded_type
+from lungdet.records import Event, Source
 from lungdet.scans.dicom import Frame
 from lungdet.scans.grid import require_size
 
@@ -49,7 +49,7 @@ def open_seg(path: Path, options: LabelOptions) -> list[Labels]:
 def _content(path: Path, source: Source | None) -> Content:
     annotations, readers = [], 0
     with reading(path, WHAT, pixels=True) as dataset:
-        if dataset.get("Manufacturer") == "lungdet":
+        if is_export := dataset.get("Manufacturer") == "lungdet":
             require_complete(name_in(dataset, "SeriesDescription"), path)
         frames = items(dataset, "PerFrameFunctionalGroupsSequence") or [{}]
         slices, starts = _geometry(dataset, frames, path, source)
@@ -75,13 +75,16 @@ def _content(path: Path, source: Source | None) -> Content:
                 if not slices.are_acquired:
                     inside = with_skipped_slices(inside, start, slices, path)
                 annotations += annotations_of(connected_regions(inside, start, slices, path), like, path)
-    return Content(annotations, "segments", [names for number, names in segments.items() if number], readers)
+    listed, warning = [names for number, names in segments.items() if number], None
+    if not annotations and not is_export and any(meaning(*names) == "nodule" for names in listed):
+        warning = Event("empty_segment", f"{path} has a segment for nodules, but is empty. Its scan counts as healthy.")
+    return Content(annotations, "segments", listed, readers, warning=warning)
 
 
 def _names(segment: Any) -> tuple[str, ...]:
     types = [name_in(code, "CodeMeaning") for code in items(segment, "SegmentedPropertyTypeCodeSequence")]
-    texts = (name_in(segment, "SegmentLabel"), name_in(segment, "SegmentDescription"), *types, segment.SegmentNumber)
-    return tuple(filter(None, dict.fromkeys(map(str, texts))))
+    own = [name_in(segment, "SegmentLabel"), name_in(segment, "SegmentDescription")]
+    return (*with_coded_type([*filter(None, own)], types), str(segment.SegmentNumber))
 
 
 def _group(dataset: Any, frame: Any, *sequences: str) -> Any:

@@ -1,5 +1,6 @@
 """Labels from a DICOM structured report: a measurement report (TID 1500), or a Chest CAD report (TID 4100)."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
@@ -21,7 +22,7 @@ from lungdet.labels.formats.dicom_files import (
     references,
 )
 from lungdet.labels.formats.markups import line
-from lungdet.labels.words import meaning, words
+from lungdet.labels.words import meaning, with_coded_type
 from lungdet.records import Source
 
 WHAT = "a structured report"
@@ -33,6 +34,8 @@ _SIZES = (("81827009", "M-02550"), ("103339001", "G-A185", "103340004", "G-A186"
 _CAD_SUMMARY, _CAD_SUCCEEDED = "111017", ("111241", "111242")
 _RENDERING_INTENT, _NOT_FOR_PRESENTATION = "111056", "111152"
 _TO_MM = {"um": 0.001, "mm": 1.0, "cm": 10.0, "m": 1000.0}
+_IN_LUNG = re.compile(r"lung|lobe|pulmon|pleura|bronch|chest|thora", re.IGNORECASE)
+_ARROW = re.compile(r"(?<![a-z])arrow", re.IGNORECASE)
 _TURN = np.linspace(0, 2 * np.pi, 72, endpoint=False)[:, None]
 
 Shape = tuple[str, np.ndarray]  # a graphic type, and its (N, 3) points in LPS mm
@@ -115,7 +118,8 @@ def _content(path: Path, source: Source | None, *, is_export: bool) -> Content:
 
     with reading(path, WHAT) as dataset:
         annotations = [one for finding in _findings(dataset) for one in _annotations(finding, shape_of, path)]
-    has_organs = not is_export and any(meaning(*one.names) == "anatomy" for one in annotations)
+        has_sites = any(map(_sites_elsewhere, _findings(dataset)))
+    has_organs = has_sites or (not is_export and any(meaning(*one.names) == "anatomy" for one in annotations))
     return Content(annotations, "segments" if has_organs else "notes")
 
 
@@ -129,12 +133,19 @@ def _followed(item: Any, dataset: Any) -> Any:
 
 
 def _annotations(finding: Any, shape_of: Callable[[Any], Shape], path: Path) -> list[Annotation]:
-    names, shapes = _names(finding), [*map(shape_of, _regions(finding))]
+    # Each measurement may repeat the region that it was taken on.
+    names = _names(finding)
+    shapes = list(
+        {(kind, points.tobytes()): (kind, points) for kind, points in map(shape_of, _regions(finding))}.values()
+    )
     units = {_unit(value) for item in _below(finding) for value in items(item, "MeasuredValueSequence")}
     if not shapes and not (units or _values(finding, _FINDING) or items(finding, "ConceptCodeSequence")):
         return []  # a remark on the whole scan
-    is_arrow = any("arrow" in name.lower() for name in names)
-    found = _drawn([("POINT", points) for _, points in shapes] if is_arrow else shapes)
+    if any(map(_ARROW.search, names)):
+        shapes = [("POINT", points) for _, points in shapes]
+    elif units & _TO_MM.keys():  # two points with a length are the ends of an axis
+        shapes = [("POLYLINE" if (kind, len(own)) == ("MULTIPOINT", 2) else kind, own) for kind, own in shapes]
+    found = _drawn(shapes)
     if not found or "deg" in units:
         what = "an angle, a bent line or an unknown shape" if shapes else "no coordinates"
         problem = (
@@ -144,16 +155,17 @@ def _annotations(finding: Any, shape_of: Callable[[Any], Shape], path: Path) -> 
         return [Annotation(np.zeros(6), names=names, problem=problem)]
     if (size := _stated_size(finding)) and (len(found) == 1 or found[0].measured):
         found = [Annotation(cube(np.mean([one.box[:3] for one in found], axis=0), size))]
+    layer = f"{path} {id(finding)}" if len(found) > 1 else ""  # so that its shapes do not count as several readers
     is_hidden = any(code.CodeValue == _NOT_FOR_PRESENTATION for code in _values(finding, _RENDERING_INTENT))
-    return [replace(one, names=names, role="excluded" if is_hidden else "nodule") for one in found]
+    return [replace(one, names=names, role="excluded" if is_hidden else "nodule", layer=layer) for one in found]
 
 
 def _drawn(shapes: Sequence[Shape]) -> list[Annotation]:
     """By the shapes that say most: outlines, else lines, else points. Nothing if one is not understood."""
-    outlines, lines, points = [], [], []
+    outlines, lines, centres, points = [], [], [], []
     for kind, own in shapes:
         if kind == "POINT":  # with a second position it is an arrow, whose tip comes first
-            points.append(own[0])
+            centres.append(own[0])
         elif kind == "MULTIPOINT":
             points += list(own)
         elif kind == "CIRCLE":  # its centre, and a point on it
@@ -164,7 +176,7 @@ def _drawn(shapes: Sequence[Shape]) -> list[Annotation]:
             outlines.append(own.mean(0) + (np.cos(_TURN) * (own[1] - own[0]) + np.sin(_TURN) * (own[3] - own[2])) / 2)
         elif kind == "ELLIPSOID":
             return [Annotation(np.r_[own.mean(0), np.linalg.norm(own[1::2] - own[::2], axis=0)])]
-        elif kind in ("POLYLINE", "POLYGON") and len(own) > 3:
+        elif kind in ("POLYLINE", "POLYGON") and len(own) > 3 and _closes(own):
             outlines.append(own)
         else:
             return []
@@ -172,7 +184,14 @@ def _drawn(shapes: Sequence[Shape]) -> list[Annotation]:
         return [*map(outlined, outlines)] if len(outlines) >= FEWEST_SLICES else [outlined(np.vstack(outlines))]
     if lines:  # a long and a short axis
         return [Annotation(np.mean(lines, axis=0))]
+    if centres:  # one on each of its slices
+        points.append(np.mean(centres, axis=0))
     return [Annotation(cube(point), measured=False) for point in points]
+
+
+def _closes(points: np.ndarray) -> bool:
+    """Whether a line returns to its start. Viewers leave out the last side of a rectangle."""
+    return bool(np.linalg.norm(points[0] - points[-1]) <= 1.5 * np.linalg.norm(np.diff(points, axis=0), axis=1).max())
 
 
 def _unit(value: Any) -> str:
@@ -182,17 +201,21 @@ def _unit(value: Any) -> str:
 def _stated_size(finding: Any) -> float | None:
     """Its diameter, else the mean of its axes."""
     for concepts in _SIZES:
-        numbers = [item for item in items(finding, "ContentSequence") if _concept(item) in concepts]
+        numbers = [item for item in _below(finding) if _concept(item) in concepts]
         values = [value for item in numbers for value in items(item, "MeasuredValueSequence")]
         if sizes := [float(value.NumericValue) * _TO_MM[_unit(value)] for value in values if _unit(value) in _TO_MM]:
             return float(np.mean(sizes))
     return None
 
 
+def _sites_elsewhere(finding: Any) -> tuple[str, ...]:
+    sites = (name_in(code, "CodeMeaning") for code in _values(finding, *_SITES))
+    return tuple(site for site in sites if not _IN_LUNG.search(site))
+
+
 def _names(finding: Any) -> tuple[str, ...]:
-    """A site counts only outside the lungs, where it shows that the finding is no lung nodule."""
+    """A finding outside the lungs goes by its site, as it is no lung nodule whatever it is called."""
     tracking = [name_in(item, "TextValue") for item in items(finding, "ContentSequence") if _concept(item) in _NAMES]
     codes = [*_values(finding, *_NAMES), *items(finding, "ConceptCodeSequence")]
-    sites = [name_in(code, "CodeMeaning") for code in _values(finding, *_SITES)]
-    elsewhere = [site for site in sites if not {"lung", "lobe"} & set(words(site))]
-    return tuple(filter(None, (*tracking, *(name_in(code, "CodeMeaning") for code in codes), *elsewhere)))
+    types = [name_in(code, "CodeMeaning") for code in codes]
+    return _sites_elsewhere(finding) or with_coded_type([*filter(None, tracking)], types)

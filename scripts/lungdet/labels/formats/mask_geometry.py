@@ -1,5 +1,6 @@
 """Where the planes of a mask lie in its scan."""
 
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -52,24 +53,29 @@ def _fills_same_space(mask: Grid, scan: Grid) -> bool:
 
 
 def _on_real_slices(mask: Grid, scan: Image) -> Slices | None:
-    """For a mask with one plane for each slice of a DICOM series.
+    """For a mask whose planes stand for the slices of a DICOM series, one for one. It may be cropped.
 
-    Viewers show such a series as an even, upright stack, whatever its gaps and its tilt, and save masks that way.
+    Viewers show a series as an even, upright stack from one of its ends, whatever its gaps and its tilt.
     """
-    places = scan.slice_places
-    if places is None or mask.shape != (*scan.grid.shape[:2], len(places)):
+    if (places := scan.slice_places) is None:
         return None
-    middle = (np.array(mask.shape[:2]) - 1) / 2
-    ends = scan.grid.to_indices(mask.to_world(np.array([[*middle, 0], [*middle, len(places) - 1]])))
-    to_scan = np.linalg.solve(scan.grid.affine, mask.affine)
-    is_parallel = np.allclose(np.abs(to_scan[:3, :2]), np.eye(3)[:, :2], atol=2e-3)
-    # A stack without its shear meets the series at one end only.
-    if not is_parallel or np.abs(ends[:, None] - np.c_[[middle] * 2, places[[0, -1]]]).max(axis=2).min() > 0.1:
-        return None
-    signs = np.sign(to_scan.diagonal()[:3])
-    if np.abs(ends[:, 2] - ends[:, 2].clip(0, places[-1])).max() > places[-1] / 2:  # it leads away from the series
-        return None
-    turn = np.diag([*signs, 1.0])
-    turn[:3, 3] = (signs < 0) * (np.array(scan.grid.shape) - 1)
-    in_order = places if signs[2] > 0 else (places[-1] - places)[::-1]
-    return Slices.of_grid(scan.grid.affine @ turn, in_order, are_acquired=True)
+    affine, last = scan.grid.affine, len(places) - 1
+    span, normal = places[-1] * affine[:3, 2], scan_slices(scan).normal
+    steps_mm = [np.linalg.norm(span) / last, span @ normal / last]
+    if mask.shape[2] == len(places):  # some take the step from the first two slices
+        steps_mm.append(mask.spacing[2])
+    for step_mm, start in product(steps_mm, (0, last)):
+        stack = affine.copy()
+        stack[:3, 2] = normal * step_mm
+        stack[:3, 3] += span * start / last - stack[:3, 2] * start
+        to_stack = np.linalg.solve(stack, mask.affine)
+        signs, offsets = np.sign(to_stack.diagonal()[:3]), to_stack[:3, 3].round()
+        numbers = (offsets[2] + signs[2] * np.arange(mask.shape[2])).astype(int)
+        is_part = (
+            np.allclose(to_stack[:3, :3], np.diag(signs), atol=2e-3) and np.abs(to_stack[:3, 3] - offsets).max() < 0.05
+        )
+        if is_part and len(numbers) > 1 and 0 <= numbers.min() <= numbers.max() <= last:
+            to_scan = np.diag([*signs, 1.0])
+            to_scan[:2, 3] = offsets[:2]
+            return Slices.of_grid(affine @ to_scan, signs[2] * places[numbers], are_acquired=True)
+    return None

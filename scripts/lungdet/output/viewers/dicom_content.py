@@ -2,10 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydicom import Dataset, config
+from pydicom.charset import convert_encodings
+from pydicom.errors import BytesLengthException
 from pydicom.sr.coding import Code
 from pydicom.uid import CTImageStorage, EnhancedCTImageStorage, generate_uid
 from pydicom.valuerep import CUSTOMIZABLE_CHARSET_VR
@@ -17,16 +20,16 @@ from lungdet.measurement.findings import is_lung_nodule
 from lungdet.output.scan_warnings import shareable_warnings
 from lungdet.records import Result, Source
 from lungdet.scans.dicom import Frame, read_header
-from lungdet.scans.dicom_files import read_dataset, text
+from lungdet.scans.dicom_files import decoded, read_dataset, text
 from lungdet.scans.reading import content_digest
 from lungdet.scans.series import read_frames
-from lungdet.scans.storage import as_utf8
 
 NODULE, LESION = Code("27925004", "SCT", "Nodule"), Code("52988006", "SCT", "Lesion")
 LUNG = Code("39607008", "SCT", "Lung")
 SIDES = {"left": Code("7771000", "SCT", "Left"), "right": Code("24028007", "SCT", "Right")}
 
 _PATIENT_TAGS = ("PatientID", "PatientName", "PatientBirthDate", "PatientSex")
+_PATIENT_AND_STUDY_GROUPS = (0x08, 0x10, 0x12, 0x20, 0x32, 0x38)
 _STUDY_TAGS = ("AccessionNumber", "StudyID", "StudyDate", "StudyTime")
 
 
@@ -62,13 +65,20 @@ class SourceSeries:
 
     def copy_patient_and_study(self, dataset: Any) -> None:
         """So that a PACS files the export with its scan."""
-        original = read_dataset(self.frames[0].path)
+        first, original = read_dataset(self.frames[0].path), Dataset()
+        for raw in (one for one in first.elements() if one.tag.group in _PATIENT_AND_STUDY_GROUPS):
+            with suppress(BytesLengthException):
+                original[raw.tag] = element = first[raw.tag]
+                if element.VR in CUSTOMIZABLE_CHARSET_VR and isinstance(raw.value, bytes):
+                    element.value = decoded(raw.value, first).strip("\0 ")
         original.update(item(SOPClassUID=CTImageStorage, SOPInstanceUID="1", StudyInstanceUID=self.study))
-        original.decode()  # from its character set, so that the names can be written in ours
-        for element in original.iterall():
-            if element.VR in CUSTOMIZABLE_CHARSET_VR and element.VM == 1:
-                element.value = as_utf8(str(element.value), "latin-1")
         dataset.copy_patient_and_study_information(original)
+        # In UTF-8, a value that fills its field would grow too long for it.
+        texts = "".join(str(one.value) for one in dataset.iterall() if one.VR in CUSTOMIZABLE_CHARSET_VR)
+        stated = text(first, "SpecificCharacterSet") or "ISO_IR 100"
+        with suppress(UnicodeError):
+            if stated.startswith("ISO_IR 1") and stated != "ISO_IR 13" and texts.encode(convert_encodings(stated)[0]):
+                dataset.SpecificCharacterSet = stated
 
 
 class Uids:
@@ -114,7 +124,7 @@ def write_dicom(
         # pydicom and highdicom quote invalid tag values in their warnings, and such a value may be a patient's name.
         with warnings.catch_warnings(action="ignore"), config.disable_value_validation(), atomic(path) as stream:
             build(SourceSeries(source, frames)).save_as(stream, enforce_file_format=True)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, BytesLengthException, KeyError, TypeError, ValueError) as error:
         raise LungdetError(
             f"{source.path} cannot get {what}, as a header is damaged ({type(error).__name__}). "
             f"Export the series again, or use --export {alternative}."

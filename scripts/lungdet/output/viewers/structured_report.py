@@ -192,6 +192,7 @@ def _region(box: np.ndarray, series: SourceSeries) -> sr.ImageRegion | sr.ImageR
     corners = np.array([(left, top), (right, top), (right, bottom), (left, bottom), (left, top)])
     corners = corners if size.any() else corners[:1]
     if not _refers_to_images(series):
-        return sr.ImageRegion3D("POLYGON" if size.any() else "POINT", place_pixels(corners - 0.5, frame), series.space)
+        space = series.space if UID(series.space).is_valid else generate_uid(entropy_srcs=[series.identity])
+        return sr.ImageRegion3D("POLYGON" if size.any() else "POINT", place_pixels(corners - 0.5, frame), space)
     source = sr.SourceImageForRegion(series.sop_class, frame.uid, [frame.index + 1] if series.is_multiframe else None)
     return sr.ImageRegion("POLYLINE" if size.any() else "POINT", corners, source)
