@@ -1,11 +1,12 @@
-"""Whether masses are one finding of about the right size: two real cancers, and masses drawn into the validation scans.
+"""Whether masses are one finding of about the right size, and organs are none.
 
-    python -m benchmarks.masses DATA [WEIGHTS] [--repeats 2]
+    python -m benchmarks.masses DATA [WEIGHTS] [--repeats 2] [--variations 210] [--seed 0]
 
-The masses are drawn at 1 mm by code that training does not use. For those, and for the search for false masses in every
-real scan, only the mass network runs.
+The real scans, the demo's phantoms and variations of the validation scans go through all of `detect`. Masses are pasted
+into the validation scans at 1 mm, by code that training does not use, and for those only the mass network runs.
 """
 
+import csv
 import itertools
 import tempfile
 from pathlib import Path
@@ -17,6 +18,7 @@ import torch
 from scipy import ndimage
 
 import lungdet
+from benchmarks.chest_variations import Variations
 from benchmarks.plausibility import whole_scans
 from lungdet.anatomy.reading import read_scan
 from lungdet.detector.detector import Detections
@@ -24,6 +26,7 @@ from lungdet.detector.weights import read_weights
 from lungdet.geometry import RAS_TO_LPS, to_indices, to_world, transform_points, voxel_spacing
 from lungdet.labels.study import load_study
 from lungdet.preprocess.volume import Volume, to_volume
+from lungdet.scans.phantoms import phantom
 from lungdet.second_stage.lung_distance import LungDistance
 from lungdet.second_stage.masses import find_opacities, merge_masses, unexplained_opacities
 from lungdet.second_stage.stage import SecondStage
@@ -32,7 +35,7 @@ from lungdet.training.second_stage.chests import coarse_chest
 SHIPPED = Path(__file__).parents[1] / "models/model.pt"
 WINDOW_HU, TISSUE = (-1024.0, 400.0), (35 + 1024) / 1424
 NOTHING = Detections(torch.zeros(0, 6), torch.zeros(0), torch.zeros(0, dtype=torch.long), ())
-SIZE_TOLERANCE = 0.25
+SIZE_TOLERANCE, LARGE_MM = 0.25, 30
 
 
 def load(source):
@@ -46,16 +49,34 @@ def masses_in(network, volume):
     return to_world(found.boxes.numpy(), volume.affine), found.scores, unexplained_opacities(found, opacities, None)
 
 
-def describe(model, source):
-    scan = read_scan(source)
+def large_findings(model, scan):
+    """Those whose box or outline has 30 mm or more, and the details of the unexplained opacities."""
     result = model.detect(scan.hu, scan.affine)
-    found = result.findings[result.findings.scores >= model.threshold]
+    found = zip(result.findings.boxes, result.findings.scores, result.measurements, strict=False)
     findings = [
-        f"{box[3:].mean():.0f} mm at {box[:3].round().tolist()}, {score:.2f}, outline {one.diameter_mm or 0:.0f} mm"
-        for box, score, one in zip(found.boxes, found.scores, result.measurements, strict=True)
+        f"box {box[3:].mean():.0f} mm at {box[:3].round().tolist()}, score {score:.2f}, outline "
+        f"{one.diameter_mm or 0:.0f} mm, longest axis {one.longest_axis_mm or 0:.0f} mm. {one.note or ''}"
+        for box, score, one in found
+        if max(box[3:].mean(), one.diameter_mm or 0) >= LARGE_MM
     ]
-    warnings = [event.details for event in result.events if event.kind == "unexplained_opacity"]
-    print(f"{source.scan_id[-24:]}: findings {findings}, unexplained opacities {warnings}")
+    return findings, [event.details for event in result.events if event.kind == "unexplained_opacity"]
+
+
+def organs(model, name, scans):
+    """`scans` are pairs of a scan without a mass and its description."""
+    counts = np.zeros(3, int)
+    for scan, description in scans:
+        findings, opacities = large_findings(model, scan)
+        counts += 1, bool(findings), bool(opacities)
+        if findings or opacities:
+            print(description, findings, opacities)
+    print("{}: {} scans, {} with a large finding, {} with an unexplained opacity".format(name, *counts), flush=True)
+
+
+def variations_of(cases, count, rng):
+    for case in cases:
+        chest = Variations(read_scan(case.source))
+        yield from (chest.draw(rng) for _ in range(count // len(cases)))
 
 
 def choose_centre(chest, place, radius_mm, rng):
@@ -91,17 +112,44 @@ def with_mass(volume, centre_mm, radius_mm, irregular, rng):
     return Volume(torch.from_numpy(image), volume.affine, (), ""), np.cbrt(6 / np.pi * inside.sum())
 
 
-def drawn_masses(network, volumes, repeats=1):
-    rng, chests = np.random.default_rng(0), [coarse_chest(volume, WINDOW_HU) for volume in volumes]
+def large_nodules(cubes):
+    """(HU, outline) at 1 mm of each solid validation nodule of 15 mm or more."""
+    rows = csv.DictReader((cubes / "nodules.csv").read_text().splitlines())
+    large = [
+        r for r in rows if r["part"] != "training" and float(r["diameter_mm"]) >= 15 and float(r["texture"]) > 3.67
+    ]
+    files = [[cubes / folder / f"{row['name']}.nii.gz" for folder in ("images", "outlines")] for row in large]
+    return [[np.asarray(nibabel.load(file).dataobj, np.float32) for file in pair] for pair in files]
+
+
+def with_enlarged(volume, centre_mm, radius_mm, nodule):
+    """As `with_mass`, for a real nodule that is scaled up."""
+    hu, outline = nodule
+    image, centre = volume.image.numpy().copy(), to_indices(centre_mm, volume.affine)
+    low = (centre - 2 * radius_mm).clip(0).astype(int)
+    region = image[tuple(map(slice, low, (centre + 2 * radius_mm).astype(int)))]
+    step = np.cbrt(6 / np.pi * outline.sum()) / (2 * radius_mm)
+    offset = np.argwhere(outline).mean(0) + step * (low - centre)
+    hu, outline = (ndimage.affine_transform(one, [step] * 3, offset, region.shape, order=1) for one in (hu, outline))
+    inside = outline > 0.5
+    region[inside] = np.maximum(region[inside], (hu[inside].clip(*WINDOW_HU) - WINDOW_HU[0]) / np.ptp(WINDOW_HU))
+    return Volume(torch.from_numpy(image), volume.affine, (), ""), np.cbrt(6 / np.pi * inside.sum())
+
+
+def pasted_masses(network, volumes, nodules, repeats, rng):
+    chests = [coarse_chest(volume, WINDOW_HU) for volume in volumes]
     print("\n| Place | Shape | Masses | One finding, size within 25% | Other finding | Warning only | Silent |")
     print("|---" * 7 + "|")
-    for place, shape in itertools.product(("free", "wall", "hilum"), ("ball", "irregular")):
+    for place, shape in itertools.product(("free", "wall", "hilum"), ("ball", "irregular", "real")):
         counts = np.zeros(4, int)
         for (volume, chest), size, _ in itertools.product(
             zip(volumes, chests, strict=True), (45, 65, 90), range(repeats)
         ):
             centre = choose_centre(chest, place, size / 2, rng)
-            changed, diameter = with_mass(volume, centre, size / 2, shape == "irregular", rng)
+            if shape == "real":
+                changed, diameter = with_enlarged(volume, centre, size / 2, nodules[rng.integers(len(nodules))])
+            else:
+                changed, diameter = with_mass(volume, centre, size / 2, shape == "irregular", rng)
             boxes, _, events = masses_in(network, changed)
             on_it = boxes[np.linalg.norm(boxes[:, :3] - centre, axis=1) < diameter / 2]
             is_right = len(on_it) == 1 and abs(on_it[0, 3:].mean() / diameter - 1) <= SIZE_TOLERANCE
@@ -109,8 +157,8 @@ def drawn_masses(network, volumes, repeats=1):
         print(f"| {place} | {shape} | {counts.sum()} |", *(f"{count} |" for count in counts))
 
 
-def main(data, weights=SHIPPED, repeats=1):
-    data, model = Path(data), lungdet.load_model(weights)
+def main(data, weights=SHIPPED, repeats=2, variations=210, seed=0):
+    data, model, rng = Path(data), lungdet.load_model(weights), np.random.default_rng(seed)
     network = SecondStage.from_entries(read_weights(Path(weights)).second_stage, weights).mass_network
     mask = nibabel.load(data / "more_scans/113_HM10395_mask.nii.gz")
     points = transform_points(np.argwhere(np.asanyarray(mask.dataobj)), RAS_TO_LPS @ mask.affine)
@@ -118,13 +166,11 @@ def main(data, weights=SHIPPED, repeats=1):
     print(f"The mask of 113_HM10395: {diameter:.0f} mm at {points.mean(0).round().tolist()}")
     with tempfile.TemporaryDirectory() as folder:
         for source in whole_scans(data, Path(folder)):
-            boxes, _, warnings = masses_in(network, load(source))
-            if len(boxes) or warnings:
-                describe(model, source)
-            else:
-                print(f"{source.scan_id[-24:]}: no mass and no unexplained opacity")
+            print(source.scan_id[-24:], *large_findings(model, read_scan(source)))
+    organs(model, "Phantoms", ((phantom(n, nodules=0 if n % 5 == 4 else 4)[0], n) for n in range(22)))
     cases = load_study(data_list=data / "scans/datalist.json").validation
-    drawn_masses(network, [load(case.source) for case in cases], repeats)
+    pasted_masses(network, [load(case.source) for case in cases], large_nodules(data / "luna_cubes"), repeats, rng)
+    organs(model, "Variations", variations_of(cases, variations, rng))
 
 
 if __name__ == "__main__":

@@ -247,14 +247,15 @@ def _misfits(expected: Mapping[str, Tensor], given: Mapping[str, Any]) -> list[s
     return misfits
 
 
-def with_added_inputs(state: Mapping[str, Tensor], network: nn.Module) -> dict[str, Tensor]:
-    """A small network's stored `state`, in which the inputs that it has gained since have no effect."""
+def widened_state(state: Mapping[str, Tensor], network: nn.Module) -> dict[str, Tensor]:
+    """A small network's `state` in an earlier format, for today's `network`, which then gives the same output."""
     own = network.state_dict()
     return {name: widened(value, own.get(name, value)) for name, value in state.items()}
 
 
-def widened(stored: Tensor, kernel: Tensor) -> Tensor:
-    """`stored` with zeros for the input channels that a convolution's `kernel` has more. Anything else is unchanged."""
-    if stored.ndim != 5 or kernel.ndim != 5 or kernel.shape[1] <= stored.shape[1]:
+def widened(stored: Tensor, like: Tensor) -> Tensor:
+    """`stored` with zeros for the channels that `like` has more. If it does not fit into that, it is unchanged."""
+    if stored.ndim != like.ndim or stored.shape[2:] != like.shape[2:] or not stored.ndim:
         return stored
-    return pad(stored, (0, 0, 0, 0, 0, 0, 0, kernel.shape[1] - stored.shape[1]))
+    missing = [max(wanted - side, 0) for side, wanted in zip(stored.shape, like.shape, strict=True)]
+    return pad(stored, [count for extra in reversed(missing) for count in (0, extra)])

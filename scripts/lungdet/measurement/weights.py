@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from lungdet.detector.weights import load_tensors, serialized, with_added_inputs
+from lungdet.detector.weights import load_tensors, serialized, widened_state
 from lungdet.errors import LungdetError
 from lungdet.measurement.density import TypeRule
 from lungdet.measurement.network import OutlineNetwork
@@ -13,6 +13,7 @@ from lungdet.settings import BUNDLE
 
 SHIPPED = BUNDLE / "models" / "measurement.pt"
 FORMAT, FORMAT_VERSION = "lungdet measurement", 3
+_WIDER_FROM = 3  # the format in which the network gained two inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +48,8 @@ def read_measurement_weights(path: Path) -> MeasurementWeights:
     with torch.random.fork_rng(devices=[]):
         network = OutlineNetwork()
     try:
-        network.load_state_dict(with_added_inputs(content["network"], network))
+        state = content["network"]
+        network.load_state_dict(widened_state(state, network) if content["format_version"] < _WIDER_FROM else state)
         factors = {"thick_slices": 0.0} | content["type_rule"]  # formats 1 and 2 lack it
         rule = TypeRule(*(float(factors[name]) for name in TypeRule._fields))
         small, large = map(float, content["logit_shifts"])

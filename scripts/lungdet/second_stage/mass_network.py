@@ -7,7 +7,7 @@ from torch.nn.functional import avg_pool3d, interpolate, pad
 
 COARSE_MM = 4.0
 MASS, OPACITY = 0, 1  # the output channels. An opacity is anything dense in the place of lung, masses included
-_MULTIPLE = 8
+_WIDTHS, _MULTIPLE = (16, 48, 80), 8
 _PRIOR_LOGIT = -4.0
 
 
@@ -31,12 +31,13 @@ class MassNetwork(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.fine = _unit(2, 16, 4)
-        self.middle = nn.Sequential(_unit(16, 32, 2), _Residual(32))
-        self.coarse = nn.Sequential(_unit(32, 48, 2), _Residual(48), _Residual(48), _Residual(48))
-        self.to_middle, self.middle_up = nn.Conv3d(48, 32, 1), _unit(32, 32)
-        self.to_fine, self.fine_up = nn.Conv3d(32, 16, 1), _unit(16, 16)
-        self.logits = nn.Conv3d(16, 2 * 2**3, 1)  # for each of a cell's eight voxels
+        fine, middle, coarse = _WIDTHS
+        self.fine = _unit(2, fine, 4)
+        self.middle = nn.Sequential(_unit(fine, middle, 2), _Residual(middle))
+        self.coarse = nn.Sequential(_unit(middle, coarse, 2), *(_Residual(coarse) for _ in range(3)))
+        self.to_middle, self.middle_up = nn.Conv3d(coarse, middle, 1), _unit(middle, middle)
+        self.to_fine, self.fine_up = nn.Conv3d(middle, fine, 1), _unit(fine, fine)
+        self.logits = nn.Conv3d(fine, 2 * 2**3, 1)  # for each of a cell's eight voxels
         nn.init.constant_(self.logits.get_parameter("bias"), _PRIOR_LOGIT)
         self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
 

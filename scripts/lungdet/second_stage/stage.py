@@ -16,13 +16,14 @@ from torch import Tensor, nn
 
 from lungdet.detector.network import PREFIX, DetectionNetwork
 from lungdet.detector.recipe import Recipe
-from lungdet.detector.weights import with_added_inputs, with_recipe
+from lungdet.detector.weights import widened_state, with_recipe
 from lungdet.errors import LungdetError
 from lungdet.preprocess.volume import scaled, to_hu
 from lungdet.second_stage.classifier import CropClassifier
 from lungdet.second_stage.mass_network import MassNetwork
 
 FORMAT_VERSION = 3
+_WIDER_FROM = 3  # the format in which the mass network gained an input and channels
 _RECIPE = "recipe"
 _LARGEST_HALF = torch.finfo(torch.float16).max
 
@@ -86,7 +87,9 @@ class SecondStage:
             raise LungdetError(f"The second stage in {name} is damaged ({error!r}). {remedy}") from error
         try:
             networks = stage.networks.eval().requires_grad_(False)
-            networks.load_state_dict(with_added_inputs(state, networks))
+            if recipe["format_version"] < _WIDER_FROM:
+                state |= widened_state({key: state[key] for key in state if key.startswith("mass_network.")}, networks)
+            networks.load_state_dict(state)
         except RuntimeError as error:
             if classifier_def is not None:
                 remedy = "Give the classifier_def that it was trained with, if any."

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lungdet.detector.weights import load_tensors, save_tensors, widened, with_added_inputs
+from lungdet.detector.weights import load_tensors, save_tensors, widened, widened_state
 from lungdet.devices import OutOfMemoryError, autocast, is_out_of_memory, without_tf32
 from lungdet.errors import LungdetError, StoppedBySignalError
 from lungdet.files import keep_copy
@@ -25,6 +25,7 @@ _WEIGHT_DECAY = 0.05
 Module = TypeVar("Module", bound=nn.Module)
 
 FORMAT_VERSION = 2
+_WIDER_FROM = 2  # the format in which the mass and outline networks gained channels
 _WARMUP_SHARE, _DECAY_SHARE = 0.03, 0.6
 _MAX_GRADIENT_NORM = 2.0
 _SAVE_EVERY = 100
@@ -145,7 +146,8 @@ def _resume(checkpoint: Path, run: dict[str, Any], objective: nn.Module, optimiz
     if changed := [name for name, value in run.items() if saved.get("run", {}).get(name) != value]:
         raise LungdetError(f"{checkpoint} is from a run with different {', '.join(changed)}. {remedy}")
     try:
-        objective.load_state_dict(with_added_inputs(saved["objective"], objective))
+        is_narrower = saved.get("format_version", 1) < _WIDER_FROM
+        objective.load_state_dict(widened_state(saved["objective"], objective) if is_narrower else saved["objective"])
     except RuntimeError as error:
         raise LungdetError(f"{checkpoint} is from a run with another network. {remedy}") from error
     optimizer.load_state_dict(saved["optimizer"])

@@ -12,6 +12,7 @@ from torch import Tensor
 from lungdet.preprocess.resampling import open_grid, sample_grid
 from lungdet.training.augment.intensity import smooth_noise
 from lungdet.training.augment.stamps import LUNG_HU, Stamp
+from lungdet.training.augment.synthetic import direction
 
 MIN_MM, MAX_MM = 22.0, 110.0
 _MIN_IN_LUNG = 0.3  # of a mass's volume
@@ -19,8 +20,9 @@ _MIN_FREE_SURFACE = 0.15  # a mass with less lung around it looks like the liver
 _ATTEMPTS = 6
 _WALL_PROB, _SMOOTH_PROB, _INVASION_PROB = 0.65, 0.25, 0.4
 _HALO_PROB, _NECROSIS_PROB, _CAVITY_PROB = 0.45, 0.25, 0.1
-_BAND_PROB, _BAND_LENGTH_MM, _BAND_THICKNESS_MM = 0.3, (15.0, 60.0), (3.0, 14.0)
-_HILUM_PROB, _FISSURE_PROB, _REAL_PROB, _FLUID_PROB, _AIRLESS_PROB = 0.45, 0.4, 0.35, 0.35, 0.45
+_BAND_PROB, _BAND_LENGTH_MM, _BAND_THICKNESS_MM = 0.35, (15.0, 60.0), (3.0, 14.0)
+_HILUM_PROB, _FISSURE_PROB, _REAL_PROB, _FLUID_PROB, _AIRLESS_PROB = 0.5, 0.4, 0.3, 0.35, 0.45
+_SPRAWLING_PROB, _BRIGHT_PROB, _BRIGHT_HU = 0.4, 0.1, (80.0, 400.0)
 _TISSUE_HU, AIR_HU = (0.0, 85.0), -950.0
 
 
@@ -66,6 +68,8 @@ def draw_mass(
     side, excess = 2 * int(1.75 * radius + 3), None
     if stamps and rng.random() < _REAL_PROB:
         depth, excess = _enlarged(stamps[rng.integers(len(stamps))], side, radius, rng)
+    elif rng.random() < _SPRAWLING_PROB:
+        depth = _sprawling_depth(side, radius, rng)
     else:
         depth = blob_depth(side, radius, rng)
     solid = (depth / rng.uniform(1, 1.6) + 0.5).clamp(0, 1)
@@ -89,6 +93,9 @@ def draw_mass(
     else:  # tissue replaces air, so density adds up only until the voxel is full
         full = (excess[here] + LUNG_HU).clamp(rng.uniform(*_TISSUE_HU), _TISSUE_HU[1])
         hu.copy_(torch.minimum(hu + excess[here], torch.where(hu < -200, full, hu + solid * (full - hu).clamp(min=0))))
+    if rng.random() < _BRIGHT_PROB:  # it takes up contrast agent, or holds calcium
+        patches = (smooth_noise(hu.shape, max(2, radius / 2), rng) + rng.uniform(0, 1.5)).clamp(0, 1)
+        hu += rng.uniform(*_BRIGHT_HU) * patches * solid * lungs
     for target in (canvas.mass, canvas.opacity):
         target[there] = torch.maximum(target[there], solid * lungs)
     return True
@@ -124,11 +131,11 @@ def _enlarged(stamp: Stamp, side: int, radius: float, rng: np.random.Generator) 
 
 def _draw_band(canvas: Canvas, centre: np.ndarray, radius: float, rng: np.random.Generator) -> None:
     """A plate of collapsed lung that leads away from a mass. It is not labelled."""
-    normal, direction, _ = Rotation.random(random_state=rng).as_matrix()
+    normal, heading, _ = Rotation.random(random_state=rng).as_matrix()
     x, y, z = canvas.offsets_mm(centre)
     length_mm = radius * canvas.voxel_mm + rng.uniform(*_BAND_LENGTH_MM)
     across_mm = (normal[0] * x + normal[1] * y + normal[2] * z).abs()
-    along_x, along_y, along_z = 0.5 * length_mm * direction
+    along_x, along_y, along_z = 0.5 * length_mm * heading
     fading = 1 - ((x - along_x) ** 2 + (y - along_y) ** 2 + (z - along_z) ** 2) / (0.8 * length_mm) ** 2
     depth_mm = rng.uniform(*_BAND_THICKNESS_MM) / 2 * fading - across_mm
     inside = (depth_mm / canvas.voxel_mm + 0.5).clamp(0, 1) * (fading > 0)
@@ -185,6 +192,18 @@ def blob_depth(side: int, radius: float, rng: np.random.Generator) -> Tensor:
     if rng.random() < _FISSURE_PROB:  # it ends flat at a fissure
         return torch.minimum(depth, radius * rng.uniform(0.2, 0.7) - points[..., 0])
     return depth
+
+
+def _sprawling_depth(side: int, radius: float, rng: np.random.Generator) -> Tensor:
+    """As `blob_depth`, for a chain of lumps, as a cancer forms along the bronchi."""
+    grid, heading = open_grid((side,) * 3), direction(rng)
+    lumps = []
+    for along in np.linspace(-1, 1, rng.integers(3, 6)):
+        centre = side / 2 + radius * (along * heading * rng.uniform(0.6, 1) + rng.normal(0, 0.22, 3))
+        distance = sum((axis - float(at)) ** 2 for axis, at in zip(grid, centre, strict=True)) ** 0.5
+        lumps.append(radius * rng.uniform(0.45, 0.78) - distance)
+    roughness = rng.uniform(0.03, 0.15) * radius * smooth_noise((side,) * 3, max(2, radius / 2.5), rng)
+    return torch.stack(lumps).amax(0) + roughness
 
 
 def overlap(low: np.ndarray, side: int, shape: tuple[int, ...]) -> tuple[tuple[slice, ...], tuple[slice, ...]]:

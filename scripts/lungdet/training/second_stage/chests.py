@@ -9,9 +9,9 @@ from scipy import ndimage
 from lungdet.geometry import to_indices, transform_points, voxel_spacing
 from lungdet.preprocess.volume import Volume, to_hu
 from lungdet.records import Findings
-from lungdet.second_stage.mass_network import coarsen
+from lungdet.second_stage.mass_network import COARSE_MM, coarsen
 
-_LUNG_HU = -350.0
+_LUNG_HU, _HILUM_MM = -350.0, 35.0
 _GAS_HU, _LEAST_GAS, _LUNG_CLEARANCE_VOXELS = -500.0, 0.25, 4
 _LUMP_SIZES_MM, _LUMP_SCORE = (6.0, 9.0, 14.0), 0.15  # as if the detector had given them these
 
@@ -36,6 +36,13 @@ class Chest:
         below = self.lungs.cumsum(2)
         is_low = below.sum((0, 1)) < 0.4 * self.lungs.sum()
         return (below == 0) & self.lungs.any(2, keepdims=True) & is_low
+
+    @property
+    def hila(self) -> np.ndarray:
+        """A tube from side to side, in which the bronchi and vessels enter the lungs."""
+        _, y, z = ndimage.center_of_mass(self.lungs) if self.lungs.any() else (0, 0, 0)
+        _, rows, levels = np.indices(self.lungs.shape)
+        return np.hypot(rows - y, (levels - z) / 1.3) * COARSE_MM < _HILUM_MM
 
     @property
     def mediastinum(self) -> np.ndarray:

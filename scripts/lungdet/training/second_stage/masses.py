@@ -1,8 +1,7 @@
 """The mass network's batches and loss. It learns from drawn and enlarged masses, and from labelled ones if any."""
 
-import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -37,15 +36,15 @@ _ORGAN_PROBS = {
     organs.draw_fat_pad: 0.25,
     organs.draw_arm: 0.1,
 }
-_MASSES_PROBS = (0.2, 0.5, 0.3)  # of no, one and two masses in a patch
+_MASSES_PROBS = (0.15, 0.45, 0.4)  # of no, one and two masses in a patch
 _TURN, _STRETCH, _ZOOM, _WARP_MM = 0.15, 0.13, 0.1, 13.0
 _BULGES_PROBS = (0.35, 0.4, 0.25)
-_BULGE_WIDTH_MM, _BULGE_PER_WIDTH, _MAX_BULGE_MM = (20.0, 70.0), (0.4, 1.35), 55.0
+_BULGE_WIDTH_MM, _BULGE_PER_WIDTH, _MAX_BULGE_MM = (24.0, 70.0), (0.35, 1.25), 55.0
 _LUNG_SHIFT_HU, _TISSUE_SHIFT_HU, _LEVELS_HU, _NOISE_HU = 30.0, 12.0, (-850, 40), 35.0
 _AIR_HU = -1000.0
 _INSET = 0.3  # of a patch's side: the least distance from its centre to the scan's edge
 _MIN_STAMP_MM = 14.0
-_HARD_VOXELS, _HARD_WEIGHT = 400, 0.25  # as many as a mass of 36 mm has
+_HARD_VOXELS, _HARD_WEIGHT = 400, 0.08  # as many as a mass of 36 mm has
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +63,8 @@ class MassChest:
             masses |= ellipsoid(masses.shape, box[:3], box[3:] / 2)
         mediastinum, abdomen = chest.mediastinum, chest.abdomen
         channels = np.stack([chest.hu - _AIR_HU, chest.lungs, masses, mediastinum * 1.0 - abdomen])
-        border = (mediastinum | abdomen) & ndimage.binary_dilation(chest.lungs)
+        # An enlarged hilum is a mass until proven otherwise, so nothing bulges near a lung's centre.
+        border = (mediastinum & ~chest.hila | abdomen) & ndimage.binary_dilation(chest.lungs)
         slopes = np.stack(np.gradient(ndimage.gaussian_filter(chest.lungs * 1.0, 2.5)), -1)[border]
         directions = slopes / np.linalg.norm(slopes, axis=1, keepdims=True).clip(1e-9)
         lung_voxels = np.argwhere(chest.lungs[::2, ::2, ::2]) * 2
@@ -89,7 +89,7 @@ class MassObjective(nn.Module):
     def forward(self, rng: np.random.Generator) -> Tensor:
         """The loss on one batch. Patches that share their anatomy differ only by disease, and take less time."""
         anatomies = [self.anatomy(rng) for _ in range(_ANATOMIES)]
-        patches = [self.patch(copy.deepcopy(canvas), rng) for canvas in anatomies for _ in range(_PATCHES_EACH)]
+        patches = [self.patch(canvas, rng) for canvas in anatomies for _ in range(_PATCHES_EACH)]
         images, targets = (torch.stack(column) for column in zip(*patches, strict=True))
         logits = run_network(self.network, self.precision, images)
         return mass_loss(logits, targets)
@@ -114,7 +114,8 @@ class MassObjective(nn.Module):
         return canvas
 
     def patch(self, canvas: Canvas, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        """An image (1, X, Y, Z), and its targets (2, X, Y, Z). It draws into `canvas`."""
+        """An image (1, X, Y, Z), and its targets (2, X, Y, Z)."""
+        canvas = replace(canvas, hu=canvas.hu.clone(), mass=canvas.mass.clone(), opacity=canvas.opacity.clone())
         if rng.random() < _DENSE_LUNG_PROB:  # breathed out
             canvas.hu -= rng.uniform(0, 0.3) * canvas.lungs * canvas.hu.clamp(max=0)
         if rng.random() < _FLAT_PROB:  # hardly any fat between the organs
@@ -125,8 +126,9 @@ class MassObjective(nn.Module):
             draw_mass(canvas, rng, stamps=self.stamps)
         hu = shift_density(canvas.hu, rng.normal(0, _LUNG_SHIFT_HU), rng.normal(0, _TISSUE_SHIFT_HU), _LEVELS_HU)
         hu = add_noise(hu, _NOISE_HU * rng.random() ** 2, rng)
-        for axis in (0, 1):  # another kernel
-            hu = blend_neighbours(hu, axis, rng.uniform(-0.2, 0.1))
+        softness = rng.uniform(-0.15, 0.2)  # another kernel, or motion
+        for axis in (0, 1):
+            hu = blend_neighbours(hu, axis, softness)
         if rng.random() < _THICK_PROB:
             for _ in range(rng.integers(1, 3)):  # slices of up to 10 mm
                 hu = blend_neighbours(hu, 2, rng.uniform(0.05, 0.3))
