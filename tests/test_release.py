@@ -12,8 +12,10 @@ from ignite.engine import Events
 from monai.bundle import run as run_bundle
 
 from lungdet.detector.weights import read_weights
+from lungdet.measurement.weights import read_measurement_weights
 from lungdet.output.journal import Journal
 from lungdet.records import Source
+from lungdet.second_stage.stage import SecondStage
 from tests.running import ROOT, build_trainer, edited_list, identical, nodule_table, python, read_csv, read_json, run
 
 pytestmark = pytest.mark.usefixtures("blank_charts")
@@ -171,3 +173,28 @@ def test_its_config_files_run_unchanged(release, released_configs, phantoms, tmp
 def test_the_config_files_of_the_first_release_point_to_the_changelog(released_configs, config):
     with pytest.raises(Exception, match=r"version 0\.1\.0.*CHANGELOG\.md"):
         run_bundle(config_file=released_configs(config))
+
+
+SMALL_NETWORKS = """
+import torch
+from lungdet.measurement.weights import SHIPPED, read_measurement_weights
+from lungdet.model.second_stage import SecondStage
+from lungdet.model.weights import read_weights
+stage = SecondStage.from_entries(read_weights(SHIPPED.with_name("model.pt")).second_stage, "")
+images = torch.rand(1, 32, 32, 32)
+outlines = read_measurement_weights(SHIPPED).network(1400 * images - 1000, torch.ones(1))
+torch.save([images, stage.mass_network(images[None]), outlines], "outputs.pt")
+"""
+
+
+@pytest.mark.parametrize("release", ["8744103"], indirect=True)
+def test_its_mass_and_outline_networks_give_the_same_output(release):
+    done = python("-c", SMALL_NETWORKS, cwd=release)
+    assert done.returncode == 0, done.stderr
+    images, masses, outlines = torch.load(release / "outputs.pt")
+    stage = SecondStage.from_entries(read_weights(release / "models/model.pt").second_stage, "")
+    network = read_measurement_weights(release / "models/measurement.pt").network
+    torch.testing.assert_close(stage.mass_network(images[None]), masses, atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        network(1400 * images - 1000, torch.ones(1), torch.full((1,), 5)), outlines, atol=1e-3, rtol=0
+    )

@@ -72,7 +72,7 @@ ORDINARY = {
     "as it is": lambda hu: (hu, affine()),
     "float": lambda hu: (hu + noise(1), affine()),
     "flipped and permuted": lambda hu: (hu[::-1, :, ::-1].T, affine((-1, 1, -1))[:, [2, 1, 0, 3]]),
-    "prone": lambda hu: (hu, turned((0, 0, 180)) @ affine()),
+    "prone": lambda hu: (hu[::-1, ::-1], turned((0, 0, 180)) @ affine()),
     "oblique": lambda hu: (hu, turned((15, -10, 30)) @ affine()),
     "a round field of view": lambda hu: (np.where(np.hypot(X, Y) > 140, -3024, hu), affine()),
     "padded with water": lambda hu: (np.pad(hu, 10), affine()),
@@ -228,3 +228,25 @@ def test_real_cubes_are_crops(real_data):
     for image in map(nibabel.load, paths):
         found = kinds(np.pad(np.asarray(image.dataobj), 8, "reflect"), RAS_TO_LPS @ image.affine)
         assert found in ([("crop", "ok")], [("crop", "ok"), ("heavy_noise", "ok")]), image.get_filename()
+
+
+def test_a_chest_that_lay_prone_under_a_supine_header_is_noticed():
+    assert kinds(adult_chest()[::-1, ::-1]) == [("odd_orientation", "ok")]
+
+
+def test_a_real_chest_with_its_spine_in_front_is_noticed(real_dicom):
+    scan = read_scan(find_scans(real_dicom / "LIDC-IDRI-0001")[0])
+    (event,) = checked_scan(scan.hu[:, ::-1], scan.affine, "a").events
+    assert event.kind == "odd_orientation" and "front and back" in event.message
+
+
+@pytest.mark.parametrize(("share", "added_hu"), [(0.03, 400), (0.3, 300), (0.3, 850)])
+def test_patches_in_much_of_the_lungs_are_diffuse_disease(share, added_hu):
+    waves = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=SHAPE), 7 / np.array(SPACING))
+    patches = lung_mask() & (waves > np.quantile(waves[lung_mask()], 1 - share))
+    found = [
+        event.details["share"]
+        for event in events(adult_chest() + added_hu * patches)
+        if event.kind == "diffuse_disease"
+    ]
+    assert found == ([] if share < 0.1 else [pytest.approx(share, abs=0.12)])

@@ -35,19 +35,19 @@ def assert_empty(found, words):
 
 
 @pytest.mark.parametrize("steps", GRIDS.values(), ids=GRIDS)
-@pytest.mark.parametrize(("diameter", "blur_mm", "tolerance"), [(6, 0.7, 0.15), (14, 0, 0.12), (40, 0.7, 0.06)])
+@pytest.mark.parametrize(("diameter", "blur_mm", "tolerance"), [(6, 0.7, 0.12), (14, 0, 0.05), (40, 0.7, 0.05)])
 def test_volume_and_axes_match_those_of_a_drawn_ellipsoid(measurer, steps, diameter, blur_mm, tolerance):
     found = measure(measurer, drawn(steps, (0, SHAPE * diameter, 30), blur_mm=blur_mm, parts=2), diameter, 1)
     volume, long, short = true_sizes(SHAPE * diameter)
     assert found.volume_mm3 == pytest.approx(volume, rel=tolerance)
-    assert (found.long_axis_mm, found.short_axis_mm) == pytest.approx((long, short), abs=0.8, rel=0.04)
+    assert (found.long_axis_mm, found.short_axis_mm) == pytest.approx((long, short), abs=0.6, rel=0.03)
     assert (found.type, found.note) == ("solid", None)
 
 
 def test_a_part_solid_nodule_is_outlined_with_its_ground_glass(measurer):
     found = measure(measurer, drawn(MM, (0, SHAPE * 30, -600), (0, SHAPE * 15, 40), noise_hu=20), 30)
-    assert found.volume_mm3 == pytest.approx(true_sizes(SHAPE * 30)[0], rel=0.25)  # its core is an eighth
-    assert found.mean_hu == pytest.approx(-600 + 640 * true_sizes(SHAPE * 15)[0] / found.volume_mm3, abs=20)
+    assert found.volume_mm3 == pytest.approx(true_sizes(SHAPE * 30)[0], rel=0.07)
+    assert found.mean_hu == pytest.approx(-600 + 640 / 8, abs=20)  # its core is an eighth
     assert (found.type, found.solid_mm) == ("part-solid", pytest.approx(true_sizes(SHAPE * 15)[1], abs=0.7))
 
 
@@ -102,7 +102,7 @@ def test_broken_weights_give_no_size(bias, words, caplog):
     ("edit", "words"),
     [
         ({"format": None}, "holds no measurement weights"),
-        ({"format_version": 3}, "newer"),
+        ({"format_version": 4}, "newer"),
         ({"network": {}}, "does not fit"),
         ({"type_rule": {}}, "incomplete"),
     ],

@@ -1,5 +1,7 @@
 """The numbers of a given outline. No network runs here."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
@@ -8,7 +10,8 @@ from benchmarks.measurement_ellipsoids import CENTRE, GRIDS, LUNG_HU, drawn, tru
 from lungdet.geometry import transform_points
 from lungdet.measurement.outlines import outline_on_grid
 from lungdet.measurement.sizes import measure_outline
-from lungdet.records import Outline, Scan
+from lungdet.measurement.surroundings import fills_little_of_opacity
+from lungdet.records import Outline, Scan, ScanInfo
 
 FINE = np.eye(3) * 0.7
 TILTED = Rotation.from_euler("zx", [30, 25], degrees=True).as_matrix() * [9, 5, 7]
@@ -96,3 +99,47 @@ def test_a_grid_that_cuts_an_outline_gets_only_its_own_part():
     affine[:3, 3] = CENTRE - [10, 10, -0.5]
     _, inside = outline_on_grid(outline_of(np.eye(3) * 6), (21, 21, 21), affine)
     assert inside.sum() == pytest.approx(904.8 / 2, rel=0.02)
+
+
+def test_an_upright_nodule_has_its_length_in_the_mean_and_the_longest_axis():
+    axes = np.diag([2.5, 2.5, 5.5])
+    found = measure_outline(drawn(FINE, (0, axes, 40)), outline_of(axes))
+    sizes = found.long_axis_mm, found.longest_axis_mm, found.mean_axis_mm, found.solid_mean_mm
+    assert sizes == pytest.approx((5, 11, 8, 8), abs=0.2)
+
+
+@pytest.mark.parametrize(("core_hu", "solid_mean_mm"), [(30, 7), (-600, 0)])
+def test_a_solid_part_has_the_mean_of_its_axes_in_its_largest_plane(core_hu, solid_mean_mm):
+    scan = drawn(FINE, (0, np.eye(3) * 11, -600), (0, np.diag([2.0, 2.0, 5.0]), core_hu), margin_mm=4)
+    found = measure_outline(scan, outline_of(np.eye(3) * 11))
+    assert (found.mean_axis_mm, found.solid_mean_mm) == pytest.approx((22, solid_mean_mm), abs=0.5)
+
+
+@pytest.mark.parametrize(
+    ("place", "axes", "calcified"),
+    [((2, 0, 0), (0.8, 0.8, 0.8), False), ((3.5, 0, 0), (2, 2, 50), False), ((0, 0, 0), (2, 2, 2), True)],
+    ids=["a speck", "a grazed vessel", "a core"],
+)
+def test_only_a_real_share_of_calcium_makes_a_nodule_calcified(place, axes, calcified):
+    scan = drawn(FINE, (0, np.eye(3) * 3, 30), (np.array(place), np.diag(axes), 600), margin_mm=4)
+    assert measure_outline(scan, outline_of(np.eye(3) * 3)).calcified is calcified
+
+
+@pytest.mark.parametrize(("slice_mm", "radius", "is_noted"), [(2.5, 3, False), (5, 6, True), (5, 9, False)])
+def test_slices_that_are_thick_for_the_nodule_are_noted(slice_mm, radius, is_noted):
+    axes = np.eye(3) * radius
+    apart = drawn(np.diag([0.7, 0.7, slice_mm]), (0, axes, 30))
+    overlapping = replace(drawn(FINE, (0, axes, 30), margin_mm=4), info=ScanInfo(slice_mm=slice_mm))
+    for scan in (apart, overlapping):
+        assert ("too thick" in (measure_outline(scan, outline_of(axes)).note or "")) is is_noted
+
+
+@pytest.mark.parametrize(
+    ("offset", "radius", "is_part"),
+    [(0, 9, False), (8, 20, True), (12, 20, True), (200, 200, False)],
+    ids=["alone", "buried", "at the edge of a mass", "half in the wall"],
+)
+def test_an_outline_that_fills_little_of_its_opacity_is_noticed(offset, radius, is_part):
+    nodule, other = (0, np.eye(3) * 9, 30), (np.array([offset, 0, 0]), np.eye(3) * radius, 30)
+    scan = drawn(np.eye(3) * 2, nodule, other, margin_mm=55, parts=1)
+    assert fills_little_of_opacity(scan, outline_of(np.eye(3) * 9)) is is_part

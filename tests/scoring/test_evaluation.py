@@ -218,3 +218,11 @@ def test_scans_with_warnings_are_counted_beside_the_cpm():
     evaluation = evaluate(results, [case("a", (0, 10)), case("b")], resamples=0)
     assert (evaluation.metrics["scans_with_warnings"], evaluation.metrics["cpm"]) == (1, 1)
     assert "warnings for 1 of 2 scans" in summary(evaluation)
+
+
+@pytest.mark.parametrize(("threshold", "error_mm"), [(None, -1), (0.5, -1), (0.9, -42)])
+def test_a_mass_is_compared_with_the_finding_of_its_size_and_not_a_small_one_inside_it(threshold, error_mm):
+    found = result("a", (12, 0.95), (1, 0.85))
+    found.findings.boxes[:, 3:] = [[8], [49]]
+    metrics = evaluate([found], [case("a", (0, 50))], threshold=threshold, resamples=0).metrics
+    assert (metrics["diameter_error_mm"]["mean"], metrics["marks"]["duplicate"]) == (error_mm, 1)

@@ -52,3 +52,20 @@ def test_steps_with_nan_are_skipped_and_training_stops_if_they_persist(tmp_path)
     assert network(torch.eye(3))[:, 0].tolist() == pytest.approx([1, 0, 0], abs=0.25)
     with pytest.raises(LungdetError, match="diverged at step 30"):
         train(Regression(lambda call: 1.0 if call <= 10 else torch.nan), tmp_path / "b.pt")
+
+
+def test_a_narrower_networks_checkpoint_of_format_1_resumes_to_its_own_output(tmp_path):
+    def regression(width, accident=lambda call: 1.0):
+        objective = Regression(accident)
+        layers = lambda: nn.Sequential(nn.Linear(3, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Linear(width, 1))  # noqa: E731
+        objective.network = seeded(layers, 0)
+        return objective
+
+    whole, path = train(regression(4), tmp_path / "whole.pt", steps=12), tmp_path / "part.pt"
+    with pytest.raises(StoppedBySignalError):
+        train(regression(4, lambda call: (call == 7 and os.kill(os.getpid(), signal.SIGTERM)) or 1.0), path, steps=12)
+    with pytest.raises(LungdetError, match="another network"):
+        train(regression(6), path, steps=12)
+    torch.save(torch.load(path) | {"format_version": 1}, path)
+    resumed = train(regression(6), path, steps=12)
+    torch.testing.assert_close(resumed.network(torch.eye(3)), whole.network(torch.eye(3)), atol=1e-3, rtol=0)

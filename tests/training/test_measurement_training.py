@@ -130,7 +130,7 @@ def test_each_kind_of_crop_shows_its_nodule_where_its_target_is(kind, monkeypatc
     chest = background(lung, np.zeros((0, 6)))
     objective = OutlineObjective(torch.nn.Identity(), [ball(10, 30, margin_mm=30)], [ball(4, 30)], [chest])
     for seed in range(4):
-        hu, fraction, voxel_mm = objective.sample(kind, np.random.default_rng(seed))
+        hu, fraction, voxel_mm, _ = objective.sample(kind, np.random.default_rng(seed))
         rim = (fraction > 0.5) & (fraction < 1)
         assert hu[rim].mean() > hu[fraction == 0].quantile(0.25) + 50
         if kind == "real":

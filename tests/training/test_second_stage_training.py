@@ -12,7 +12,6 @@ from lungdet.records import Case, Findings, Source
 from lungdet.second_stage.classifier import CropClassifier
 from lungdet.second_stage.stage import Calibration, SecondStage
 from lungdet.training import loop
-from lungdet.training.augment.masses import Canvas, draw_aorta, draw_decoy, draw_gas, draw_mass
 from lungdet.training.second_stage import calibration
 from lungdet.training.second_stage.calibration import HeldOut, calibrated, choose_threshold, fit_calibration, is_worse
 from lungdet.training.second_stage.chests import coarse_chest, lumps_in_gas
@@ -85,29 +84,6 @@ def test_the_air_in_the_table_is_not_lung():
     assert points[:, 1].min() > 80
 
 
-def test_a_drawn_mass_has_its_diameter_and_is_dense_where_it_is_labelled():
-    lungs = torch.zeros(48, 48, 48)
-    lungs[4:44, 4:44, 4:44] = 1
-    diameters = []
-    for seed in range(8):
-        canvas = Canvas(40 - 900 * lungs, lungs, 4.0, torch.zeros_like(lungs), torch.zeros_like(lungs))
-        assert draw_mass(canvas, np.random.default_rng(seed), 60)
-        assert canvas.hu[canvas.mass > 0.9].median() > -100
-        assert canvas.mass[lungs == 0].sum() == 0
-        diameters.append(4 * np.cbrt(6 / np.pi * float(canvas.mass.sum())))
-    assert np.median(diameters) == pytest.approx(60, rel=0.12)
-
-
-def test_a_decoy_leaves_the_lungs_and_the_labels_as_they_are():
-    lungs = torch.zeros(48, 48, 48)
-    lungs[:12] = 1
-    canvas = Canvas(100 * lungs - 1000, lungs, 4.0, torch.zeros_like(lungs), torch.zeros_like(lungs))
-    draw_decoy(canvas, np.random.default_rng(0))
-    assert (canvas.hu[12:] > -100).any()
-    assert (canvas.hu[:12] == -900).all()
-    assert not canvas.mass.any() and not canvas.opacity.any()
-
-
 def test_a_lump_in_bowel_gas_is_a_negative_and_one_in_the_lung_is_not():
     image = np.concatenate([np.repeat(chest_image()[:, :, :1], 40, 2), chest_image()], 2)
     image[30:46, 56:72, 8:24] = 0
@@ -174,22 +150,3 @@ def test_the_classifier_learns_to_tell_balls_from_rods():
         (loss := objective(np.random.default_rng(step))).backward()
         optimizer.step()
     assert loss < 0.3  # chance is 0.68
-
-
-def test_gas_is_drawn_only_below_the_lungs():
-    lungs = torch.zeros(48, 48, 48)
-    lungs[8:40, 8:40, 24:44] = 1
-    canvas = Canvas(40 - 900 * lungs, lungs, 4.0, torch.zeros_like(lungs), torch.zeros_like(lungs))
-    draw_gas(canvas, np.random.default_rng(0))
-    changed = (canvas.hu != 40 - 900 * lungs).nonzero()
-    assert len(changed) and changed[:, 2].max() < 22
-
-
-def test_an_aorta_is_an_unlabelled_tube_through_every_slice():
-    lungs = torch.zeros(48, 48, 40)
-    lungs[2:18, 4:44] = lungs[30:46, 4:44] = 1
-    canvas = Canvas(40 - 900 * lungs, lungs, 4.0, torch.zeros_like(lungs), torch.zeros_like(lungs))
-    draw_aorta(canvas, np.random.default_rng(0))
-    taken = (lungs - canvas.lungs) > 0.9
-    assert taken.any((0, 1)).float().mean() > 0.5 and canvas.hu[taken].min() > -100
-    assert not canvas.mass.any() and not canvas.opacity.any()

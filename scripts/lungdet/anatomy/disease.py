@@ -1,9 +1,13 @@
 """Whether so much of the lungs is dense that nodules can hide there."""
 
+import numpy as np
+from scipy import ndimage
+
 from lungdet.anatomy.segmentation import Segmentation, dilated, eroded, neighbours
 from lungdet.records import Event
 
-_DENSE_HU = -650
+# Breathing out makes all of the lung denser, so the limit follows its clearest part, within this range.
+_DENSE_HU, _OVER_CLEAREST_HU = (-650, -500), 130
 _MIN_SHARE = 0.15
 _CLOSING_CELLS = 4  # takes in consolidation, which the lung mask lacks
 
@@ -15,8 +19,11 @@ def dense_share(cells: Segmentation) -> float:
         lungs = dilated(lungs)
     for _ in range(_CLOSING_CELLS + 1):  # once more, to stay clear of the wall
         lungs = eroded(lungs)
-    is_dense = neighbours(cells.hu > _DENSE_HU) > 13
-    return float(is_dense[lungs].sum() / max(lungs.sum(), 1))
+    if not lungs.any():
+        return 0.0
+    clearest_hu = np.percentile(ndimage.uniform_filter(cells.hu, 3, np.float32)[lungs], 15)
+    is_dense = neighbours(cells.hu > np.clip(clearest_hu + _OVER_CLEAREST_HU, *_DENSE_HU)) > 13
+    return float(is_dense[lungs].mean())
 
 
 def check_diffuse_disease(cells: Segmentation, name: str) -> list[Event]:
@@ -24,7 +31,7 @@ def check_diffuse_disease(cells: Segmentation, name: str) -> list[Event]:
     if (share := dense_share(cells)) < _MIN_SHARE:
         return []
     message = (
-        f"{name} shows abnormal, dense lung in about {share:.0%} of the lungs, as from pneumonia, oedema, fibrosis or "
-        "breathing out. Nodules can hide there, and findings may be patches of that disease. Look at the scan."
+        f"{name} shows abnormal, dense lung in about {share:.0%} of the lungs, as from pneumonia, oedema or "
+        "fibrosis. Nodules can hide there, and findings may be patches of that disease. Look at the scan."
     )
     return [Event("diffuse_disease", message, "ok", {"share": round(share, 2)})]

@@ -104,11 +104,11 @@ def solid_part_axes(region: Region) -> list[Axes]:
 
 
 def is_calcified(region: Region) -> bool:
-    """Whether calcium fills a real share of the inner half. A speck or a vessel at the edge lies in the outer one."""
+    """Whether calcium fills a real share of the innermost quarter, which a speck or a grazed vessel does not."""
     region = region.thinned()
     spacing = voxel_spacing(region.affine)
     depth = ndimage.gaussian_filter(region.inside.astype(np.float32), region.diameter_mm / 5 / spacing, mode="constant")
-    inner_hu = region.hu[region.inside & (depth >= np.median(depth[region.inside]))]
+    inner_hu = region.hu[region.inside & (depth >= np.percentile(depth[region.inside], 75))]
     return any((inner_hu > hu).mean() >= share for hu, share in _CALCIUM)
 
 
