@@ -44,7 +44,7 @@ def load(source):
 
 def masses_in(network, volume):
     """Boxes in LPS mm, their scores, and the warnings."""
-    opacities = find_opacities(network, volume, LungDistance.of(volume, WINDOW_HU))
+    opacities = find_opacities(network, volume, WINDOW_HU, LungDistance.of(volume, WINDOW_HU))
     found = merge_masses(NOTHING, opacities)
     return to_world(found.boxes.numpy(), volume.affine), found.scores, unexplained_opacities(found, opacities, None)
 
@@ -138,12 +138,12 @@ def with_enlarged(volume, centre_mm, radius_mm, nodule):
 
 def pasted_masses(network, volumes, nodules, repeats, rng):
     chests = [coarse_chest(volume, WINDOW_HU) for volume in volumes]
-    print("\n| Place | Shape | Masses | One finding, size within 25% | Other finding | Warning only | Silent |")
+    print("\n| Place | Size, mm | Masses | One finding, size within 25% | Other finding | Warning only | Silent |")
     print("|---" * 7 + "|")
-    for place, shape in itertools.product(("free", "wall", "hilum"), ("ball", "irregular", "real")):
+    for place, sizes in itertools.product(("free", "wall", "hilum"), ((36,), (45, 65, 90))):
         counts = np.zeros(4, int)
-        for (volume, chest), size, _ in itertools.product(
-            zip(volumes, chests, strict=True), (45, 65, 90), range(repeats)
+        for (volume, chest), size, shape, _ in itertools.product(
+            zip(volumes, chests, strict=True), sizes, ("ball", "irregular", "real"), range(repeats)
         ):
             centre = choose_centre(chest, place, size / 2, rng)
             if shape == "real":
@@ -154,7 +154,7 @@ def pasted_masses(network, volumes, nodules, repeats, rng):
             on_it = boxes[np.linalg.norm(boxes[:, :3] - centre, axis=1) < diameter / 2]
             is_right = len(on_it) == 1 and abs(on_it[0, 3:].mean() / diameter - 1) <= SIZE_TOLERANCE
             counts[0 if is_right else 1 if len(on_it) else 2 if events else 3] += 1
-        print(f"| {place} | {shape} | {counts.sum()} |", *(f"{count} |" for count in counts))
+        print(f"| {place} | {sizes} | {counts.sum()} |", *(f"{count} |" for count in counts))
 
 
 def main(data, weights=SHIPPED, repeats=2, variations=210, seed=0):

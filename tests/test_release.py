@@ -194,6 +194,7 @@ def test_its_mass_and_outline_networks_give_the_same_output(release):
     images, masses, outlines = torch.load(release / "outputs.pt")
     stage = SecondStage.from_entries(read_weights(release / "models/model.pt").second_stage, "")
     network = read_measurement_weights(release / "models/measurement.pt").network
+    masses[:, 0] -= np.log(9)  # so that its masses end where they did
     torch.testing.assert_close(stage.mass_network(images[None]), masses, atol=1e-3, rtol=0)
     torch.testing.assert_close(
         network(1400 * images - 1000, torch.ones(1), torch.full((1,), 5)), outlines, atol=1e-3, rtol=0

@@ -185,8 +185,10 @@ def arm_as_mass(images):
     return (100 * (images - 0.85)).repeat(1, 2, 1, 1, 1)
 
 
-@pytest.mark.parametrize(("mass_probability", "findings", "warnings"), [(0.95, 1, 0), (0.4, 1, 1), (0.1, 0, 1)])
-def test_an_opacity_that_is_partly_like_a_mass_is_a_finding(mass_probability, findings, warnings):
+@pytest.mark.parametrize(
+    ("mass_probability", "findings", "warnings"), [(0.95, 1, 0), (0.6, 1, 1), (0.4, 0, 1), (0.1, 0, 1)]
+)
+def test_an_opacity_that_is_partly_like_a_mass_gets_a_warning(mass_probability, findings, warnings):
     network = Formula(lambda images: torch.cat([mass_probability * images, images], 1).logit(eps=1e-6))
     result = apply(stage_of([], network), volume_with(((50, 60, 70), 60)), detections(), 0.5)
     assert (len(result.scores), len(result.events)) == (findings, warnings)

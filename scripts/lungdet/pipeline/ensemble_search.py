@@ -16,7 +16,7 @@ from lungdet.geometry import to_world
 from lungdet.pipeline.search import Search
 from lungdet.preprocess.volume import Volume
 from lungdet.records import Event
-from lungdet.second_stage.masses import MIN_MASS_MM
+from lungdet.second_stage.lumps import MIN_MASS_MM
 from lungdet.second_stage.stage import rescaled
 
 Spacing = tuple[float, float, float]

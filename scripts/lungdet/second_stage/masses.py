@@ -1,7 +1,7 @@
 """Masses as single detections, and a warning for a large opacity that no finding explains."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -12,7 +12,6 @@ from lungdet.detector.detector import Detections
 from lungdet.detector.recipe import Recipe
 from lungdet.devices import without_tf32
 from lungdet.geometry import (
-    ball_diameter,
     corners,
     ellipsoid,
     from_corners,
@@ -20,30 +19,25 @@ from lungdet.geometry import (
     transform_points,
     voxel_spacing,
 )
-from lungdet.preprocess.volume import Volume
+from lungdet.preprocess.volume import Volume, to_hu
 from lungdet.records import Event
+from lungdet.second_stage.lumps import EDGE_PROBABILITY, INSIDE, Lump, find_lumps
 from lungdet.second_stage.lung_distance import LungDistance
-from lungdet.second_stage.mass_network import MASS, OPACITY, coarsen, probabilities
+from lungdet.second_stage.mass_network import MASS, coarsen, probabilities
 
-MIN_MASS_MM, MAX_MASS_MM = 28.0, 125.0  # diameters of a ball of equal volume
 MIN_OPACITY_ML = 30.0  # a ball of 39 mm
 _MIN_SCAN_MM = 170.0  # a volume whose sides are all shorter is a crop: too small to tell a mass from the heart
-_INSIDE = 0.5
 _NEAR_LUNG_MM = 20.0
-_CORE_PERCENTILE = 75  # a mass's score is this percentile of its voxels' probabilities
-_CLEAR_SCORE, _MIN_SCORE, _MIN_MASS_SHARE = 0.9, 0.6, 0.25
 _EXPLAINED_REACH = 1.4  # a finding explains what lies within this many of its radii
 _DEFAULT_THRESHOLD = 0.5
-
-Mass = tuple[np.ndarray, float]  # its voxels and its score
 
 
 @dataclass(frozen=True, eq=False)
 class Opacities:
-    """The mass network's probabilities, on its coarse grid."""
+    """What the mass network has found, on its coarse grid."""
 
-    mass: np.ndarray
-    opacity: np.ndarray
+    lumps: list[Lump]
+    dense: np.ndarray  # where anything takes the place of lung
     to_volume: np.ndarray  # from its voxels to the volume's
     affine: np.ndarray  # from its voxels to LPS mm
 
@@ -56,24 +50,12 @@ class Opacities:
         """Corner boxes in the volume's voxels, as centre and size in its own."""
         return transform_boxes(from_corners(boxes.double().numpy()), np.linalg.inv(self.to_volume))
 
-    @cached_property
-    def masses(self) -> tuple[list[Mass], list[Mass]]:
-        """Those with a clear edge, and those that blend into collapsed lung, which is then taken with them."""
-        mass, dense = self.mass, np.maximum(self.opacity, self.mass)
-        scored = [(inside, _score(mass[inside])) for inside in _mass_sized_parts(mass, self.voxel_ml)]
-        clear = [(inside, score) for inside, score in scored if score >= _CLEAR_SCORE]
-        blended = []
-        for inside in _mass_sized_parts(dense, self.voxel_ml):
-            score = _score((mass + dense)[inside] / 2)
-            share = mass[inside].sum() / dense[inside].sum()
-            if score >= _MIN_SCORE and share >= _MIN_MASS_SHARE and not any(inside[part].any() for part, _ in clear):
-                blended.append((inside, score))
-        return clear, blended
-
 
 @torch.inference_mode()
-def find_opacities(network: nn.Module, volume: Volume, lungs: LungDistance | None) -> Opacities:
-    """What lies nowhere near the lungs, such as an arm, is left out."""
+def find_opacities(
+    network: nn.Module, volume: Volume, window_hu: Sequence[float], lungs: LungDistance | None
+) -> Opacities:
+    """`volume` was scaled from `window_hu`. What lies nowhere near the lungs, such as an arm, is left out."""
     coarse, to_volume = coarsen(volume.image, voxel_spacing(volume.affine))
     if _is_too_small(volume):
         maps = np.zeros((2, *coarse.shape), np.float32)
@@ -88,11 +70,12 @@ def find_opacities(network: nn.Module, volume: Volume, lungs: LungDistance | Non
         raise FloatingPointError("NaN or infinity")
     affine = volume.affine @ to_volume
     if lungs is not None:
-        parts, count = ndimage.label(maps.max(0) > _INSIDE)
+        parts, count = ndimage.label(maps.max(0) > EDGE_PROBABILITY)
         is_near = lungs(transform_points(np.argwhere(parts), affine)) < _NEAR_LUNG_MM
         near_voxels = np.bincount(parts[parts > 0], is_near, count + 1)  # of each part
         maps[:, (parts > 0) & (near_voxels[parts] == 0)] = 0
-    return Opacities(maps[MASS], maps[OPACITY], to_volume, affine)
+    lumps = find_lumps(maps[MASS], to_hu(coarse.numpy(), window_hu), voxel_spacing(affine).prod() / 1000)
+    return Opacities(lumps, maps.max(0) > INSIDE, to_volume, affine)
 
 
 def masses_not_searched(recipe: Recipe, volume: Volume) -> list[Event]:
@@ -109,15 +92,12 @@ def _is_too_small(volume: Volume) -> bool:
 
 def merge_masses(found: Detections, opacities: Opacities) -> Detections:
     """Each mass replaces the detections on it, and takes the class of the best of them. The result is not sorted."""
-    clear, blended = opacities.masses
-    for inside, score in (*clear, *blended):
-        voxels = np.argwhere(inside)
-        # The box of the ellipsoid with the same spread, which a thin spur does not stretch.
-        box = transform_boxes(np.r_[voxels.mean(0), 2 * np.sqrt(5 * voxels.var(0))][None], opacities.to_volume)
+    for lump in (lump for lump in opacities.lumps if lump.is_mass):
+        inside, box = lump.inside, transform_boxes(lump.box[None], opacities.to_volume)
         nearest = opacities.on_grid(found.boxes)[:, :3].round().astype(int).clip(0, np.array(inside.shape) - 1)
         on_it = torch.from_numpy(ndimage.binary_dilation(inside)[tuple(nearest.T)])
         label = found.labels[on_it][found.scores[on_it].argmax()] if on_it.any() else 0
-        best = max([score, *found.scores[on_it].tolist()])
+        best = max([lump.score, *found.scores[on_it].tolist()])
         found = replace(
             found,
             boxes=torch.cat([found.boxes[~on_it], found.boxes.new_tensor(corners(box))]),
@@ -127,29 +107,24 @@ def merge_masses(found: Detections, opacities: Opacities) -> Detections:
     return found
 
 
-def _mass_sized_parts(probability: np.ndarray, voxel_ml: float) -> list[np.ndarray]:
-    parts, count = ndimage.label(probability > _INSIDE)
-    sizes_mm = ball_diameter(1000 * np.bincount(parts.ravel(), minlength=count + 1)[1:] * voxel_ml)
-    return [parts == 1 + index for index in np.flatnonzero((sizes_mm >= MIN_MASS_MM) & (sizes_mm <= MAX_MASS_MM))]
-
-
-def _score(probabilities: np.ndarray) -> float:
-    return float(np.percentile(probabilities, _CORE_PERCENTILE))
-
-
 def unexplained_opacities(found: Detections, opacities: Opacities, threshold: float | None) -> list[Event]:
     """A warning for each large opacity that no detection at or over `threshold` covers."""
-    dense = np.maximum(opacities.opacity, opacities.mass) > _INSIDE
     findings = found.boxes[found.scores >= (_DEFAULT_THRESHOLD if threshold is None else threshold)]
+    explained, doubtful, without_edge = np.zeros((3, *opacities.dense.shape), bool)
     for box in opacities.on_grid(findings):
-        dense &= ~ellipsoid(dense.shape, box[:3], _EXPLAINED_REACH * box[3:] / 2)
-    without_edge = np.zeros_like(dense)
-    for inside, _ in opacities.masses[1]:  # such a finding may be the visible end of a collapsed lobe
-        without_edge |= inside
-    parts, count = ndimage.label(dense | without_edge)
+        explained |= ellipsoid(explained.shape, box[:3], _EXPLAINED_REACH * box[3:] / 2)
+    for lump in opacities.lumps:
+        if not lump.is_mass:
+            doubtful |= lump.inside & (explained[lump.inside].mean() < 0.5)
+        elif lump.is_clear:
+            explained |= lump.inside
+        else:  # such a finding may be the visible end of a collapsed lobe
+            without_edge |= lump.inside
+    parts, count = ndimage.label(opacities.dense & ~explained | doubtful | without_edge)
     volumes_ml = np.bincount(parts.ravel(), minlength=count + 1)[1:] * opacities.voxel_ml
+    is_doubtful = np.isin(np.arange(1, count + 1), parts[doubtful])
     events = []
-    for index in np.flatnonzero(volumes_ml >= MIN_OPACITY_ML):
+    for index in np.flatnonzero((volumes_ml >= MIN_OPACITY_ML) | is_doubtful):
         centre = transform_points(np.argwhere(parts == index + 1).mean(0), opacities.affine).round().tolist()
         volume_ml = round(float(volumes_ml[index]))
         doubt = "is not explained by any finding"
@@ -158,7 +133,8 @@ def unexplained_opacities(found: Detections, opacities: Opacities, threshold: fl
         place = ", ".join(f"{value:.0f}" for value in centre)
         message = (
             f"A large opacity of about {volume_ml} ml, around LPS ({place}) mm, {doubt}. "
-            "It may be a mass, consolidation, collapsed lung or fluid, and it can hide nodules. Look at the scan there."
+            "It may be a mass, consolidation, collapsed lung, fluid or an unusual organ, and it can hide nodules. "
+            "Look at the scan there."
         )
         events.append(Event("unexplained_opacity", message, details={"volume_ml": volume_ml, "centre_mm": centre}))
     return events

@@ -45,7 +45,7 @@ def apply_second_stage(
             logits = combined_logits(stage.classifiers, volume, found.boxes, found.scores, lungs)
             found = replace(found, scores=(stage.calibration.slope * logits + stage.calibration.offset).sigmoid())
         if stage.mass_network is not None:
-            opacities = find_opacities(stage.mass_network, volume, lungs)
+            opacities = find_opacities(stage.mass_network, volume, stage.window_hu, lungs)
             found = merge_masses(found, opacities)
             found = replace(found, events=(*found.events, *unexplained_opacities(found, opacities, threshold)))
     except FloatingPointError as error:

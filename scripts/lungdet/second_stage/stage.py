@@ -88,7 +88,7 @@ class SecondStage:
         try:
             networks = stage.networks.eval().requires_grad_(False)
             if recipe["format_version"] < _WIDER_FROM:
-                state |= widened_state({key: state[key] for key in state if key.startswith("mass_network.")}, networks)
+                state |= _migrated_mass_network(state, networks)
             networks.load_state_dict(state)
         except RuntimeError as error:
             if classifier_def is not None:
@@ -110,6 +110,14 @@ class SecondStage:
             mass_network = MassNetwork() if recipe["mass_network"] else None
         classifiers = tuple(copy.deepcopy(classifier) for _ in range(recipe["classifiers"]))
         return cls(classifiers, mass_network, (low, high), calibration, threshold, tuple(map(str, recipe["patients"])))
+
+
+def _migrated_mass_network(state: Mapping[str, Tensor], networks: nn.Module) -> dict[str, Tensor]:
+    """One of format 1 or 2 was trained without hard negatives, and ends a mass at 0.5 where today's does at 0.1."""
+    own = widened_state({name: state[name] for name in state if name.startswith("mass_network.")}, networks)
+    if (bias := own.get(name := "mass_network.logits.bias")) is not None:
+        own[name] = bias + math.log(1 / 9) * (torch.arange(len(bias), device=bias.device) < len(bias) / 2)
+    return own
 
 
 def rescaled(image: Tensor, window_hu: Sequence[float], other_hu: Sequence[float]) -> Tensor:
