@@ -9,10 +9,10 @@ from lungdet.detector.weights import Weights, read_weights
 from lungdet.identities import lidc_patients, text_hash
 from lungdet.key_values import OFF, ON
 from lungdet.measurement.findings import is_lung_nodule
-from lungdet.pipeline.weights_files import SHIPPED_MASS_PATIENTS, second_stage_weights, shipped_file
+from lungdet.pipeline.weights_files import second_stage_weights, shipped_file
 from lungdet.second_stage.mass_network import COARSE_MM
 from lungdet.second_stage.stage import SecondStage, stage_of
-from lungdet.settings import Settings
+from lungdet.settings import BUNDLE, Settings
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +72,7 @@ def _with_shipped_masses(stage: SecondStage | None) -> SecondStage | None:
     if stage and stage.window_hu != shipped.window_hu:  # both kinds of network get one image
         return stage
     log.info("The new weights get the shipped mass network. --second_stage False leaves it out.")
-    patients = {one for name in SHIPPED_MASS_PATIENTS for one in lidc_patients()[text_hash(name)]}
+    names = (BUNDLE / "models" / "mass_patients.txt").read_text(encoding="utf-8").split()
+    patients = {one for name in names for one in lidc_patients()[text_hash(name)]}
     stage = stage or SecondStage((), None, shipped.window_hu)
     return replace(stage, mass_network=shipped.mass_network, patients=tuple(sorted({*stage.patients, *patients})))

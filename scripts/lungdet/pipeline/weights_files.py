@@ -12,8 +12,7 @@ from lungdet.settings import BUNDLE, CHECKPOINT_FILE, WEIGHTS_FILE, Settings
 log = logging.getLogger(__name__)
 
 # Known by content, because training in a clone puts other weights in their place.
-SHIPPED_SHA256 = "e6a320df6fe87b910d1f1773c410c1b6465255129b77dfb3920a7d6b3af16abc"
-SHIPPED_MASS_PATIENTS = [f"LIDC-IDRI-{number:04}" for number in (2, 4, 6, 7, 9, 28, 314)]
+SHIPPED_SHA256 = "309a104572e9be5fc8a31f59e53d0590d506691e010f35e4376c75a7ef5ed8d8"
 
 
 def weights_files(settings: Settings) -> tuple[list[Path], float | None]:

@@ -32,10 +32,9 @@ class Lump:
 
     @property
     def box(self) -> np.ndarray:
-        """Centre and size in voxels, of the ellipsoid with its volume and proportions."""
+        """Centre and size in voxels, of the ellipsoid with the same spread, which a thin spur does not stretch."""
         voxels = np.argwhere(self.inside)
-        spreads = np.sqrt(voxels.var(0) + 1 / 12)
-        return np.r_[voxels.mean(0), ball_diameter(len(voxels)) * spreads / np.cbrt(spreads.prod())]
+        return np.r_[voxels.mean(0), 2 * np.sqrt(5 * voxels.var(0))]
 
 
 def find_lumps(probability: np.ndarray, hu: np.ndarray, voxel_ml: float) -> list[Lump]:
