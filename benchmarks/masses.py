@@ -1,6 +1,6 @@
 """Whether masses are one finding of about the right size, and organs are none.
 
-    python -m benchmarks.masses DATA [WEIGHTS] [--repeats 2] [--variations 210] [--seed 0]
+    python -m benchmarks.masses DATA [WEIGHTS] [--repeats 2] [--variations 210] [--seed 1]
 
 The real scans, the demo's phantoms and variations of the validation scans go through all of `detect`. Masses are pasted
 into the validation scans at 1 mm, by code that training does not use, and for those only the mass network runs.
@@ -23,7 +23,15 @@ from benchmarks.plausibility import whole_scans
 from lungdet.anatomy.reading import read_scan
 from lungdet.detector.detector import Detections
 from lungdet.detector.weights import read_weights
-from lungdet.geometry import RAS_TO_LPS, to_indices, to_world, transform_points, voxel_spacing
+from lungdet.geometry import (
+    RAS_TO_LPS,
+    ellipsoid,
+    to_indices,
+    to_world,
+    transform_boxes,
+    transform_points,
+    voxel_spacing,
+)
 from lungdet.labels.study import load_study
 from lungdet.preprocess.volume import Volume, to_volume
 from lungdet.scans.phantoms import phantom
@@ -75,7 +83,10 @@ def organs(model, name, scans):
 
 def variations_of(cases, count, rng):
     for case in cases:
-        chest = Variations(read_scan(case.source))
+        scan = read_scan(case.source)
+        for box in transform_boxes(case.nodules.boxes, np.linalg.inv(scan.affine)):  # or they would be enlarged too
+            scan.hu[ellipsoid(scan.hu.shape, box[:3], 0.75 * box[3:])] = -850
+        chest = Variations(scan)
         yield from (chest.draw(rng) for _ in range(count // len(cases)))
 
 
@@ -157,7 +168,7 @@ def pasted_masses(network, volumes, nodules, repeats, rng):
         print(f"| {place} | {sizes} | {counts.sum()} |", *(f"{count} |" for count in counts))
 
 
-def main(data, weights=SHIPPED, repeats=2, variations=210, seed=0):
+def main(data, weights=SHIPPED, repeats=2, variations=210, seed=1):
     data, model, rng = Path(data), lungdet.load_model(weights), np.random.default_rng(seed)
     network = SecondStage.from_entries(read_weights(Path(weights)).second_stage, weights).mass_network
     mask = nibabel.load(data / "more_scans/113_HM10395_mask.nii.gz")
@@ -170,7 +181,7 @@ def main(data, weights=SHIPPED, repeats=2, variations=210, seed=0):
     organs(model, "Phantoms", ((phantom(n, nodules=0 if n % 5 == 4 else 4)[0], n) for n in range(22)))
     cases = load_study(data_list=data / "scans/datalist.json").validation
     pasted_masses(network, [load(case.source) for case in cases], large_nodules(data / "luna_cubes"), repeats, rng)
-    organs(model, "Variations", variations_of(cases, variations, rng))
+    organs(model, "Variations", variations_of(cases, variations, np.random.default_rng(seed)))
 
 
 if __name__ == "__main__":

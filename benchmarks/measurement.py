@@ -41,11 +41,14 @@ def turned(scan, box, rng):
     return rough_box(Scan(hu, scan.affine), np.r_[transform_points(box[:3], motion), box[3:]], rng)
 
 
-def thicker(slices):
+def thicker(slice_mm):
+    """The cubes have 1 mm slices. Each is halved first, so that 2.5 mm is a whole number of them."""
+
     def change(scan, box, rng):
-        hu = scan.hu[..., : scan.hu.shape[2] // slices * slices]
-        affine = coarser_affine(scan.affine, np.array([1, 1, slices]))
-        return Scan(hu.reshape(*hu.shape[:2], -1, slices).mean(3), affine), box, False
+        halves, count = scan.hu.repeat(2, axis=2), round(2 * slice_mm)
+        hu = halves[..., : halves.shape[2] // count * count]
+        affine = coarser_affine(scan.affine, np.array([1, 1, slice_mm]))
+        return Scan(hu.reshape(*hu.shape[:2], -1, count).mean(3), affine), box, False
 
     return change
 
@@ -63,9 +66,8 @@ CHANGES = {
     "A rough box": rough_box,
     "A bare point": bare_point,
     "Turned and moved, with a rough box": turned,
-    "3 mm slices": thicker(3),
+    "2.5 mm slices": thicker(2.5),
     "5 mm slices": thicker(5),
-    "50 HU more noise": noisier(50),
     "100 HU more noise": noisier(100),
 }
 

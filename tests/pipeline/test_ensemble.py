@@ -207,7 +207,9 @@ def test_monai_labels_parts_run_the_ensemble(member, scan):
     parser = ConfigParser(read_json(ROOT / "configs/inference.json") | KEYS | {"weights": list(map(str, files))})
     _, prepare, detector = map(parser.get_parsed_content, ("network_def", "preprocessing", "detector"))
     (shown,) = detector(prepare({"image": str(scan)})["image"][None])
-    expected = detect(files, scan).findings[:2]
+    found = detect(files, scan).findings
+    expected = found[found.scores >= read_weights(SHIPPED).recipe.threshold]
+    assert len(expected) >= 2
     np.testing.assert_allclose(shown["box"], expected.boxes, atol=0.5)
     np.testing.assert_allclose(shown["label_scores"], expected.scores, atol=0.03)
 

@@ -109,14 +109,14 @@ def test_unusable_scans_come_first_and_never_read_as_healthy(tmp_path):
 def test_the_table_comes_first_and_gives_each_finding_its_measurements_or_the_reason(tmp_path):
     first = Measurement("left", 43, 6512.34, 23.17, 27.04, 19.96, -0.2, "part-solid", 8.0, False, "It is on the wall.")
     measurements = (
-        replace(first, outline=ball((0, 0, 0), 5)),
+        replace(first, outline=ball((0, 0, 0), 5), mean_axis_mm=24.01, solid_mean_mm=7.0, longest_axis_mm=28.0),
         Measurement("right", 7, note="The output is not finite."),
     )
     found = replace(result("a", (0, 0.99912), (50, 0.6), (80, 0.1)), measurements=measurements)
     write_detection_report(tmp_path, [found], {}, read, 0.5)
     page = Page(tmp_path)
     table, cards = page.text.split("Each scan")
-    assert "a 1 0.999 left 43 6,512 23.2 27.0 20.0 0 part-solid 8.0 no It is on the wall." in table
+    assert "a 1 0.999 left 43 6,512 23.2 27.0 20.0 0 part-solid 8.0 no 24.0 7.0 28.0 It is on the wall." in table
     assert "2 0.600 right 7 The output is not finite." in table and "0.100" not in table
     assert re.search("1 Score 0.999 Side left Slice 43 Volume 6,512 mm³.*2 Score 0.600.*not finite", cards)
     assert len(page.targets) == 3 and set(page.targets) <= set(page.ids)

@@ -50,6 +50,7 @@ class MeasurementTrainer:
         types: A table of the nodules' types. Without one, the type rule is kept.
         library: A folder of more real nodules. Those of held-out patients are left out.
         val_share: The share of patients to validate on, if the study has no validation scans with outlines.
+        max_shifts: The most that is added to the logits of small and of large nodules, to match the outlines' volume.
         device: Where the network runs.
         precision: Of training. With fp16 it is fp32. Measuring is always in fp32.
         seed: The same seed and data give the same weights on the same machine.
@@ -67,6 +68,7 @@ class MeasurementTrainer:
         types: str | Path | None = None,
         library: str | Path | None = None,
         val_share: float = 0.15,
+        max_shifts: Sequence[float] = (_MAX_SHIFT, _MAX_SHIFT),
         device: str | torch.device = "cpu",
         precision: str = "auto",
         seed: int = 0,
@@ -82,7 +84,7 @@ class MeasurementTrainer:
         self.study, self.checkpoint, self.start = study, Path(ckpt_dir) / CHECKPOINT_FILE, start
         self.types, self.library, self.val_share = types, library, val_share
         self.device, self.seed, self.resume = torch.device(device), seed, resume
-        self.precision = choose_precision(precision, self.device)
+        self.max_shifts, self.precision = max_shifts, choose_precision(precision, self.device)
 
     def run(self) -> MeasurementWeights:
         """Train and validate. If the Dice fell, the result keeps the network that it started from."""
@@ -126,7 +128,7 @@ class MeasurementTrainer:
             )
             if self.steps >= _STATISTICS_BATCHES:
                 update_batch_norm(objective, np.random.default_rng(self.seed))
-            calibrate(network, examples)
+            calibrate(network, examples, self.max_shifts)
         rule = fit_type_rule(examples, start.rule)
         if self.types and rule is None:
             log.warning("The type rule is kept: fitting needs %d solid and as many subsolid nodules.", MIN_OF_EACH)
@@ -151,7 +153,9 @@ def update_batch_norm(objective: OutlineObjective, rng: np.random.Generator) -> 
     objective.eval()
 
 
-def calibrate(network: OutlineNetwork, examples: Sequence[Example]) -> None:
+def calibrate(
+    network: OutlineNetwork, examples: Sequence[Example], max_shifts: Sequence[float] = (_MAX_SHIFT, _MAX_SHIFT)
+) -> None:
     """Set the shifts at which the median volume error is 0. A size with too few nodules keeps its shift.
 
     Readers draw a little outside the edge that drawn nodules teach, so the network errs towards too small.
@@ -165,7 +169,7 @@ def calibrate(network: OutlineNetwork, examples: Sequence[Example]) -> None:
         plain, shifted = (_log_ratios(network, group, shift) for shift in (0.0, _TRIAL_SHIFT))
         if (usable := np.isfinite(plain + shifted)).sum() >= _MIN_NODULES:
             slope = max(np.median((shifted - plain)[usable]) / _TRIAL_SHIFT, 1e-3)
-            shifts[index] = round(float(np.clip(-np.median(plain[usable]) / slope, -_MAX_SHIFT, _MAX_SHIFT)), 2)
+            shifts[index] = round(float(np.clip(-np.median(plain[usable]) / slope, -_MAX_SHIFT, max_shifts[index])), 2)
     network.logit_shifts = (shifts[0], shifts[1])
     log.info("Logits are shifted by %+.2f for small nodules and %+.2f for large ones.", *shifts)
 
