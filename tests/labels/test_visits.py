@@ -34,7 +34,7 @@ def scans(tmp_path):
 def detected(scans, name="out", **keys):
     run("detect", FAST | keys, input=scans, output_dir=scans.parent / name)
     rows, findings = (read_csv(scans.parent / name / table) for table in ("scans.csv", "findings.csv"))
-    assert list(rows[0])[-6:] == list(findings[0])[-6:] == COLUMNS
+    assert list(rows[0])[-6:] == list(findings[0])[-9:-3] == COLUMNS
     return [",".join(row[column] for column in COLUMNS) for row in rows]
 
 

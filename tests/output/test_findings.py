@@ -22,7 +22,7 @@ from tests.measuring import cube
 HEADER = (
     "scan_id,status,warnings,finding,coordX,coordY,coordZ,score,label,side,slice,volume_mm3,diameter_mm,"
     "long_axis_mm,short_axis_mm,mean_hu,type,solid_mm,calcified,verdict,note,box_mm,scan_name,row_key,"
-    "patient,day,date,series_number,slice_mm,kernel"
+    "patient,day,date,series_number,slice_mm,kernel,mean_axis_mm,solid_mean_mm,longest_axis_mm"
 )
 DETECTIONS = Findings.of([[34, 45.4, -94, 5, 5, 5], [-1.234, 2, 3, 6, 7, 8], [0, 0, 0, 4, 4, 4]], None, [0.9, 0.6, 0.1])
 MEASUREMENTS = (replace(cube([34, 45.4, -94]), side="left", slice=3), Measurement(note="Too faint."))
@@ -96,10 +96,10 @@ write_findings(Path(), [Journal(Path()).load("a", result.source)])
 
 def test_a_new_field_takes_one_line_and_moves_no_column(tmp_path):
     package = shutil.copytree(Path(lungdet.__file__).parent, tmp_path / "lungdet")
-    note = "    note: str | None = None"
+    last = '_column("Longest axis", "mm", 2)\n'
     records = (package / "records.py").read_text(encoding="utf-8")
     field = '    sphericity: float | None = _column("Sphericity", "", 2)\n'
-    (package / "records.py").write_text(records.replace(note, field + note), encoding="utf-8")
+    (package / "records.py").write_text(records.replace(last, last + field), encoding="utf-8")
     subprocess.run([sys.executable, "-c", WITH_A_NEW_FIELD], cwd=tmp_path, check=True)
     (row,) = csv.DictReader((tmp_path / "findings.csv").read_text().splitlines())
     assert (list(row), row["sphericity"]) == ([*HEADER.split(","), "sphericity"], "0.88")

@@ -95,7 +95,7 @@ def test_classifiers_that_are_worse_than_those_before_or_than_none_are_not_kept(
     keys |= {"steps": 2, "mass_steps": 0, "trainer#pasted": 4, "learning_rate": 0.1}
     run("train_second_stage", keys)
     assert identical(networks(tmp_path / "models/model.pt"), networks(SHIPPED))
-    run("train_second_stage", keys, second_stage=False, mass_steps=1, learning_rate=None)
+    run("train_second_stage", keys, second_stage=False, mass_steps=1)
     assert not networks(tmp_path / "models/model.pt", "second_stage.classifiers")
 
 

@@ -94,7 +94,7 @@ def _regions(contours: Sequence[Contour], slices: Slices, path: Path) -> list[Re
     start = np.array([0, 0, numbers.min()])
     inside = np.zeros((*np.ceil(np.vstack(polygons).max(0) + 1).astype(int), np.ptp(numbers) + 1), bool)
     areas = [_filled(polygon, inside.shape[:2]) for polygon in polygons]
-    enclosing = defaultdict(list)
+    enclosing: dict[int, list[np.ndarray]] = defaultdict(list)
     for index in np.argsort([-np.count_nonzero(area) for area in areas], kind="stable"):
         area, plane, larger = areas[index], inside[..., numbers[index] - start[2]], enclosing[numbers[index]]
         is_nested = any(not (area & ~other).any() for other in larger)

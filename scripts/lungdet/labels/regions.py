@@ -110,8 +110,8 @@ def with_skipped_slices(inside: np.ndarray, start: np.ndarray, slices: Slices, p
         for other in np.flatnonzero(is_above & (lows[:, 2] > top + 1) & (gaps_mm <= THICKEST_SLICE_MM + 0.1)):
             upper, bottom = parts[other][0], lows[other, 2]
             faces = np.zeros((2, *inside.shape[:2]), bool)
-            faces[0, *map(slice, lows[index, :2], highs[index, :2])] = lower[..., -1]
-            faces[1, *map(slice, lows[other, :2], highs[other, :2])] = upper[..., 0]
+            faces[0][tuple(map(slice, lows[index, :2], highs[index, :2]))] = lower[..., -1]
+            faces[1][tuple(map(slice, lows[other, :2], highs[other, :2]))] = upper[..., 0]
             shared = faces.all(0)
             width_mm = 2 * np.sqrt(faces.sum((1, 2)).max() * pixel_mm2 / np.pi)
             is_gap = shared.any() and not inside[shared, top + 1 : bottom].any()

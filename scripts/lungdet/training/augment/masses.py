@@ -67,7 +67,7 @@ def draw_mass(
         return False
     side, excess = 2 * int(1.75 * radius + 3), None
     if stamps and rng.random() < _REAL_PROB:
-        depth, excess = _enlarged(stamps[rng.integers(len(stamps))], side, radius, rng)
+        depth, excess = _enlarged(stamps[int(rng.integers(len(stamps)))], side, radius, rng)
     elif rng.random() < _SPRAWLING_PROB:
         depth = _sprawling_depth(side, radius, rng)
     else:

@@ -157,7 +157,8 @@ def _warped(chest: MassChest, centre: np.ndarray, rng: np.random.Generator) -> T
     voxels = interpolate(coarse[None], [side // 2 for side in _PATCH], mode="trilinear", align_corners=True)[0]
     surface = chest.surface[(np.abs(chest.surface[:, :3] - centre) < 0.4 * np.array(_PATCH)).all(1)]
     for _ in range(rng.choice(len(_BULGES_PROBS), p=_BULGES_PROBS) if len(surface) else 0):
-        voxels = _bulged(voxels, *np.split(surface[rng.integers(len(surface))], 2), rng)
+        place, direction = np.split(surface[rng.integers(len(surface))], 2)
+        voxels = _bulged(voxels, place, direction, rng)
     voxels = interpolate(voxels[None], _PATCH, mode="trilinear", align_corners=True)[0]
     return sample_grid(chest.channels, np.eye(4), voxels, "border")[0]
 
