@@ -11,7 +11,7 @@ os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 _API = {
-    **dict.fromkeys(("load_model", "Model", "measure"), "api"),
+    **dict.fromkeys(("load_model", "Model", "measure", "follow_up"), "api"),
     **dict.fromkeys(("Result", "Findings", "Measurement", "Outline"), "records"),
     "LungdetError": "errors",
 }

@@ -1,10 +1,11 @@
-"""Detecting and measuring from Python."""
+"""Detecting, measuring and following up from Python."""
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,7 +21,11 @@ from lungdet.pipeline.pipeline import Pipeline
 from lungdet.pipeline.transforms import load_image
 from lungdet.records import Case, Findings, Result
 from lungdet.settings import Settings, check_value, split_presets
-from lungdet.tasks.running import check_keys
+from lungdet.tasks.follow_up import FollowUp, conclude_follow_up, follow_cohort
+from lungdet.tasks.running import check_keys, task_context
+
+if TYPE_CHECKING:
+    from lungdet.config.bundle import BundleConfig
 
 log = logging.getLogger(__name__)
 
@@ -109,16 +114,50 @@ def load_model(
     return Model(pipeline or default_pipeline(settings), identify=settings.identify)
 
 
-def _from_configs(preset: str, keys: dict[str, Any]) -> tuple[Settings, Pipeline]:
-    from lungdet.config.bundle import BundleConfig
-    from lungdet.hosts.wiring import make_workflow
+def follow_up(
+    input: str | os.PathLike | None = None,
+    output_dir: str | os.PathLike | None = None,
+    *,
+    preset: str | os.PathLike | None = None,
+    **keys: Any,
+) -> FollowUp:
+    """Do what `lungdet follow_up` does, with its keys, and return the tables that it wrote.
 
-    try:
-        config = BundleConfig(make_workflow("detect", split_presets(preset), keys, set_logging=False).parser, "detect")
+    A scan that is unusable or was not followed has the category 0, and raises only with `strict=True`.
+    """
+    keys = {"input": input, "output_dir": output_dir, **keys}
+    keys = {name: value for name, value in keys.items() if value is not None}
+    with _unwrapped_errors():
+        config = None if preset is None else _config("follow_up", str(preset), keys)
+        settings = config.check() if config else Settings.of(keys)
+        with task_context("follow_up", settings, keys.keys() & vars(settings).keys(), config):
+            done = follow_cohort(settings, config)
+    if settings.strict:
+        conclude_follow_up(done, settings)
+    return done
+
+
+def _from_configs(preset: str, keys: dict[str, Any]) -> tuple[Settings, Pipeline]:
+    with _unwrapped_errors():
+        config = _config("detect", preset, keys)
         settings = config.check()
         if config.overrides("handlers"):
             raise LungdetError("handlers would have no effect: Model.detect runs no engine. Leave them out.")
         return settings, config.build_evaluator().pipeline
+
+
+def _config(task: str, preset: str, keys: dict[str, Any]) -> "BundleConfig":
+    from lungdet.config.bundle import BundleConfig
+    from lungdet.hosts.wiring import make_workflow
+
+    return BundleConfig(make_workflow(task, split_presets(preset), keys, set_logging=False).parser, task)
+
+
+@contextmanager
+def _unwrapped_errors() -> Iterator[None]:
+    """MONAI wraps a part's error in one of its own."""
+    try:
+        yield
     except RuntimeError as error:
         if isinstance(cause := root_cause(error), LungdetError):
             raise cause from None

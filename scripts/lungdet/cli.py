@@ -11,7 +11,7 @@ from typing import Any
 
 from lungdet import __version__
 from lungdet.errors import LungdetError, exit_on_error, suggest
-from lungdet.settings import BUNDLE, KEYS, PART_IDS, Settings, check_value, split_presets
+from lungdet.settings import BUNDLE, KEYS, PART_IDS, SEARCHING, Settings, check_value, split_presets
 from lungdet.task_table import TASKS
 
 CONFIGS = BUNDLE / "configs"
@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 f"'{words[0]}' is not a task.{suggest(words[0], TASKS)} Choose from: {', '.join(TASKS)}."
             )
         keys = _keys(words[1:])
-        if task == "detect" and isinstance(keys.get("input"), str):
+        if task in SEARCHING and isinstance(keys.get("input"), str):
             from lungdet.scans.read_ahead import read_headers_ahead
 
             read_headers_ahead(check_value("input", keys["input"]))
@@ -53,7 +53,7 @@ def _tune_process(task: str | None) -> None:
     """Settings for a whole process, which the Python API leaves to its caller."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's large tensors: fewer page faults
     atexit.register(gc.freeze)  # collecting torch's modules at the exit takes half a second
-    if task in ("detect", "measure"):
+    if task in (*SEARCHING, "measure"):
         gc.set_threshold(50_000)  # and during their import a third of one
 
 
@@ -73,7 +73,7 @@ def run(task: str, keys: dict[str, Any]) -> None:
         customised = bool(presets) or any(_needs_config(name, value) for name, value in keys.items())
     if not customised:
         settings = Settings.of(keys)  # refuses a bad key without the wait for MONAI's import
-        if task in ("detect", "measure") or TASKS[task].engine is None:
+        if task in (*SEARCHING, "measure") or TASKS[task].engine is None:
             from lungdet.tasks.running import run_task
 
             run_task(task, settings, keys)

@@ -12,7 +12,8 @@ from lungdet.errors import LungdetError, suggest
 from lungdet.key_values import NOT_NEGATIVE, ON, POSITIVE, SHARE, Anchors, FileList, Spacing, Switch, Window, convert
 from lungdet.records import Domain
 
-TRAIN, DETECTING = ("train",), ("evaluate", "detect")
+TRAIN, SEARCHING = ("train",), ("detect", "follow_up")
+DETECTING = ("evaluate", *SEARCHING)
 SECOND_STAGE, MEASUREMENT = ("train_second_stage",), ("train_measurement",)
 TRAINING = (*TRAIN, *SECOND_STAGE, *MEASUREMENT)
 PLANNING = ("check", *TRAIN)
@@ -21,6 +22,7 @@ DETECTOR = (*MODEL, *SECOND_STAGE)
 MEASURING = (*DETECTING, "measure")
 NETWORKS = (*TRAINING, *MEASURING)
 LABELS = ("check", *TRAINING, "evaluate", "measure", "score")
+FOLLOWED_LABELS = (*LABELS, "follow_up")
 ALL = ("check", *NETWORKS, "score")
 Size = tuple[int, int, int]
 _FROM_DATA = "auto; when fine-tuning, the weights'"
@@ -42,22 +44,25 @@ class Settings:
     """The keys of one run."""
 
     bundle_root: Path = key(Path(), ALL, "The folder that ckpt_dir and output_dir default into")
-    input: Path | None = key(None, ("detect", "measure"),
+    input: Path | None = key(None, (*SEARCHING, "measure"),
                              "A scan, a DICOM folder or a folder of either; instead of a data list")
     dataset_dir: Path | None = key(None, ALL, "The folder of scans", shown="the data list's folder")
     data_list_file_path: Path | None = key(None, ALL, "A data list in the model zoo's form")
     visits: Path | None = key(None, ALL, "A table of each scan's patient, and its date or day", shown="the headers'")
     identify: bool = key(False, (*TRAIN, *MEASURING), "Write the PatientID and the study date into the results")
+    series: Literal["all", "best"] | None = key(None, SEARCHING, "Search every series, or only the best of each study",
+                                                shown="all; follow_up: best")
     extra_data_lists: tuple[str, ...] = key((), TRAINING, "More data lists, with their own labels")
-    annotations: Path | None = key(None, LABELS, "A spreadsheet, a label file or a folder of label files")
+    annotations: Path | None = key(None, FOLLOWED_LABELS, "A spreadsheet, a label file or a folder of label files")
     excluded: Path | None = key(None, LABELS, "Findings that are neither nodule nor background, in the same forms")
     unlisted: Literal["healthy", "unlabelled"] = key("healthy", LABELS, "What a scan without an annotation is, if "
                                                      "every label is read and has its scan")
-    min_readers: int | None = key(None, LABELS, "How many readers must mark a nodule; with fewer it is excluded",
-                                  (1, math.inf), shown="3 where four read each scan, else 1")
-    structures: tuple[str, ...] | None = key(None, LABELS, "The names of the structures or segments that are nodules")
-    coordinates: Literal["lps", "ras", "voxel"] | None = key(None, LABELS, "The convention of the labels' coordinates",
-                                                             shown="as the file says, else lps")
+    min_readers: int | None = key(None, FOLLOWED_LABELS, "How many readers must mark a nodule; with fewer it is "
+                                  "excluded", (1, math.inf), shown="3 where four read each scan, else 1")
+    structures: tuple[str, ...] | None = key(None, FOLLOWED_LABELS,
+                                             "The names of the structures or segments that are nodules")
+    coordinates: Literal["lps", "ras", "voxel"] | None = key(
+        None, FOLLOWED_LABELS, "The convention of the labels' coordinates", shown="as the file says, else lps")
     section: Literal["validation", "testing"] | None = key(None, (*MEASURING, "score"), "The data list's section",
                                                            shown="validation, else testing")
     predictions: Path | None = key(None, ("score",), "Detections to score: LUNA16's CSV or the model zoo's JSON")
@@ -91,7 +96,7 @@ class Settings:
     crop_to_lungs: bool = key(True, MODEL, "Search only the box around the lungs")
     window_mode: Literal["tiled", "blended"] | None = key(None, MODEL, "blended averages overlapping windows, as the "
                                                           "zoo does", shown="tiled; blended if crop_to_lungs is False")
-    infer_patch_size: Size | None = key(None, ("detect",), "The largest window, in voxels", POSITIVE,
+    infer_patch_size: Size | None = key(None, SEARCHING, "The largest window, in voxels", POSITIVE,
                                         shown="by architecture")
     val_patch_size: Size | None = key(None, ("train", "evaluate"), "The largest window, in voxels", POSITIVE,
                                       shown="by architecture")

@@ -13,7 +13,7 @@ class Task:
 
 
 TASKS = {
-    "demo": Task("Make phantoms, train, evaluate and detect"),
+    "demo": Task("Make phantoms, train, evaluate, detect and follow up"),
     "check": Task("List every problem in scans and labels, and draw the labels"),
     "train": Task("Train, fine-tune or cross-validate", ("train.json",), "train#trainer"),
     "train_second_stage": Task(
@@ -26,6 +26,9 @@ TASKS = {
         "Detect in labelled scans, and score the result", ("train.json", "evaluate.json"), "validate#evaluator"
     ),
     "detect": Task("Find nodules in scans", ("inference.json",), "evaluator"),
+    "follow_up": Task(
+        "Follow each patient's nodules over time: growth and Lung-RADS", ("follow_up.json",), "evaluator"
+    ),
     "measure": Task("Outline and measure your own annotations, without detecting", ("measure.json",), "measurer"),
     "score": Task("Score any tool's predictions, without a model", ("score.json",)),
     "clear_cache": Task("Remove the copies of scans that training has cached"),

@@ -14,6 +14,7 @@ from lungdet.labels.checks import box_problems, require_right_convention
 from lungdet.labels.common import LabelOptions, Unlabelled
 from lungdet.labels.names import ScanNames
 from lungdet.labels.patients import with_true_patients
+from lungdet.labels.search import label_files_among_scans
 from lungdet.labels.split import Record
 from lungdet.labels.study import Study, listed_scans, load_study
 from lungdet.labels.visits import read_visits, with_visits
@@ -72,7 +73,8 @@ def cases_to_detect(settings: Settings) -> list[Case]:
     settings = with_absolute_paths(settings)
     if settings.input:
         refuse_section(settings)
-        sources, root = find_scans(settings.input), settings.input
+        skip = label_files_among_scans(settings.annotations, settings.input) if settings.annotations else ()
+        sources, root = find_scans(settings.input, skip), settings.input
     elif data_list := _data_list(settings):
         sources = [case.source for case in _section(listed_scans(data_list, settings.dataset_dir), settings)]
         root = settings.dataset_dir or data_list.parent
@@ -117,6 +119,14 @@ def cases_to_measure(settings: Settings) -> tuple[list[Case], list[Event]]:
     problems = [event for event in whole.problems if event.is_error and "scan_id" not in event.details]
     _log_warnings(problems)
     return cases, problems
+
+
+def labels_to_follow(settings: Settings) -> tuple[dict[str, Case] | None, list[str]]:
+    """The labelled scans by their ids, or None without `annotations`; and why other labels are not used."""
+    if not settings.annotations:
+        return None, []
+    cases, problems = cases_to_measure(replace(settings, unlisted="unlabelled"))
+    return {case.source.scan_id: case for case in cases}, [problem.message for problem in problems]
 
 
 def labelled_cases(whole: Study, settings: Settings) -> tuple[list[Case], list[Event]]:

@@ -1,7 +1,7 @@
 """Running a loop over scans so that it can resume: the journal, the log, and the files at the end."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tqdm import tqdm
@@ -11,8 +11,10 @@ from lungdet.cohort.loop import ScanLoop
 from lungdet.cohort.privacy import hidden_cases
 from lungdet.cohort.results import archive_earlier_results, conclude, write_outputs
 from lungdet.errors import LungdetError
+from lungdet.followup.best_series import PassedOver
 from lungdet.measurement.corrections import with_review
 from lungdet.measurement.findings import FAILED
+from lungdet.output.folder import PASSED_OVER
 from lungdet.output.health import HealthLog
 from lungdet.output.journal import Journal
 from lungdet.phrases import counted
@@ -36,18 +38,40 @@ def run_recorded(
     *,
     score: Scorer | None = None,
     annotated: bool = False,
+    passed_over: Sequence[PassedOver] = (),
 ) -> None:
     """`about` goes into run.json. With `digests` of the config's parts, it must cover all that shapes a result.
 
     `annotated` says that the findings are the user's own.
     """
+    results, pictures = run_journalled(settings, loop, about, digests, score=score, passed_over=passed_over)
+    if annotated:
+        results = list(map(with_review, results, loop.cases))
+    extras: dict[str, Any] = {"pictures": pictures, "annotated": annotated, "passed_over": passed_over}
+    if distributed.is_main_process():
+        write_outputs(settings, results, loop.evaluation, about, **extras)
+    conclude(results, settings)
+
+
+def run_journalled(
+    settings: Settings,
+    loop: ScanLoop,
+    about: dict[str, Any],
+    digests: object,
+    *,
+    score: Scorer | None = None,
+    passed_over: Sequence[PassedOver] = (),
+    also_writes: Sequence[str] = (),
+) -> tuple[list[Result], PictureStore]:
+    """Make room for the result files and `also_writes`, and give every scan its result and its pictures."""
     loop.loader.dataset.cases = hidden_cases(loop.cases, settings)  # a host or an override may have brought its own
     cases = {case.source.scan_id: case for case in loop.cases}
-    archive_earlier_results(settings, list(cases), labelled=score is not None, measured=True)
+    others = [*also_writes, PASSED_OVER] if passed_over else also_writes
+    archive_earlier_results(settings, list(cases), labelled=score is not None, measured=True, others=others)
 
     journal, health = Journal(settings.outputs / "journal"), HealthLog(settings.outputs)
     pictures, mine = PictureStore(journal.folder, picture_window(about)), distributed.shard(loop.cases)
-    entries = {case.source.scan_id: _entry_name(case, about, digests) for case in mine}
+    entries = {case.source.scan_id: entry_name(case, about, digests) for case in mine}
     if settings.resume:
         earlier = (journal.load(entries[case.source.scan_id], case.source) for case in mine)
         loop.done = {result.source.scan_id: result for result in earlier if result and _is_final(result)}
@@ -69,11 +93,7 @@ def run_recorded(
     loop.score = score and (lambda results: score(results, loop.cases))
     with bar, health.grouping_warnings():
         loop.run()
-
-    results = list(map(with_review, loop.results, loop.cases)) if annotated else loop.results
-    if distributed.is_main_process():
-        write_outputs(settings, results, loop.evaluation, about, pictures=pictures, annotated=annotated)
-    conclude(results, settings)
+    return loop.results, pictures
 
 
 def _is_final(result: Result) -> bool:
@@ -82,7 +102,7 @@ def _is_final(result: Result) -> bool:
     return result.status != "failed" and not part_failed
 
 
-def _entry_name(case: Case, about: dict[str, Any], digests: object) -> str:
+def entry_name(case: Case, about: dict[str, Any], digests: object) -> str:
     """The name of a scan's journal entry. It changes with anything that shapes the result."""
     outlines = [outline and (outline.fraction.tobytes(), outline.affine.tolist()) for outline in case.outlines]
     labels = (type(case).__name__, case.nodules.boxes.tolist(), case.nodules.labels.tolist(), case.unsized, outlines)

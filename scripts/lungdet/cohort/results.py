@@ -11,10 +11,13 @@ from lungdet import distributed
 from lungdet.anatomy.reading import read_scan
 from lungdet.errors import LungdetError
 from lungdet.files import write_json
+from lungdet.followup.best_series import PassedOver
+from lungdet.followup.patient import Patient
 from lungdet.measurement.findings import count_findings, unmeasured
 from lungdet.output.folder import AGREEMENT, DETECTIONS, FINDINGS, RESULTS, SCORES, archive
+from lungdet.output.follow_up import write_follow_up, write_passed_over
 from lungdet.output.health import HealthLog, health_record
-from lungdet.output.ownership import findings_digest
+from lungdet.output.ownership import file_digest
 from lungdet.output.results import write_evaluation, write_findings, write_results
 from lungdet.output.viewers.exports import export_paths, write_exports
 from lungdet.phrases import counted
@@ -31,10 +34,16 @@ _UNUSABLE: dict[Status, str] = {"failed": "failed", "degenerate": "are degenerat
 
 
 def archive_earlier_results(
-    settings: Settings, scan_ids: Collection[str], *, labelled: bool, measured: bool = False, keep: Collection[str] = ()
+    settings: Settings,
+    scan_ids: Collection[str],
+    *,
+    labelled: bool,
+    measured: bool = False,
+    keep: Collection[str] = (),
+    others: Collection[str] = (),
 ) -> None:
     """Before any work: move earlier results aside, and refuse to overwrite what is not ours."""
-    writes = [*DETECTIONS, settings.output_filename, *export_paths(scan_ids, settings.export)]
+    writes = [*DETECTIONS, settings.output_filename, *export_paths(scan_ids, settings.export), *others]
     if labelled:
         writes += SCORES
     if measured:
@@ -53,6 +62,8 @@ def write_outputs(
     *,
     pictures: PictureStore | None = None,
     annotated: bool = False,
+    passed_over: Sequence[PassedOver] = (),
+    patients: Sequence[Patient] | None = None,
 ) -> None:
     """Results that come without `pictures` are a cross-validation's: they are not measured, and get no findings.csv."""
     folder = settings.outputs
@@ -67,11 +78,23 @@ def write_outputs(
     else:
         table = write_findings(folder, results)
         _log_findings(results, table)
-        run["findings_sha256"] = findings_digest(table)
+        run["findings_sha256"] = file_digest(table)
+    if passed_over:
+        write_passed_over(folder, passed_over)
+    if patients is not None:
+        run |= write_follow_up(folder, patients)
     write_json(folder / "run.json", run)
     if evaluation is None:
         write_detection_report(
-            folder, results, about, read_scan, settings.threshold, store=pictures, annotated=annotated
+            folder,
+            results,
+            about,
+            read_scan,
+            settings.threshold,
+            store=pictures,
+            annotated=annotated,
+            passed_over=passed_over,
+            patients=patients,
         )
     else:
         write_evaluation(folder, evaluation, about)

@@ -24,7 +24,7 @@ from lungdet.labels.split import training_and_test
 from lungdet.pipeline.networks import find_weights
 from lungdet.pipeline.recipes import make_recipe, starting_recipe, training_recipe
 from lungdet.records import Case
-from lungdet.settings import BUNDLE, KEYS, PART_IDS, WEIGHTS_FILE, Settings
+from lungdet.settings import BUNDLE, KEYS, PART_IDS, SEARCHING, WEIGHTS_FILE, Settings
 from lungdet.task_table import TASKS
 from lungdet.tasks.running import run_task
 
@@ -141,7 +141,7 @@ def run(task: str, multi_gpu: bool = False) -> None:
     """Check every id and key, and then do a task with the config's parts.
 
     Args:
-        task: "train", "evaluate", "detect" or "score".
+        task: The name of a task that has a config, such as "train" or "detect".
         multi_gpu: Warn unless torchrun has started several processes.
     """
     parser = _find_caller().parser
@@ -174,7 +174,7 @@ def make_workflow(task: str, presets: Sequence[str], keys: dict[str, Any], *, se
     try:
         workflow = ConfigWorkflow(
             list(map(str, files)),
-            workflow_type="infer" if task == "detect" else "train",
+            workflow_type="infer" if task in SEARCHING else "train",
             logging_file=None if set_logging else False,
             **values,
         )

@@ -71,6 +71,10 @@ def read_visits(path: Path | None, names: ScanNames) -> dict[str, Visit]:
         raise LungdetError(f"No row of {path} names a scan. Give each scan's id, file or folder under scan_id.")
     if unmatched:
         logger.warning("%d row(s) of the visits name no scan: line %s.", len(unmatched), listed(unmatched))
+    of_study = {(one.patient, one.study): visits[one.scan_id] for one in names.sources if one.scan_id in visits}
+    for source in names.sources:  # visits.csv names only one series of each study
+        if source.study and (source.patient, source.study) in of_study:
+            visits.setdefault(source.scan_id, of_study[source.patient, source.study])
     if absent := len(names.sources) - len(visits):
         logger.warning("%d scan(s) are not among the visits, and keep what their headers say.", absent)
     return visits

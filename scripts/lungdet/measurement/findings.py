@@ -51,6 +51,11 @@ class FindingMeasurer:
             boxes[index, 3:] = result.measurements[index].diameter_mm or 0
         return replace(result, findings=replace(case.nodules, boxes=boxes))
 
+    def at(self, scan: Scan, box: np.ndarray) -> Measurement:
+        """The sizes of whatever is at one box, without side and slice."""
+        (measurement,) = self.measurer.measure(scan, box[None])
+        return _checked(measurement)
+
     def _measured(self, result: Result, scan: Scan, case: Case, classes: Sequence[str], most: int) -> Result:
         if not len(case.nodules):
             return result

@@ -23,9 +23,11 @@ _LOG = "lungdet.log"
 SCORES = ("metrics.json", "outcomes.csv", "froc.pdf", "report.html")
 AGREEMENT = ("outlines.csv", "bland_altman.pdf")  # where the labels have outlines
 FINDINGS = "findings.csv"
+GROWTH, VISITS, PASSED_OVER = "growth.csv", "visits.csv", "passed_over.csv"
+TABLES = (FINDINGS, GROWTH, VISITS, PASSED_OVER)
 DETECTIONS = ("detections.csv", "scans.csv", "run.json", "health.jsonl", "report.html")  # and the output_filename
 EXPORTS = ("slicer", "sr", "masks", "seg")
-RESULTS = tuple(dict.fromkeys((*SCORES, *AGREEMENT, "detections.json", *DETECTIONS, FINDINGS, *EXPORTS)))
+RESULTS = tuple(dict.fromkeys((*SCORES, *AGREEMENT, "detections.json", *DETECTIONS, *TABLES, *EXPORTS)))
 
 Inputs = Mapping[str, Path | None]  # the paths that a run was given, by key
 _LABEL_KEYS = ("annotations", "excluded")

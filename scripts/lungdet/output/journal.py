@@ -3,7 +3,7 @@
 import base64
 import json
 import zlib
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,35 +23,43 @@ class Journal:
 
     def save(self, name: str, result: Result) -> None:
         """Write the entry atomically, with its outlines compressed."""
-        entry = {
-            "format_version": FORMAT_VERSION,
-            "scan_id": result.source.scan_id,
-            "findings": _stored(result.findings),
-            "events": [asdict(event) for event in result.events],
-            "measurements": [_stored(measurement) for measurement in result.measurements],
-        }
-        write_json(self.folder / f"{name}.json", entry)
+        write_json(self.folder / f"{name}.json", {"format_version": FORMAT_VERSION, **stored_result(result)})
 
     def load(self, name: str, source: Source) -> Result | None:
         """None if the entry is absent or damaged. The scan is then run again."""
         try:
-            entry = json.loads((self.folder / f"{name}.json").read_text())
-            events = tuple(Event(**event) for event in entry["events"])
-            measurements = tuple(
-                Measurement(**{name: _restored(value) for name, value in stored.items()})
-                for stored in entry.get("measurements", ())  # format 1 has none
-            )
-            return Result(source, Findings.of(**entry["findings"]), events, measurements)
+            return restored_result(json.loads((self.folder / f"{name}.json").read_text()), source)
         except (OSError, ValueError, KeyError, TypeError, AttributeError, zlib.error):
             return None
 
 
-def _stored(value: Any) -> Any:
-    if isinstance(value, Findings | Measurement):
-        return {field.name: _stored(getattr(value, field.name)) for field in fields(value)}
+def stored_result(result: Result) -> dict[str, Any]:
+    """As plain JSON values."""
+    parts = {name: stored(getattr(result, name)) for name in ("findings", "events", "measurements")}
+    return {"scan_id": result.source.scan_id, **parts}
+
+
+def restored_result(entry: dict[str, Any], source: Source) -> Result:
+    """The inverse of `stored_result`."""
+    events = tuple(Event(**event) for event in entry["events"])
+    measurements = tuple(map(restored_measurement, entry.get("measurements", ())))  # format 1 has none
+    return Result(source, Findings.of(**entry["findings"]), events, measurements)
+
+
+def restored_measurement(entry: dict[str, Any]) -> Measurement:
+    """From what `stored` made of it."""
+    return Measurement(**{name: _restored(value) for name, value in entry.items()})
+
+
+def stored(value: Any) -> Any:
+    """Records, outlines and arrays as plain JSON values."""
     if isinstance(value, Outline):
         packed = value if isinstance(value, PackedOutline) else PackedOutline(value.fraction, value.affine)
         return {"shape": packed.shape, "affine": packed.affine.tolist(), "data": base64.b64encode(packed.data).decode()}
+    if is_dataclass(value):
+        return {field.name: stored(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, list | tuple):
+        return [stored(item) for item in value]
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 

@@ -53,16 +53,20 @@ def _is_detections_json(path: Path) -> bool:
     return line == b"]\n" or re.fullmatch(rb'\{"scan_id": .*, "format_version": \d+[^{}]*\},?\n', line) is not None
 
 
-def findings_digest(path: Path) -> str:
-    """What run.json records of findings.csv."""
+def file_digest(path: Path) -> str:
+    """What run.json records of the tables that users edit."""
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
+def _is_as_recorded(path: Path) -> bool:
+    run = path.with_name("run.json")
+    return run.is_file() and file_digest(path).encode() in run.read_bytes()
+
+
 def _is_unreviewed_findings(path: Path) -> bool:
     """With a verdict or an added row in it, or once a spreadsheet has saved it in its own way, it is the user's."""
-    run = path.with_name("run.json")
-    if run.is_file() and findings_digest(path).encode() in run.read_bytes():  # `measure` copies a review's verdicts
+    if _is_as_recorded(path):  # `measure` copies a review's verdicts
         return True
     if not _starts_with(rb"scan_id,status,warnings,finding,coordX,[\w,]+,verdict,[\w,]+\r\n")(path):
         return False
@@ -108,6 +112,9 @@ _RESULTS = {
         rb"seriesuid,coordX,coordY,coordZ,probability\r\n", "scans.csv", "run.json", "detections.json"
     ),
     "findings.csv": _is_unreviewed_findings,
+    "growth.csv": _is_as_recorded,
+    "visits.csv": _is_as_recorded,
+    "passed_over.csv": _starts_with(rb"scan_id,path,chosen,reason,"),
     "run.json": _starts_with(rb'\{\n  "format_version": \d+,\n.*"(version|precision|settings)": '),
     "health.jsonl": _starts_with(rb'\Z|\{"format_version": \d+, "kind"'),
     "metrics.json": _starts_with(rb'\{\n  "format_version": \d+,\n  "cpm": '),

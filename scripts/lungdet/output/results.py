@@ -105,15 +105,19 @@ log = logging.getLogger(__name__)
 
 
 def write_findings(folder: Path, results: Sequence[Result]) -> Path:
-    """Never replaces a file: an earlier run's was moved aside, so one that is there now was saved by a reviewer."""
-    path = folder / FINDINGS
-    if os.path.lexists(path):
-        path = unused_name(path)
-        log.warning("%s was saved during this run, and is left as it is. The new findings are in %s.", FINDINGS, path)
+    """Returns the file's path."""
     names = scan_names([result.source for result in results])
     rows = [row for result in results for row in result.rows(names[result.source.scan_id])]
     blank_rows = Result(Source("", Path())).rows()  # so that a table without scans has its headings too
     columns = list(dict.fromkeys(name for row in blank_rows + rows for name in row))
+    return write_rows(folder / FINDINGS, columns, rows)
+
+
+def write_rows(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> Path:
+    """Never replaces a file: an earlier run's was moved aside, so one that is there now was saved by a user."""
+    if os.path.lexists(path):
+        name, path = path.name, unused_name(path)
+        log.warning("%s was saved during this run, and is left as it is. The new table is %s.", name, path)
     with csv_table(path, columns) as add:
         for row in rows:
             add(map(row.get, columns))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from lungdet.report import locations
 from lungdet.report.locations import Location
 from lungdet.report.store import STORED_FINDINGS
 from lungdet.scoring.matching import Match, Outcome
+
+T = TypeVar("T")
 
 FINDINGS_PER_PAGE = 6000  # shared among the scans, so that a large cohort's page still opens quickly
 _OUTCOMES = {outcome: outcome.name.lower().replace("_", " ") for outcome in Outcome}
@@ -83,7 +86,7 @@ def by_priority(entries: Sequence[ScanEntry]) -> Iterator[Location]:
     yield from (location for entry in entries for location in entry.best)
 
 
-def round_robin(locations_by_scan: Sequence[Sequence[Location]]) -> Iterator[Location]:
+def round_robin(locations_by_scan: Sequence[Sequence[T]]) -> Iterator[T]:
     """Each scan's first location, then each scan's second, and so on, so that one scan cannot take all pictures."""
     return (location for turn in zip_longest(*locations_by_scan) for location in turn if location)
 

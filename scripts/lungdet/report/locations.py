@@ -29,6 +29,7 @@ class Location:
     measurement: Measurement | None = None
     reference: Outline | None = None  # the nodule's
     warning: np.ndarray | None = None  # the box that a warning points at
+    least_width_mm: float = 0.0  # of the close-ups, so that several visits have one scale
 
     @property
     def boxes(self) -> dict[str, np.ndarray]:
@@ -58,7 +59,7 @@ class Location:
         zoom = _TINY_ZOOM if 0 < longest_side < _TINY_MM else 1
         width = zoom * 2.2 * np.abs(np.vstack(points) - centre).max() + 2 * _MARGIN_MM
         x, y, z = np.round(centre.astype(np.float64), 2).tolist()
-        return x, y, z, max(_NARROWEST_MM, 10 * math.ceil(width / 10)) / zoom
+        return x, y, z, max(max(_NARROWEST_MM, 10 * math.ceil(width / 10)) / zoom, self.least_width_mm)
 
 
 def findings(result: Result, count: int, match: Match | None = None) -> list[Location]:

@@ -13,7 +13,10 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from lungdet.assessment.lung_rads import tenths
 from lungdet.files import write_bytes, write_text
+from lungdet.followup.best_series import PassedOver
+from lungdet.followup.patient import Patient
 from lungdet.output.scan_names import ambiguous, scan_names
 from lungdet.output.scan_warnings import warning_groups
 from lungdet.phrases import counted, score_text
@@ -21,8 +24,10 @@ from lungdet.records import Case, Column, Event, Measurement, Result, Source
 from lungdet.report import locations
 from lungdet.report.cohort import by_priority, round_robin, scan_entries, severity, warning_kinds
 from lungdet.report.locations import GALLERY
+from lungdet.report.patients import patient_parts
 from lungdet.report.pictures import LUNG_WINDOW, SIDE, picture_window
-from lungdet.report.store import PictureStore, Reader, draw
+from lungdet.report.store import FOLLOW_UP, PictureStore, Reader, draw
+from lungdet.report.volume_plot import volume_plot
 from lungdet.scans.dicom_files import read_dataset
 from lungdet.scoring.evaluation import Evaluation
 
@@ -95,21 +100,34 @@ def write_detection_report(
     *,
     store: PictureStore | None = None,
     annotated: bool = False,
+    passed_over: Sequence[PassedOver] = (),
+    patients: Sequence[Patient] | None = None,
 ) -> None:
-    """With `annotated`, the findings are the user's own annotations, which have no scores."""
+    """With `annotated`, the findings are the user's own, which have no scores. With `patients` it is a follow-up's."""
     scans = scan_entries(results, threshold, annotated=annotated)
+    pictures = draw(by_priority(scans), read, store, picture_window(provenance))
+    parts = patient_parts(patients or ())
+    if parts and store:
+        rows = round_robin([own for _, own in parts])
+        places = (location for row in rows for location in row.locations if location)
+        pictures |= draw(places, None, PictureStore(store.folder / FOLLOW_UP), full_pictures=0)
+    sources = {one.source.scan_id: one.source for one in results} | {
+        one.source.scan_id: one.source for one in passed_over
+    }
     _write(
         output_dir,
-        "detection",
+        "detection" if patients is None else "follow_up",
+        patients=parts,
+        passed_over=passed_over,
         provenance=provenance,
         threshold=threshold,
         annotated=annotated,
         noun="annotation" if annotated else _noun(threshold),
         scans=scans,
-        names=_headings([result.source for result in results]),
+        names=_headings(list(sources.values())),
         statuses=Counter(result.status for result in results),
         warning_groups=warning_groups(results),
-        pictures=draw(by_priority(scans), read, store, picture_window(provenance)),
+        pictures=pictures,
     )
 
 
@@ -250,5 +268,5 @@ def _environment() -> jinja2.Environment:
     environment.filters.update(counted=counted, cell=_cell, score=score_text)
     environment.filters.update(base64=lambda data: base64.b64encode(data).decode())
     environment.globals.update(SIDE=SIDE, LUNG_WINDOW=LUNG_WINDOW, COLUMNS=Measurement.columns())
-    environment.globals.update(annotated=False, dice={})
+    environment.globals.update(annotated=False, dice={}, volume_plot=volume_plot, tenths=tenths)
     return environment

@@ -5,9 +5,10 @@ import heapq
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from lungdet.errors import LungdetError
 from lungdet.files import write_text
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 Reader = Callable[[Source], Scan]
 
 FORMAT_VERSION = 1
+FOLLOW_UP = "follow_up"  # the journal's subfolder for pairs of scans and their pictures
 STORED_FINDINGS = 20  # of each scan
 FULL_PICTURES, MAX_PICTURES = 150, 1500  # on a page; the others are only the axial close-up, a sixth of the bytes
 MAX_READS, MAX_READ_PICTURES = 40, 120  # for what the store lacks: a scan takes a second or two to read
@@ -39,22 +41,34 @@ class PictureStore:
     def take(self, result: Result, scan: Scan | None, case: Case | None = None) -> None:
         """Keep the pictures that a report may show of this result. With a `case` it is an evaluation's."""
         wanted = {location.view: location for location in self._wanted(result, case)}
-        entries = []
-        if scan is not None:
-            for view, location in wanted.items():
-                taken = picture(scan, location, self.window_hu)
-                jpegs = [base64.b64encode(jpeg).decode() for jpeg in taken.jpegs]
-                entries.append({"view": view, **vars(taken), "jpegs": jpegs})
-        path = self._path(result.source)
-        if entries or path.exists():  # an earlier run's pictures may be of another scan with this id
-            write_text(path, json.dumps({"format_version": FORMAT_VERSION, "pictures": entries}))
+        taken = {view: picture(scan, one, self.window_hu) for view, one in wanted.items() if scan is not None}
+        if taken or self._path(result.source).exists():  # an earlier run's may be of another scan with this id
+            self._save(result.source, taken)
 
-    def load(self, source: Source) -> dict[tuple[float, ...], Picture]:
+    def keep(self, source: Source, wanted: Iterable[Location], read: Callable[[], Scan], version: str) -> None:
+        """Keep just these pictures. The scan is read only if one is missing, or was taken of another `version`."""
+        earlier = self.load(source, version)
+        taken = {one.view: earlier.get(one.view) or picture(read(), one, self.window_hu) for one in wanted}
+        if taken.keys() != earlier.keys():
+            self._save(source, taken, version)
+
+    def _save(self, source: Source, pictures: Mapping[Any, Picture], version: str = "") -> None:
+        entries = [
+            {"view": view, **vars(taken), "jpegs": [base64.b64encode(jpeg).decode() for jpeg in taken.jpegs]}
+            for view, taken in pictures.items()
+        ]
+        write_text(
+            self._path(source), json.dumps({"format_version": FORMAT_VERSION, "of": version, "pictures": entries})
+        )
+
+    def load(self, source: Source, version: str | None = None) -> dict[tuple[float, ...], Picture]:
         """A scan's pictures by view. Empty if the file is absent or damaged, and the scan is then read again."""
         try:
+            content = json.loads(self._path(source).read_text())
             return {
                 tuple(one["view"]): Picture(list(map(base64.b64decode, one["jpegs"])), one["overview"], one["outside"])
-                for one in json.loads(self._path(source).read_text())["pictures"]
+                for one in content["pictures"]
+                if version in (None, content.get("of"))
             }
         except (OSError, ValueError, KeyError, TypeError):
             return {}
@@ -94,6 +108,7 @@ def draw(
     read: Reader | None,
     store: PictureStore | None = None,
     window_hu: Sequence[float] = LUNG_WINDOW,
+    full_pictures: int = FULL_PICTURES,
 ) -> dict[Location, Drawing]:
     """Draw the first locations, up to the limits. A scan is read only for pictures that the store lacks."""
     ranks = {location: rank for rank, location in enumerate(list(dict.fromkeys(wanted))[:MAX_PICTURES])}
@@ -106,7 +121,7 @@ def draw(
             stored = store.load(source)
             for location in own:
                 if found := stored.get(location.view):
-                    axial_only = ranks[location] >= FULL_PICTURES
+                    axial_only = ranks[location] >= full_pictures
                     drawings[location] = Drawing(panels(found, location, axial_only=axial_only), found.outside)
     if read:
         drawings |= _draw_from_scans([location for location in ranks if location not in drawings], read, window_hu)

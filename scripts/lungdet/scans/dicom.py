@@ -223,7 +223,7 @@ def _frames(path: Path, dataset: "Dataset", count: int, image_type: str) -> tupl
             intercept=_first(intercepts),
             has_rescale=bool(slope and intercepts),
             acquisition=_acquisition(dataset, group, tag),
-            seconds=_seconds(text(dataset, "AcquisitionTime")),
+            seconds=seconds_of_day(text(dataset, "AcquisitionTime")),
             uid=text(dataset, "SOPInstanceUID") or text(dataset.file_meta, "MediaStorageSOPInstanceUID"),
         )
         frames.append(frame)
@@ -303,6 +303,7 @@ def _number(dataset: "Dataset", keyword: str) -> float:
     return _first(_parse_numbers(text(dataset, keyword)))
 
 
-def _seconds(time: str) -> float | None:
-    found = re.fullmatch(r"(\d\d):?(\d\d):?(\d\d(\.\d*)?)", time)
-    return int(found[1]) * 3600 + int(found[2]) * 60 + float(found[3]) if found else None
+def seconds_of_day(time: str) -> float | None:
+    """Of a DICOM time, or None if it is not one."""
+    found = re.fullmatch(r"(\d\d):?(\d\d):?(\d\d(\.\d*)?)?", time)
+    return int(found[1]) * 3600 + int(found[2]) * 60 + float(found[3] or 0) if found else None

@@ -7,13 +7,18 @@ import nibabel
 import numpy as np
 from scipy import ndimage
 
-from lungdet.files import write_json
+from lungdet.files import write_json, write_text
 from lungdet.geometry import RAS_TO_LPS, ellipsoid, transform_boxes
 from lungdet.records import Findings, Scan
 
 
-def phantom(seed: int, *, extent_mm: Sequence[float] = (220, 160, 140), nodules: int = 3) -> tuple[Scan, Findings]:
-    """A chest and the boxes of its nodules. The same `seed` gives the same phantom."""
+def phantom(
+    seed: int, *, extent_mm: Sequence[float] = (220, 160, 140), nodules: int = 3, visit: int = 0
+) -> tuple[Scan, Findings]:
+    """A chest and the boxes of its nodules. The same `seed` gives the same phantom.
+
+    With each `visit` it gets other noise and another table position, and its first nodule doubles in volume.
+    """
     rng = np.random.default_rng(seed)
     pixel_mm = rng.uniform(0.9, 1.2)
     spacing = np.array([pixel_mm, pixel_mm, rng.uniform(1.0, 1.6)])
@@ -38,14 +43,18 @@ def phantom(seed: int, *, extent_mm: Sequence[float] = (220, 160, 140), nodules:
 
     depth_mm = _depth_mm(lungs, spacing) if nodules else np.zeros(shape)
     boxes = []
-    for _ in range(nodules):
+    for number in range(nodules):
         diameter = min(np.exp(rng.uniform(np.log(5), np.log(18))), depth_mm.max())
         centre = rng.choice(np.argwhere(depth_mm > 0.4 * diameter)) + rng.uniform(-0.5, 0.5, 3)
         size = diameter * rng.uniform(0.9, 1.1, 3) / spacing
-        hu[ellipsoid(shape, centre, size / 2)] = rng.uniform(-80, 60)
         depth_mm[ellipsoid(shape, centre, size / 2 + 14 / spacing)] = 0
+        if number == 0:
+            size *= 2 ** (visit / 3)
+        hu[ellipsoid(shape, centre, size / 2)] = rng.uniform(-80, 60)
         boxes.append(np.r_[centre, size])
 
+    if visit:
+        rng = np.random.default_rng([seed, visit])
     hu = ndimage.gaussian_filter(hu, 0.6) + rng.uniform(10, 25) * rng.standard_normal(shape, np.float32)
     affine = np.diag([*spacing, 1.0])
     affine[:3, 3] = rng.uniform(-150, -50, 3)
@@ -107,3 +116,13 @@ def write_phantoms(
         entries.append({"image": f"{name}.nii.gz", "patient": name, "box": boxes, "label": labels})
     write_json(folder / "datalist.json", {"training": entries[:training], "validation": entries[training:]})
     return folder / "datalist.json"
+
+
+def write_visits(folder: Path, seed: int, days: Sequence[int]) -> Path:
+    """Write one phantom as it is on each of the `days`, and return the path of their table of visits."""
+    rows = ["scan_id,patient,day"]
+    for visit, day in enumerate(days):
+        save_nifti(phantom(seed, visit=visit)[0], folder / f"visit-{visit + 1}.nii.gz")
+        rows.append(f"visit-{visit + 1},phantom-{seed},{day}")
+    write_text(folder / "visits.csv", "\n".join(rows) + "\n")
+    return folder / "visits.csv"

@@ -11,7 +11,7 @@ from lungdet.errors import LungdetError
 from lungdet.identities import is_placeholder
 from lungdet.records import ScanInfo, Source
 from lungdet.scans.acquisitions import Acquisition
-from lungdet.scans.dicom import read_header
+from lungdet.scans.dicom import read_header, seconds_of_day
 from lungdet.scans.dicom_files import read_dataset, text
 from lungdet.scans.formats import format_suffix, open_volume
 
@@ -19,11 +19,14 @@ _NO_DATES = ("19000101", "00010101")  # what anonymisers put in place of one
 
 
 class Tags(NamedTuple):
-    """`patient_id` and `study_date` identify a patient, and reach an output only with the key `identify`."""
+    """All but `technique` identify a patient. Only the key `identify` shows any: the id and the study's date."""
 
     technique: ScanInfo = ScanInfo()
     patient_id: str = ""
     study_date: date | None = None
+    study_seconds: float | None = None  # its time of day
+    sex: str | None = None
+    birth_date: date | None = None
 
 
 def read_tags(source: Source) -> Tags:
@@ -52,7 +55,15 @@ def _dicom_tags(source: Source) -> Tags:
         slice_mm=round(frame.thickness, 3) or None,
         kernel=frame.acquisition[0] or None,
     )
-    return Tags(technique, "" if is_placeholder(patient_id) else patient_id, _date(text(dataset, "StudyDate")))
+    sex = text(dataset, "PatientSex").upper()
+    return Tags(
+        technique,
+        "" if is_placeholder(patient_id) else patient_id,
+        _date(text(dataset, "StudyDate")),
+        seconds_of_day(text(dataset, "StudyTime")),
+        sex if sex in ("F", "M") else None,
+        _date(text(dataset, "PatientBirthDate")),
+    )
 
 
 def _date(value: str) -> date | None:

@@ -1,4 +1,4 @@
-"""Training, evaluation and detection on phantoms, with nothing to download."""
+"""Training, evaluation, detection and follow-up on phantoms, with nothing to download."""
 
 import json
 import logging
@@ -6,13 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lungdet.scans.phantoms import write_phantoms
+from lungdet.scans.phantoms import write_phantoms, write_visits
 from lungdet.scoring.froc import RATES
 from lungdet.settings import KEYS, Settings
 
 log = logging.getLogger(__name__)
 
 _TRAINING, _VALIDATION = 12, 10
+_PATIENT_SEED, _DAYS = 100, (0, 180, 365)
 
 
 def run(keys: dict[str, Any], run_task: Callable[[str, dict[str, Any]], None]) -> None:
@@ -28,5 +29,9 @@ def run(keys: dict[str, Any], run_task: Callable[[str, dict[str, Any]], None]) -
     run_task("evaluate", data | {"output_dir": str(folder / "evaluate")})
     scan = folder / "phantoms" / f"phantom-{_TRAINING:02d}.nii.gz"
     run_task("detect", model | {"input": str(scan), "output_dir": str(folder / "detect")})
+    visits = write_visits(folder / "patient", _PATIENT_SEED, _DAYS)
+    patient = {"input": str(visits.parent), "visits": str(visits)}
+    run_task("follow_up", model | patient | {"output_dir": str(folder / "follow_up")})
+    log.info("A patient with a growing nodule is in %s.", folder / "follow_up" / "report.html")
     sensitivity = json.loads((folder / "evaluate" / "metrics.json").read_text())["sensitivity"][RATES.index(1)]
     log.info("Sensitivity at 1 false positive a scan: %.2f. Open %s.", sensitivity, folder / "evaluate" / "report.html")

@@ -10,7 +10,7 @@ from typing import Any
 
 from lungdet.errors import LungdetError, root_cause, traceback_without_message
 from lungdet.key_values import OFF
-from lungdet.output.folder import AGREEMENT, DETECTIONS, FINDINGS, SCORES, claimed, logged, mark_pseudonymous
+from lungdet.output.folder import AGREEMENT, DETECTIONS, SCORES, TABLES, claimed, logged, mark_pseudonymous
 from lungdet.preprocess.cache_folder import cache_folder, trim_cache
 from lungdet.settings import KEYS, TRAINING, Settings
 from lungdet.task_table import TASKS
@@ -20,6 +20,17 @@ log = logging.getLogger(__name__)
 
 def run_task(task: str, settings: Settings, given: Collection[str], config: Any = None) -> None:
     """`given` are the keys that were set. `config` is the `BundleConfig` that builds the task's parts, if any."""
+    with task_context(task, settings, given, config):
+        run = import_module(f"lungdet.tasks.{task}").run
+        if TASKS[task].engine is None:
+            run(settings)
+        else:
+            run(settings, config)
+
+
+@contextmanager
+def task_context(task: str, settings: Settings, given: Collection[str], config: Any) -> Iterator[None]:
+    """Check the keys, join the ranks, lock the folders and keep the log."""
     unused = check_keys(task, settings, given)
     with ExitStack() as stack:
         if settings.pseudonyms:
@@ -32,11 +43,7 @@ def run_task(task: str, settings: Settings, given: Collection[str], config: Any 
             stack.enter_context(_workspace(task, settings))
         for warning in (*unused, *(config.warnings if config else ())):
             log.warning("%s", warning)
-        run = import_module(f"lungdet.tasks.{task}").run
-        if TASKS[task].engine is None:
-            run(settings)
-        else:
-            run(settings, config)
+        yield
 
 
 def check_keys(task: str, settings: Settings, given: Collection[str]) -> list[str]:
@@ -61,7 +68,7 @@ def check_keys(task: str, settings: Settings, given: Collection[str]) -> list[st
         raise LungdetError("precision is int8, which is only for detect and evaluate. Train in another precision.")
     if Path(settings.output_filename).name != settings.output_filename:
         raise LungdetError(f"output_filename is {settings.output_filename}. Give a name alone, and --output_dir.")
-    if settings.output_filename in (*SCORES, *AGREEMENT, *DETECTIONS, FINDINGS):
+    if settings.output_filename in (*SCORES, *AGREEMENT, *DETECTIONS, *TABLES):
         raise LungdetError(
             f"output_filename is {settings.output_filename}, the name of another output. Choose another."
         )

@@ -11,9 +11,9 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from lungdet.geometry import voxel_spacing
 from lungdet.measurement.crops import CROP_SHAPE, CROP_SIDE, centred_affine, crop_side_mm, grid_points, resample
+from lungdet.preprocess.reconstruction import resliced, sharpened
 from lungdet.records import Scan
 from lungdet.training.augment.intensity import shift_density, smooth_noise, thicken_slices
-from lungdet.training.augment.reconstruction import resliced, sharpened
 from lungdet.training.loop import run_network
 from lungdet.training.measurement import drawing
 from lungdet.training.measurement.examples import TISSUE_HU, Background, Example

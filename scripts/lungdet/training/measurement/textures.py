@@ -12,8 +12,8 @@ from lungdet.labels.names import ScanNames
 from lungdet.labels.tables.columns import WORLD
 from lungdet.labels.tables.reading import Table, plain, read_table
 from lungdet.measurement.density import Region, TypeRule, type_features
+from lungdet.preprocess.reconstruction import resliced
 from lungdet.records import Case, Scan
-from lungdet.training.augment.reconstruction import resliced
 from lungdet.training.measurement.examples import Example
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,1 @@
+"""Growth and Lung-RADS, on plain numbers."""

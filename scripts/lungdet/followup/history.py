@@ -1,0 +1,108 @@
+"""From a nodule's sightings to its change and its category at each visit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from lungdet.assessment.growth import Change, doubling_days, judge
+from lungdet.assessment.lung_rads import Observation, Rating, Size, rate
+from lungdet.followup.matching import Sighting, size_of
+from lungdet.followup.tracking import Track
+from lungdet.measurement.density import SOLID
+from lungdet.records import Result
+
+_CODED_DATES = "NLST's dates are codes, so the doubling time is rough: give the true days with --visits."
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """One nodule at one visit."""
+
+    change: Change
+    sighting: Sighting | None = None
+    notes: tuple[str, ...] = ()
+    percent: float | None = None  # of its volume
+    doubling_days: float | None = None
+    size_rise: Size | None = None  # see `Verdict`
+    rating: Rating | None = None
+
+    @property
+    def is_seen(self) -> bool:
+        """Whether the nodule is there."""
+        return self.sighting is not None and self.sighting.state == "seen"
+
+
+def history(track: Track, visits: Sequence[Result], *, has_coded_dates: bool = False) -> list[Entry]:
+    """An entry for each visit."""
+    entries, last = [], None  # the last visit at which it was seen, or seen to be absent
+    for index in range(len(visits)):
+        entry = _entry(track, visits, index, last)
+        if entry.doubling_days and has_coded_dates:
+            entry = replace(entry, notes=(*entry.notes, _CODED_DATES))
+        entries.append(replace(entry, notes=tuple(filter(None, [*entry.notes, *_remarks(entry)]))))
+        if entry.sighting and entry.sighting.state in ("seen", "absent"):
+            last = index
+    return _rated(entries, visits)
+
+
+def _entry(track: Track, visits: Sequence[Result], index: int, last: int | None) -> Entry:
+    if not visits[index].usable:
+        return Entry("indeterminate", notes=(f"The scan is {visits[index].status}.",))
+    if (sighting := track.sightings.get(index)) is None:
+        return Entry("indeterminate", notes=("This scan could not be registered with one that shows the nodule.",))
+    if sighting.state == "not_covered":
+        return Entry("not_covered", sighting, (sighting.note,))
+    if sighting.note:
+        return Entry("indeterminate", sighting, (sighting.note,))
+    was_seen = last is not None and track.sightings[last].state == "seen"
+    if sighting.state == "absent":
+        return Entry("resolved" if was_seen else "absent", sighting)
+    if last is None:
+        return Entry("baseline", sighting, ("No earlier scan shows whether it was there." if index else "",))
+    if not was_seen:
+        return Entry("new", sighting)
+    if (comparison := track.comparisons.get(index)) is None:
+        return Entry("indeterminate", sighting, ("It is in both scans, but could not be measured in both.",))
+
+    days = (visits[index].day or 0) - (visits[last].day or 0)
+    verdict = judge(comparison, days)
+    doubling = None
+    if verdict.has_volume_grown:
+        doubling = doubling_days(comparison.before.volume_mm3, comparison.after.volume_mm3, days)
+    notes = (verdict.note, comparison.note, f"Compared with visit {last + 1}." if last < index - 1 else "")
+    return Entry(verdict.change, sighting, notes, comparison.percent, doubling, verdict.size_rise)
+
+
+def _remarks(entry: Entry) -> list[str | None]:
+    if not (entry.sighting and entry.is_seen):
+        return []
+    measurement = entry.sighting.measurement
+    return [
+        measurement.note,
+        None if size_of(measurement) else "Rated as solid, by the size of its box.",
+        "It looks calcified, so it may be category 1." if measurement.calcified else None,
+    ]
+
+
+def _rated(entries: Sequence[Entry], visits: Sequence[Result]) -> list[Entry]:
+    """A nodule that has gone and come back starts a new history."""
+    rated = list(entries)
+    known = [index for index, one in enumerate(entries) if one.is_seen or one.change in ("resolved", "absent")]
+    for is_seen, run in groupby(known, key=lambda index: entries[index].is_seen):
+        indices = list(run)
+        ratings = [Rating("1", "no nodule at this place")] * len(indices)
+        if is_seen:
+            ratings = rate([_observation(entries[index], visits[index].day or 0) for index in indices])
+        for index, rating in zip(indices, ratings, strict=True):
+            rated[index] = replace(entries[index], rating=rating)
+    return rated
+
+
+def _observation(entry: Entry, day: int) -> Observation:
+    assert entry.sighting is not None
+    box_mm = float(entry.sighting.box[3:].mean())
+    size = size_of(entry.sighting.measurement) or Size(SOLID, box_mm, box_mm)
+    before = None
+    if rise := entry.size_rise:
+        before = Size(rise.type, size.total_mm - rise.total_mm, size.solid_mm - rise.solid_mm)
+    return Observation(day, size, before, is_new=entry.change == "new")

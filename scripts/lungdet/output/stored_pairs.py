@@ -1,0 +1,38 @@
+"""Reading back what the journal holds of a pair of scans."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lungdet.assessment.growth import Comparison, Measured
+from lungdet.assessment.lung_rads import Size
+from lungdet.followup.matching import Link, Sighting
+from lungdet.followup.registration import Registration
+from lungdet.output.journal import restored_measurement
+
+
+def restored_registration(entry: dict[str, Any]) -> Registration:
+    """From its stored form."""
+    return Registration(
+        entry["similarity"], np.array(entry["displacements"]), np.array(entry["affine"]), entry["is_inverted"]
+    )
+
+
+def restored_links(entries: Sequence[Any]) -> list[Link]:
+    """From their stored form."""
+    return [
+        Link(_sighting(sighting), candidate, _comparison(comparison)) for sighting, candidate, comparison in entries
+    ]
+
+
+def _sighting(entry: dict[str, Any]) -> Sighting:
+    entry = entry | {"box": np.array(entry["box"]), "measurement": restored_measurement(entry["measurement"])}
+    return Sighting(**entry)
+
+
+def _comparison(entry: dict[str, Any] | None) -> Comparison | None:
+    if entry is None:
+        return None
+    sides = [Measured(volume, Size(*size), *rest) for volume, size, *rest in (entry["before"], entry["after"])]
+    return Comparison(sides[0], sides[1], entry["slice_mm"], entry["note"])
