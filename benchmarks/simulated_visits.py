@@ -12,6 +12,7 @@ from scipy.spatial.transform import Rotation
 from torch.nn.functional import grid_sample, interpolate
 
 from lungdet.anatomy.lungs import lungs_of
+from lungdet.followup.images import between_sides
 from lungdet.geometry import RAS_TO_LPS, shifted_affine, to_indices, transform_points, voxel_spacing
 from lungdet.labels.tables.reading import read_table
 from lungdet.records import Scan
@@ -29,7 +30,7 @@ class Protocol:
     pixel_scale: float = 1.0
     kernel: float = 0.0  # over 0 sharpens, and under 0 softens
     noise_hu: float = 0.0
-    contrast_hu: float = 0.0  # added to all that is solid in the lungs, and a fifth of it to pasted nodules
+    contrast_hu: float = 0.0  # added to all that is solid in and between the lungs, and a fifth of it to pasted nodules
     heights: tuple[float, float] = (0.0, 1.0)  # the part that is scanned, from the feet
 
 
@@ -97,7 +98,7 @@ def _enhanced(scan: Scan, contrast_hu: float) -> Scan:
     if not contrast_hu:
         return scan
     lungs = lungs_of(scan)
-    inner = ndimage.binary_erosion(ndimage.binary_closing(lungs.mask, iterations=2)).astype(np.float32)
+    inner = ndimage.binary_erosion(between_sides(lungs.mask, lungs.affine)).astype(np.float32)
     inside = ndimage.affine_transform(inner, np.linalg.inv(lungs.affine) @ scan.affine, 0, scan.hu.shape, order=1)
     return Scan(scan.hu + contrast_hu * inside * ((scan.hu + 850) / 890).clip(0, 1), scan.affine)
 

@@ -63,6 +63,7 @@ def test_an_outline_that_jumps_in_an_unchanged_image_is_no_growth_for_lung_rads_
         (Comparison(ball(100, None), ball(400, None)), 365),  # the images could not be compared
         (Comparison(ball(100), ball(105, kept=0.4)), 365),  # they differ, and the outlines do not
         (real_change(100, 400), 0),
+        (Comparison(ball(1000), ball(1400, kept=0.75), contrast_hu=200), 365),
     ],
 )
 def test_witnesses_that_disagree_are_indeterminate(comparison, days):

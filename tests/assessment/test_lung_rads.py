@@ -87,6 +87,11 @@ def test_a_nodule_whose_change_is_not_known_never_steps_down():
     assert [rating.category for rating in rate(history)] == ["4A", "4A"]
 
 
+def test_a_nodule_that_has_grown_in_volume_alone_keeps_its_category():
+    history = [Observation(0, solid(6.1)), Observation(182, solid(7.5), solid(6.1), has_volume_grown=True)]
+    assert [rating.category for rating in rate(history)] == ["3", "3"]
+
+
 def test_an_exam_takes_its_worst_nodule_and_being_incomplete_hides_no_suspicious_one():
     assert worst([ratings(size)[0] for size in (glass(20.0), solid(6.5), solid(9.0))]).category == "4A"
     incomplete = Rating("0", "")

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from lungdet.followup.history import history
-from lungdet.followup.matching import Link, Sighting, assign
 from lungdet.followup.numbering import number_tracks
+from lungdet.followup.pairs import Link
 from lungdet.followup.patient import rate_visit
+from lungdet.followup.sightings import Sighting, assign
 from lungdet.followup.tracking import Track, same_chest, track_nodules
 from lungdet.records import Event, Measurement, Result, ScanInfo, Source
 

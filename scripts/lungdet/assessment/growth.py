@@ -1,7 +1,7 @@
 """Whether a nodule has changed by more than its measurement does by chance."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
@@ -16,9 +16,10 @@ Change = Literal[
 
 # The least rise in volume that is growth, at each diameter. docs/follow_up.md derives them.
 _DIAMETERS_MM = (4.0, 6.0, 8.0, 12.0)
-_SOLID_LIMITS, _SUBSOLID_LIMITS = (0.65, 0.45, 0.35, 0.25), (0.8, 0.6, 0.5, 0.4)
+_SOLID_LIMITS, _SUBSOLID_LIMITS = (0.55, 0.4, 0.3, 0.25), (0.65, 0.5, 0.45, 0.4)
 _THIN_SLICE_MM = 2.5  # in thicker slices a nodule is measured like a smaller one
-_CONFIRMING_SHARE = 0.35  # of the loss of opacity that the two volumes predict
+_CONTRAST_HU, _CONTRAST_RISE = 80.0, 0.2  # contrast agent in one scan, and what that can add to a volume
+_REFUTING, _CONFIRMING = 0.15, 0.35  # shares of the difference in opacity that the two volumes predict
 _SAME_OPACITY = 0.75  # an unchanged nodule keeps more than this share of it
 _SOLID_PART_HU = 200.0
 
@@ -39,11 +40,12 @@ class Comparison:
     before: Measured
     after: Measured
     slice_mm: float = 1.0  # the thicker
+    contrast_hu: float = 0.0  # by how much their blood differs
     note: str = ""  # how they were made so
 
     def reversed(self) -> Self:
         """With the other scan as the earlier one."""
-        return type(self)(self.after, self.before, self.slice_mm, self.note)
+        return replace(self, before=self.after, after=self.before)
 
     @property
     def percent(self) -> float:
@@ -75,30 +77,42 @@ def judge(comparison: Comparison, days: int) -> Verdict:
     """A change needs two witnesses: volumes that differ by over the limit, and images that differ as they predict."""
     before, after = comparison.before, comparison.after
     smaller, larger = sorted((before, after), key=lambda one: one.volume_mm3)
-    ratio = smaller.volume_mm3 / larger.volume_mm3
     kind = SOLID if SOLID in (before.size.type, after.size.type) else before.size.type
-    volumes_differ = 1 / ratio - 1 > growth_limit(smaller.volume_mm3, kind, comparison.slice_mm)
-    images_differ = any(one.kept is not None and one.kept < _SAME_OPACITY for one in (before, after))
-
-    change: Change = "stable"
-    note = ""
-    if volumes_differ and larger.kept is None:
-        return Verdict("indeterminate", "The volumes differ, but the images cannot confirm it. Compare them yourself.")
-    if volumes_differ and larger.kept is not None and 1 - larger.kept > _CONFIRMING_SHARE * (1 - ratio):
-        change = "growing" if larger is after else "shrinking"
-    has_volume_grown = change == "growing"
-    has_solid_grown = _has_solid_part_grown(before, after)
-    if change == "stable" and has_solid_grown:
-        change, note = "growing", "Its solid part is new or has grown."
-    if change == "stable" and images_differ:
-        return Verdict("indeterminate", "The images differ here by more than the outlines show. Compare them yourself.")
-    if change == "stable" and volumes_differ:
-        return Verdict(change, "The outlines differ, but the images do not.", size_rise=Size(after.size.type, 0, 0))
-    if change != "stable" and days == 0:
-        return Verdict("indeterminate", "It differs between two scans of one day, so one measurement is wrong.")
-    return Verdict(
-        change, note, has_volume_grown, _real_rise(before.size, after.size, has_volume_grown, has_solid_grown)
+    past_limit = (
+        larger.volume_mm3 / smaller.volume_mm3 - 1 - growth_limit(smaller.volume_mm3, kind, comparison.slice_mm)
     )
+    has_solid_grown = _has_solid_part_grown(before, after)
+    images_differ = any(one.kept is not None and one.kept < _SAME_OPACITY for one in (before, after))
+    support = math.nan  # how far the images bear the volumes out
+    if past_limit > 0 and larger.kept is not None:
+        support = (1 - larger.kept) / (1 - smaller.volume_mm3 / larger.volume_mm3)
+    has_volume_changed = support > _CONFIRMING
+
+    if not (has_volume_changed or has_solid_grown):
+        if images_differ:
+            return _doubtful("The images differ here by more than the outlines show.")
+        if past_limit <= 0:
+            have_axes_jumped = after.size.total_mm - before.size.total_mm > GROWTH_MM
+            note = "Its axes are longer, but its volume is not larger beyond chance." if have_axes_jumped else ""
+            return Verdict("stable", note, False, _real_rise(before.size, after.size, False, False))
+        if support < _REFUTING:
+            return Verdict("stable", "The outlines differ, but the images do not.", False, Size(after.size.type, 0, 0))
+        return _doubtful("The volumes differ, but the images do not confirm it.")
+    if days == 0:
+        return _doubtful("It differs between two scans of one day.")
+    if comparison.contrast_hu > _CONTRAST_HU and past_limit < _CONTRAST_RISE:
+        return _doubtful("It differs, but so does the contrast agent in the two scans, which may be the cause.")
+    has_volume_grown = has_volume_changed and larger is after
+    rise = _real_rise(before.size, after.size, has_volume_grown, has_solid_grown)
+    if has_volume_grown:
+        return Verdict("growing", "", True, rise)
+    if has_solid_grown:
+        return Verdict("growing", "Its solid part is new or has grown.", False, rise)
+    return Verdict("shrinking", size_rise=rise)
+
+
+def _doubtful(cause: str) -> Verdict:
+    return Verdict("indeterminate", f"{cause} Compare them yourself.")
 
 
 def _has_solid_part_grown(before: Measured, after: Measured) -> bool:

@@ -50,6 +50,7 @@ class Observation(NamedTuple):
     size: Size
     before: Size | None = None  # at the last observation. None at the first, and where the change is not known
     is_new: bool = False
+    has_volume_grown: bool = False  # it can double before the axes have risen by 1.5 mm
 
 
 def rate(history: Sequence[Observation]) -> list[Rating]:
@@ -59,14 +60,14 @@ def rate(history: Sequence[Observation]) -> list[Rating]:
     grew_at = 0  # the index of the last observation with growth, which does not count again
     for index, now in enumerate(history):
         if now.before is None:
-            found, grew_at = [_by_size(now.size, "and new" if now.is_new else "at baseline")], index
-        elif found := _growth(history[grew_at : index + 1]):
+            found = [_by_size(now.size, "and new" if now.is_new else "at baseline")]
             grew_at = index
-        if now.before is not None:
+        else:
+            found = _growth(history[grew_at : index + 1])
+            if found:
+                grew_at = index
             found += _past_threshold(now.before, now.size)
-        carried = []
-        if ratings:
-            carried = [_carried(ratings[-1], now.day - rated_on, is_stable=now.before is not None and not found)]
+        carried = [_carried(ratings[-1], now, now.day - rated_on, bool(found))] if ratings else []
         best = worst([*found, *carried])
         if best in found or best.category != ratings[-1].category:
             rated_on = now.day
@@ -89,14 +90,14 @@ def _row(name: str, size_mm: float) -> Rating:
     size_mm = tenths(size_mm) / 10
     step = bisect_right(limits, size_mm)
     if not limits:
-        bounds = f"under {_SMALL_PART_SOLID_MM:g}"
+        bounds = f"under {_SMALL_PART_SOLID_MM:g} mm"
     elif step == 0:
-        bounds = f"under {limits[0]}"
+        bounds = f"under {limits[0]} mm"
     elif step == len(limits):
-        bounds = f"from {limits[-1]}"
+        bounds = f"{limits[-1]} mm or more"
     else:
-        bounds = f"{limits[step - 1]} to under {limits[step]}"
-    return Rating(categories[step], f"{name}: {size_mm} mm ({bounds} mm)")
+        bounds = f"{limits[step - 1]} to under {limits[step]} mm"
+    return Rating(categories[step], f"{name}: {size_mm} mm ({bounds})")
 
 
 def _by_size(size: Size, when: str) -> Rating:
@@ -141,8 +142,11 @@ def _past_threshold(before: Size, size: Size) -> list[Rating]:
     return [Rating(now.category, f"past a size threshold, so rated as {now.rule}")]
 
 
-def _carried(last: Rating, days: int, *, is_stable: bool) -> Rating:
-    if not is_stable:
+def _carried(last: Rating, now: Observation, days: int, has_changed: bool) -> Rating:
+    """`days` is for how long `last` has held."""
+    if now.has_volume_grown:
+        return Rating(last.category, f"was {last.category}, and has grown in volume")
+    if has_changed:
         return Rating(last.category, f"was {last.category}, and is not known to be stable")
     if last.category not in _STEP_DOWN:
         return Rating(last.category, f"was {last.category}, and has not grown by over {GROWTH_MM} mm")

@@ -16,10 +16,11 @@ from lungdet.detector.cpu.memory import release_freed_memory
 from lungdet.errors import WriteError, describe
 from lungdet.followup.candidates import detections, with_labels
 from lungdet.followup.history import Entry, history
-from lungdet.followup.matching import Link, Pair, Sighting
 from lungdet.followup.numbering import Numbered, number_tracks
+from lungdet.followup.pairs import Link, Pair
 from lungdet.followup.patient import Patient, Visit, rate_visit, unreviewed_remark
 from lungdet.followup.registration import MIN_SIMILARITY, Registration, register
+from lungdet.followup.sightings import Sighting
 from lungdet.followup.timeline import Timeline, by_patient
 from lungdet.followup.tracking import Track, same_chest, track_nodules
 from lungdet.labels.common import Unlabelled

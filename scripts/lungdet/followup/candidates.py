@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lungdet.followup.matching import Sighting, assign
+from lungdet.followup.sightings import Sighting, assign
 from lungdet.records import Case, Result
 
 _POINT_MM = 6.0  # the size of a label without one, at which nothing could be outlined

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from lungdet.assessment.growth import Change, doubling_days, judge
 from lungdet.assessment.lung_rads import Observation, Rating, Size, rate
-from lungdet.followup.matching import Sighting, size_of
+from lungdet.followup.sightings import Sighting
 from lungdet.followup.tracking import Track
 from lungdet.measurement.density import SOLID
 from lungdet.records import Result
@@ -40,7 +40,7 @@ def history(track: Track, visits: Sequence[Result], *, has_coded_dates: bool = F
         if entry.doubling_days and has_coded_dates:
             entry = replace(entry, notes=(*entry.notes, _CODED_DATES))
         entries.append(replace(entry, notes=tuple(filter(None, [*entry.notes, *_remarks(entry)]))))
-        if entry.sighting and entry.sighting.state in ("seen", "absent"):
+        if entry.sighting and entry.sighting.is_known:
             last = index
     return _rated(entries, visits)
 
@@ -51,9 +51,9 @@ def _entry(track: Track, visits: Sequence[Result], index: int, last: int | None)
     if (sighting := track.sightings.get(index)) is None:
         return Entry("indeterminate", notes=("This scan could not be registered with one that shows the nodule.",))
     if sighting.state == "not_covered":
-        return Entry("not_covered", sighting, (sighting.note,))
-    if sighting.note:
-        return Entry("indeterminate", sighting, (sighting.note,))
+        return Entry("not_covered", sighting, (sighting.doubt,))
+    if sighting.doubt:
+        return Entry("indeterminate", sighting, (sighting.doubt,))
     was_seen = last is not None and track.sightings[last].state == "seen"
     if sighting.state == "absent":
         return Entry("resolved" if was_seen else "absent", sighting)
@@ -79,7 +79,7 @@ def _remarks(entry: Entry) -> list[str | None]:
     measurement = entry.sighting.measurement
     return [
         measurement.note,
-        None if size_of(measurement) else "Rated as solid, by the size of its box.",
+        None if entry.sighting.size else "Rated as solid, by the size of its box.",
         "It looks calcified, so it may be category 1." if measurement.calcified else None,
     ]
 
@@ -101,8 +101,10 @@ def _rated(entries: Sequence[Entry], visits: Sequence[Result]) -> list[Entry]:
 def _observation(entry: Entry, day: int) -> Observation:
     assert entry.sighting is not None
     box_mm = float(entry.sighting.box[3:].mean())
-    size = size_of(entry.sighting.measurement) or Size(SOLID, box_mm, box_mm)
+    size = entry.sighting.size or Size(SOLID, box_mm, box_mm)
     before = None
     if rise := entry.size_rise:
         before = Size(rise.type, size.total_mm - rise.total_mm, size.solid_mm - rise.solid_mm)
-    return Observation(day, size, before, is_new=entry.change == "new")
+    return Observation(
+        day, size, before, is_new=entry.change == "new", has_volume_grown=entry.doubling_days is not None
+    )

@@ -66,3 +66,9 @@ def correlations(
     covariance = sums(first, second) - first_sum * second_sum / count
     variances = (sums(first**2, one) - first_sum**2 / count) * (sums(one, second**2) - second_sum**2 / count)
     return covariance / np.sqrt(variances.clip(1e-6)), count
+
+
+def between_sides(mask: np.ndarray, affine: np.ndarray) -> np.ndarray:
+    """The mask with all that it has both to the left and to the right. For the lungs, that adds the mediastinum."""
+    axis = int(np.abs(affine[0, :3]).argmax())
+    return np.logical_or.accumulate(mask, axis) & np.flip(np.logical_or.accumulate(np.flip(mask, axis), axis), axis)

@@ -6,7 +6,8 @@ from typing import Any
 
 from lungdet.assessment.lung_rads import Rating, worst
 from lungdet.followup.history import Entry
-from lungdet.followup.matching import Sighting
+from lungdet.followup.sightings import Sighting
+from lungdet.labels.common import listed
 from lungdet.phrases import counted
 from lungdet.records import Measurement, Result
 
@@ -100,20 +101,23 @@ def _cells(entry: Entry) -> dict[str, Any]:
 def rate_visit(result: Result, nodules: Mapping[int, Sequence[Entry]], index: int, problem: str = "") -> Rating:
     """The category of the worst nodule, unless the exam is incomplete. `index` is the visit's among the entries."""
     gaps = [_INCOMPLETE[event.kind] for event in result.events if event.kind in _INCOMPLETE]
-    ratings = []
-    for number, entries in nodules.items():
+    ratings, unseen = [], []
+    changed_first = sorted(nodules.items(), key=lambda nodule: nodule[1][index].change not in ("growing", "new"))
+    for number, entries in changed_first:
         rating, earlier = entries[index].rating, [one.rating for one in entries[:index] if one.rating]
         if rating and entries[index].is_seen:
             ratings.append(Rating(rating.category, f"Nodule {number}, {rating.rule}."))
         elif not rating and earlier and earlier[-1].category != "1" and not problem:
-            gaps.append(f"nodule {number} could not be looked at")
+            unseen.append(str(number))
+    if unseen:
+        gaps.append(f"nodule {listed(unseen, 5)} could not be looked at")
     if not result.usable:
         return Rating("0", f"The scan is {result.status}, so nodules are not ruled out. {result.error}")
 
     rating = worst(ratings or [Rating("1", "No nodule.")])
     remarks = [problem] if problem else []
     if gaps:
-        remarks.append(f"Incomplete: {', '.join(list(dict.fromkeys(gaps))[:3])}.")
+        remarks.append(f"Incomplete: {'; '.join(dict.fromkeys(gaps))}.")
     if remarks:
         seen = [f"Otherwise {rating.category}: {rating.rule}"] if ratings else []
         incomplete = Rating("0", " ".join(remarks + seen))

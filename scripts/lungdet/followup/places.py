@@ -20,7 +20,7 @@ _MOST_VOXELS = 48  # along a side, so that a mass costs little more than a nodul
 _COST_OF_MM2 = 0.004  # in correlation: along a smooth wall, any shift would fit
 _CONTEXT_MM, _SMOOTHING_MM = 11.0, 0.9
 _TISSUE_HU, _LUNG_HU = 60.0, -600.0
-_MIN_CONTRAST_HU = 50.0
+_MIN_CONTRAST_HU, _FADED = 50.0, 0.55
 
 
 class Alignment(NamedTuple):
@@ -124,17 +124,30 @@ class Difference:
         excess = (ours - _lung_hu(ours[around]), theirs - _lung_hu(theirs[around]))
         return cls(grids, excess, gain - causes @ weights, scanned, weights[:2])
 
-    def inside(self, outline: Outline, side: int) -> np.ndarray:
-        """The mask of an outline in the first scan (0) or the second (1)."""
+    def _inside(self, outline: Outline, side: int) -> np.ndarray:
         fraction = interpolated(outline, self.gain_hu.shape, self.grids[side].affine)
         return fraction >= max(min(0.5, fraction.max()), 1e-3)
 
-    def opacity(self, inside: np.ndarray, side: int) -> Opacity | None:
-        """None if it is too faint to tell."""
+    def scanned_share(self, outline: Outline) -> float:
+        """How much of an outline in the first scan both scans hold."""
+        inside = self._inside(outline, 0)
+        return float(self.scanned[inside].sum() / max(inside.sum(), 1))
+
+    def opacity(self, outline: Outline, side: int) -> Opacity | None:
+        """Within an outline in the first scan (0) or the second (1). None if it is too faint to tell."""
+        inside = self._inside(outline, side)
         if not inside.any() or (own_hu := self.excess_hu[side][inside].mean()) < _MIN_CONTRAST_HU:
             return None
         lead_hu = self.gain_hu[inside] if side else -self.gain_hu[inside]
         return Opacity(float(1 - lead_hu.mean() / own_hu), float(lead_hu.max()))
+
+    def stands_out(self, outline: Outline, side: int) -> bool:
+        """Whether an opacity fades in every direction, as a vessel or a bulge of the wall does not."""
+        inside = self._inside(outline, side)
+        near = ndimage.binary_dilation(inside, iterations=2)
+        rim, excess_hu = ndimage.binary_dilation(near) & ~near, self.excess_hu[side]
+        peak_hu = excess_hu[inside].max(initial=0)
+        return bool(peak_hu > 2 * _MIN_CONTRAST_HU and excess_hu[rim].max(initial=0) < _FADED * peak_hu)
 
 
 def _lung_hu(around: np.ndarray) -> float:

@@ -13,7 +13,7 @@ import SimpleITK
 from scipy import ndimage
 
 from lungdet.anatomy.lungs import lungs_of
-from lungdet.followup.images import correlations, lung_window, on_grid, sampled, texture
+from lungdet.followup.images import between_sides, correlations, lung_window, on_grid, sampled, texture
 from lungdet.records import Scan
 from lungdet.scans.grid import Grid
 
@@ -21,7 +21,8 @@ MIN_SIMILARITY = 0.55  # docs/follow_up.md has the figures of one chest and of t
 _VOXEL_MM, _MARGIN_MM = 2.0, 16.0
 _SEARCH_STEP = 3  # in voxels
 _MIN_OVERLAP = 0.3  # of the smaller lungs
-_MIN_JUDGED_ML = 10.0
+_MIN_JUDGED_ML, _JUDGED_STEP = 10.0, 7
+_LEAST_BLOOD_HU = -30.0
 _TEXTURE_WEIGHT = 0.5  # the coarse levels blur it away, and follow the lungs' shape
 _LEVELS = (6, 4, 3, 2, 1)
 _PARAMETERS: dict[str, Any] = {
@@ -52,6 +53,7 @@ class Registration:
     similarity: float  # the correlation of the aligned lungs' fine detail
     displacements: np.ndarray  # (3, X, Y, Z): the coefficients of a cubic B-spline, in mm
     affine: np.ndarray  # of their grid
+    contrast_hu: float = 0.0  # by how much the heart and the great vessels differ, as with contrast agent in one scan
     is_inverted: bool = False
 
     @property
@@ -87,11 +89,13 @@ class _Chest(NamedTuple):
     """The box around a scan's lungs."""
 
     grid: Grid
+    hu: np.ndarray
     window: np.ndarray
     texture: np.ndarray
     scanned: np.ndarray
     near_lungs: np.ndarray
     inner_lungs: np.ndarray  # without the wall, which is much the same in everybody
+    mediastinum: np.ndarray
 
     @property
     def origin(self) -> np.ndarray:
@@ -110,7 +114,11 @@ def register(first: Scan, second: Scan) -> Registration:
         registration = _elastix(fixed, moving, _best_shift(fixed, moving))
     except RuntimeError:  # too little overlaps
         return _FAILED
-    return replace(registration, similarity=_similarity(fixed, moving, registration))
+    return replace(
+        registration,
+        similarity=_similarity(fixed, moving, registration),
+        contrast_hu=_contrast_hu(fixed, moving, registration),
+    )
 
 
 def _chest(scan: Scan) -> _Chest:
@@ -123,7 +131,9 @@ def _chest(scan: Scan) -> _Chest:
     hu, scanned = sampled(scan, grid)
     near = on_grid(ndimage.binary_dilation(lungs.mask, iterations=2), lungs.affine, grid)
     inner = on_grid(ndimage.binary_erosion(lungs.mask, iterations=2, border_value=1), lungs.affine, grid)
-    return _Chest(grid, lung_window(hu), texture(hu, _VOXEL_MM), scanned, near & scanned, inner & scanned)
+    between = between_sides(inner, grid.affine) & (hu > _LEAST_BLOOD_HU)
+    masks = (mask & scanned for mask in (near, inner, between))
+    return _Chest(grid, hu, lung_window(hu), texture(hu, _VOXEL_MM), scanned, *masks)
 
 
 def _best_shift(fixed: _Chest, moving: _Chest) -> np.ndarray:
@@ -182,14 +192,26 @@ def _without_stdout() -> Iterator[None]:
             os.dup2(original.fileno(), 1)
 
 
-def _similarity(fixed: _Chest, moving: _Chest, registration: Registration) -> float:
-    step = 7
-    voxels = np.argwhere(fixed.inner_lungs)[::step]
+def _counterparts(
+    fixed: _Chest, moving: _Chest, mask: np.ndarray, registration: Registration
+) -> tuple[tuple, np.ndarray]:
+    """The indices in each chest of a sample of the voxels in `mask` that both scans hold."""
+    voxels = np.argwhere(mask)[::_JUDGED_STEP]
     places = moving.grid.to_indices(registration(fixed.grid.to_world(voxels))).T
     shared = ndimage.map_coordinates(moving.scanned, places, order=0)
-    if shared.sum() * step * _VOXEL_MM**3 < 1000 * _MIN_JUDGED_ML:
-        return 0.0
-    ours = fixed.texture[tuple(voxels[shared].T)]
-    theirs = ndimage.map_coordinates(moving.texture, places[:, shared], order=1)
-    with np.errstate(invalid="ignore"):  # lungs without any detail
-        return float(np.nan_to_num(np.corrcoef(ours, theirs)[0, 1]))
+    shared &= shared.sum() * _JUDGED_STEP * _VOXEL_MM**3 >= 1000 * _MIN_JUDGED_ML
+    return tuple(voxels[shared].T), places[:, shared]
+
+
+def _similarity(fixed: _Chest, moving: _Chest, registration: Registration) -> float:
+    here, there = _counterparts(fixed, moving, fixed.inner_lungs, registration)
+    ours, theirs = fixed.texture[here], ndimage.map_coordinates(moving.texture, there, order=1)
+    return float(np.corrcoef(ours, theirs)[0, 1]) if len(ours) and ours.std() * theirs.std() else 0.0
+
+
+def _contrast_hu(fixed: _Chest, moving: _Chest, registration: Registration) -> float:
+    """Noise and misplaced bone spread the differences evenly. Contrast agent moves one of their tails."""
+    here, there = _counterparts(fixed, moving, fixed.mediastinum, registration)
+    ours, theirs = fixed.hu[here], ndimage.map_coordinates(moving.hu, there, order=1)
+    differences = (theirs - ours)[theirs > _LEAST_BLOOD_HU]
+    return abs(float(np.quantile(differences, (0.2, 0.8)).sum())) if len(differences) else 0.0

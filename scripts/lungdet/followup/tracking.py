@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lungdet.assessment.growth import Comparison
-from lungdet.followup.matching import Link, Sighting
+from lungdet.followup.pairs import Link
+from lungdet.followup.sightings import Sighting
 
 # From one visit into another: its nodules, and the other's candidates. None if the two cannot be registered.
 Follow = Callable[[int, int, Sequence[Sighting], Sequence[Sighting]], Sequence[Link] | None]
@@ -20,7 +21,7 @@ class Track:
 
     def nearest_known(self, visit: int) -> int:
         """The nearest visit at which it was seen, or seen to be absent."""
-        known = (index for index, sighting in self.sightings.items() if sighting.state in ("seen", "absent"))
+        known = (index for index, sighting in self.sightings.items() if sighting.is_known)
         return min(known, key=lambda index: abs(index - visit))
 
 

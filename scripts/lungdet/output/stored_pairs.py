@@ -7,16 +7,16 @@ import numpy as np
 
 from lungdet.assessment.growth import Comparison, Measured
 from lungdet.assessment.lung_rads import Size
-from lungdet.followup.matching import Link, Sighting
+from lungdet.followup.pairs import Link
 from lungdet.followup.registration import Registration
+from lungdet.followup.sightings import Sighting
 from lungdet.output.journal import restored_measurement
 
 
 def restored_registration(entry: dict[str, Any]) -> Registration:
     """From its stored form."""
-    return Registration(
-        entry["similarity"], np.array(entry["displacements"]), np.array(entry["affine"]), entry["is_inverted"]
-    )
+    entry = entry | {name: np.array(entry[name]) for name in ("displacements", "affine")}
+    return Registration(**entry)
 
 
 def restored_links(entries: Sequence[Any]) -> list[Link]:
@@ -35,4 +35,4 @@ def _comparison(entry: dict[str, Any] | None) -> Comparison | None:
     if entry is None:
         return None
     sides = [Measured(volume, Size(*size), *rest) for volume, size, *rest in (entry["before"], entry["after"])]
-    return Comparison(sides[0], sides[1], entry["slice_mm"], entry["note"])
+    return Comparison(sides[0], sides[1], entry["slice_mm"], entry["contrast_hu"], entry["note"])
