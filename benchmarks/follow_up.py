@@ -20,7 +20,7 @@ from benchmarks.simulated_visits import Motion, Protocol, cube_stamps, scattered
 from lungdet.anatomy.lungs import lungs_of
 from lungdet.anatomy.reading import read_scan
 from lungdet.assessment.growth import growth_limit
-from lungdet.followup.registration import register
+from lungdet.followup.elastix import register
 from lungdet.geometry import ball_diameter, to_indices
 from lungdet.scans.discovery import find_scans
 from lungdet.scans.phantoms import save_nifti
@@ -90,8 +90,8 @@ def simulate(data, part, folder, seed):
 
 def outcomes(truth, growth):
     """Each followed nodule with its fate. `own` is one of the scan's own findings, most of which are false."""
-    for (name, _), rows in itertools.groupby(growth, lambda row: (row["patient"], row["nodule"])):
-        rows, pair = list(rows), truth[name]
+    for (name, _), group in itertools.groupby(growth, lambda row: (row["patient"], row["nodule"])):
+        rows, pair = list(group), truth[name]
         found = {"pair": name, "kind": pair["kind"], "rows": rows, "fate": "own", "index": None, "is_covered": True}
         for index, (fate, diameter_mm, is_solid) in enumerate(pair["nodules"]):
             near = [

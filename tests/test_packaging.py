@@ -15,8 +15,8 @@ from tests.running import ROOT, python, read_json
 FLOORS = ["errors", "phrases", "identities", "row_keys", "geometry", "records", "files", "key_values", "settings"]
 FLOORS += ["distributed", "devices"]
 FLOORS += ["parts", "task_table", "ops", "scans", "anatomy", "labels", "preprocess", "detector", "second_stage"]
-FLOORS += ["planning", "measurement", "pipeline", "assessment", "followup", "scoring", "output", "report", "cohort"]
-FLOORS += ["training", "config"]
+FLOORS += ["planning", "measurement", "pipeline", "assessment", "followup", "scoring", "output", "report", "review"]
+FLOORS += ["cohort", "training", "config"]
 FLOORS += ["tasks", "hosts", "api", "cli", "__main__", "__init__"]
 PACKAGE = ROOT / "scripts/lungdet"
 

@@ -41,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise LungdetError(
                 f"'{words[0]}' is not a task.{suggest(words[0], TASKS)} Choose from: {', '.join(TASKS)}."
             )
+        if task == "review" and words[1:] and not words[1].startswith("--"):
+            words.insert(1, "--review_dir")
         keys = _keys(words[1:])
         if task in SEARCHING and isinstance(keys.get("input"), str):
             from lungdet.scans.read_ahead import read_headers_ahead

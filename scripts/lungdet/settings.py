@@ -44,8 +44,8 @@ class Settings:
     """The keys of one run."""
 
     bundle_root: Path = key(Path(), ALL, "The folder that ckpt_dir and output_dir default into")
-    input: Path | None = key(None, (*SEARCHING, "measure"),
-                             "A scan, a DICOM folder or a folder of either; instead of a data list")
+    input: Path | None = key(None, (*SEARCHING, "measure", "review"), "A scan, a DICOM folder or a folder of either; "
+                             "instead of a data list. For review: where the scans have moved")
     dataset_dir: Path | None = key(None, ALL, "The folder of scans", shown="the data list's folder")
     data_list_file_path: Path | None = key(None, ALL, "A data list in the model zoo's form")
     visits: Path | None = key(None, ALL, "A table of each scan's patient, and its date or day", shown="the headers'")
@@ -53,7 +53,8 @@ class Settings:
     series: Literal["all", "best"] | None = key(None, SEARCHING, "Search every series, or only the best of each study",
                                                 shown="all; follow_up: best")
     extra_data_lists: tuple[str, ...] = key((), TRAINING, "More data lists, with their own labels")
-    annotations: Path | None = key(None, FOLLOWED_LABELS, "A spreadsheet, a label file or a folder of label files")
+    annotations: Path | None = key(None, (*FOLLOWED_LABELS, "review"), "A spreadsheet, a label file or a folder of "
+                                   "label files. For review: one that was begun in a spreadsheet")
     excluded: Path | None = key(None, LABELS, "Findings that are neither nodule nor background, in the same forms")
     unlisted: Literal["healthy", "unlabelled"] = key("healthy", LABELS, "What a scan without an annotation is, if "
                                                      "every label is read and has its scan")
@@ -75,18 +76,24 @@ class Settings:
     output_filename: str = key("detections.json", MEASURING, "The name of the JSON file of detections")
     export: tuple[Literal["slicer", "sr", "masks", "seg"], ...] = key(
         (), MEASURING, "Also write any of slicer (markups), sr (DICOM reports), masks (NIfTI) and seg (DICOM SEG)")
-    pseudonyms: Path | None = key(None, ("check", *TRAIN, *SECOND_STAGE, *MEASURING, "score"),
+    pseudonyms: Path | None = key(None, ("check", *TRAIN, *SECOND_STAGE, *MEASURING, "score", "review"),
                                   "Replace ids and paths by pseudonyms, and keep the key in this file")
     weights: FileList | None = key(None, ("check", *DETECTOR), "A weights file, shipped or zoo. For an ensemble: "
                                    "a.pt,b.pt or a cross-validation's ckpt_dir", shown="none for train, else model.pt")
     flips: bool = key(False, DETECTING, "Also search mirrored copies of each scan, and fuse the results")
     second_stage: Switch = key(ON, DETECTOR, "False for none, or that of other weights: a file or shipped. Training "
                                "starts from it", shown="the weights' own; train adds the shipped mass network")
-    measurement: Switch = key(ON, (*MEASURING, *MEASUREMENT), "The weights that outline and measure findings: a file, "
-                              "or False for none. Training starts from them", shown="shipped")
+    measurement: Switch = key(ON, (*MEASURING, *MEASUREMENT, "review"), "The weights that outline and measure "
+                              "findings: a file, or False for none. Training starts from them",
+                              shown="shipped")
     anchor_offset: bool | None = key(None, DETECTOR, "True for weights trained with MONAI 1.6's shifted anchors",
                                      shown="as the weights say")
     threshold: float | None = key(None, (*DETECTING, "score"), "The operating threshold", shown="the weights'")
+
+    review_dir: Path | None = key(None, ("review",), "The output_dir of detect or follow_up. It needs no key: "
+                                  "lungdet review FOLDER")
+    port: int = key(0, ("review",), "The page's port on the loopback address", (0, 65535), shown="a free one")
+    open: bool = key(True, ("review",), "Open the page in a browser")
 
     device: str = key("auto", NETWORKS, "cpu, cuda or cuda:N; auto takes a GPU if there is one")
     amp: bool = key(True, (*DETECTOR, *MEASUREMENT), "False means fp32")

@@ -29,6 +29,7 @@ TASKS = {
     "follow_up": Task(
         "Follow each patient's nodules over time: growth and Lung-RADS", ("follow_up.json",), "evaluator"
     ),
+    "review": Task("Judge findings in a browser, with the scan under the mouse wheel"),
     "measure": Task("Outline and measure your own annotations, without detecting", ("measure.json",), "measurer"),
     "score": Task("Score any tool's predictions, without a model", ("score.json",)),
     "clear_cache": Task("Remove the copies of scans that training has cached"),

@@ -3,9 +3,10 @@ import pytest
 
 from benchmarks.simulated_visits import Motion, Protocol, visit
 from lungdet.anatomy.lungs import lungs_of
+from lungdet.followup.elastix import register
 from lungdet.followup.images import correlations
 from lungdet.followup.places import align
-from lungdet.followup.registration import Registration, register
+from lungdet.followup.registration import Registration
 from lungdet.geometry import transform_points
 from lungdet.records import Scan
 from tests.followup.chests import chest, free_places

@@ -15,11 +15,12 @@ from lungdet.anatomy.reading import read_scan
 from lungdet.detector.cpu.memory import release_freed_memory
 from lungdet.errors import WriteError, describe
 from lungdet.followup.candidates import detections, with_labels
+from lungdet.followup.elastix import register
 from lungdet.followup.history import Entry, history
 from lungdet.followup.numbering import Numbered, number_tracks
 from lungdet.followup.pairs import Link, Pair
 from lungdet.followup.patient import Patient, Visit, rate_visit, unreviewed_remark
-from lungdet.followup.registration import MIN_SIMILARITY, Registration, register
+from lungdet.followup.registration import MIN_SIMILARITY, Registration
 from lungdet.followup.sightings import Sighting
 from lungdet.followup.timeline import Timeline, by_patient
 from lungdet.followup.tracking import Track, same_chest, track_nodules
@@ -28,7 +29,7 @@ from lungdet.measurement.corrections import with_review
 from lungdet.measurement.findings import FindingMeasurer
 from lungdet.output.journal import restored_result, stored_result
 from lungdet.output.step_journal import StepJournal
-from lungdet.output.stored_pairs import restored_links, restored_registration
+from lungdet.output.stored_pairs import restored_links
 from lungdet.phrases import counted
 from lungdet.records import Case, Result, Scan
 from lungdet.report.patients import nodule_locations
@@ -161,7 +162,7 @@ class _Visits:
         if (first, second) not in self._registrations:
             key = self._version(first, second)
             self._registrations[first, second] = self._run.journal.once(
-                "registration", key, lambda: register(*self._both(first, second)), restored_registration
+                "registration", key, lambda: register(*self._both(first, second)), Registration.restored
             )
         return self._registrations[first, second]
 

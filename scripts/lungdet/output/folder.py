@@ -25,6 +25,8 @@ AGREEMENT = ("outlines.csv", "bland_altman.pdf")  # where the labels have outlin
 FINDINGS = "findings.csv"
 GROWTH, VISITS, PASSED_OVER = "growth.csv", "visits.csv", "passed_over.csv"
 TABLES = (FINDINGS, GROWTH, VISITS, PASSED_OVER)
+FOLLOW_UP = "follow_up"  # the journal's subfolder for pairs of scans and their pictures
+PSEUDONYMOUS = ".pseudonymous"  # holds the id of the key
 DETECTIONS = ("detections.csv", "scans.csv", "run.json", "health.jsonl", "report.html")  # and the output_filename
 EXPORTS = ("slicer", "sr", "masks", "seg")
 RESULTS = tuple(dict.fromkeys((*SCORES, *AGREEMENT, "detections.json", *DETECTIONS, *TABLES, *EXPORTS)))
@@ -82,7 +84,7 @@ def logged(folder: Path) -> Iterator[None]:
 
 def mark_pseudonymous(folder: Path, key_id: str | None) -> None:
     """Keep a folder to runs with one pseudonym key, or to runs without. Otherwise it would not be safe to share."""
-    marker = folder / ".pseudonymous"
+    marker = folder / PSEUDONYMOUS
     if not marker.exists():
         if key_id and (folder / _LOG).exists():
             raise LungdetError(

@@ -11,6 +11,7 @@ import numpy as np
 
 from lungdet.files import write_json
 from lungdet.records import Event, Findings, Measurement, Outline, PackedOutline, Result, Source
+from lungdet.scans.reading import content_digest
 
 FORMAT_VERSION = 2
 
@@ -23,7 +24,10 @@ class Journal:
 
     def save(self, name: str, result: Result) -> None:
         """Write the entry atomically, with its outlines compressed."""
-        write_json(self.folder / f"{name}.json", {"format_version": FORMAT_VERSION, **stored_result(result)})
+        entry = {"format_version": FORMAT_VERSION, **stored_result(result)}
+        if result.source.original is None:  # for a review, to find and recognise the scan. A pseudonym has its key
+            entry |= {"path": str(result.source.path.absolute()), "content": content_digest(result.source)}
+        write_json(self.folder / f"{name}.json", entry)
 
     def load(self, name: str, source: Source) -> Result | None:
         """None if the entry is absent or damaged. The scan is then run again."""

@@ -8,15 +8,8 @@ import numpy as np
 from lungdet.assessment.growth import Comparison, Measured
 from lungdet.assessment.lung_rads import Size
 from lungdet.followup.pairs import Link
-from lungdet.followup.registration import Registration
 from lungdet.followup.sightings import Sighting
 from lungdet.output.journal import restored_measurement
-
-
-def restored_registration(entry: dict[str, Any]) -> Registration:
-    """From its stored form."""
-    entry = entry | {name: np.array(entry[name]) for name in ("displacements", "affine")}
-    return Registration(**entry)
 
 
 def restored_links(entries: Sequence[Any]) -> list[Link]:

@@ -17,6 +17,7 @@ from lungdet.assessment.lung_rads import tenths
 from lungdet.files import write_bytes, write_text
 from lungdet.followup.best_series import PassedOver
 from lungdet.followup.patient import Patient
+from lungdet.output.folder import FOLLOW_UP
 from lungdet.output.scan_names import ambiguous, scan_names
 from lungdet.output.scan_warnings import warning_groups
 from lungdet.phrases import counted, score_text
@@ -26,7 +27,7 @@ from lungdet.report.cohort import by_priority, round_robin, scan_entries, severi
 from lungdet.report.locations import GALLERY
 from lungdet.report.patients import patient_parts
 from lungdet.report.pictures import LUNG_WINDOW, SIDE, picture_window
-from lungdet.report.store import FOLLOW_UP, PictureStore, Reader, draw
+from lungdet.report.store import PictureStore, Reader, draw
 from lungdet.report.volume_plot import volume_plot
 from lungdet.scans.dicom_files import read_dataset
 from lungdet.scoring.evaluation import Evaluation

@@ -24,7 +24,6 @@ logger = logging.getLogger(__name__)
 Reader = Callable[[Source], Scan]
 
 FORMAT_VERSION = 1
-FOLLOW_UP = "follow_up"  # the journal's subfolder for pairs of scans and their pictures
 STORED_FINDINGS = 20  # of each scan
 FULL_PICTURES, MAX_PICTURES = 150, 1500  # on a page; the others are only the axial close-up, a sixth of the bytes
 MAX_READS, MAX_READ_PICTURES = 40, 120  # for what the store lacks: a scan takes a second or two to read

@@ -14,12 +14,12 @@ from lungdet.cohort.recording import entry_name, run_journalled
 from lungdet.cohort.results import conclude, write_outputs
 from lungdet.errors import LungdetError
 from lungdet.followup.patient import Patient
-from lungdet.output.folder import GROWTH, VISITS
+from lungdet.output.folder import FOLLOW_UP, GROWTH, VISITS
 from lungdet.output.step_journal import StepJournal
 from lungdet.phrases import counted
 from lungdet.pipeline.measuring import measurement_origin
 from lungdet.records import Result
-from lungdet.report.store import FOLLOW_UP, PictureStore
+from lungdet.report.store import PictureStore
 from lungdet.settings import Settings
 from lungdet.tasks.detect import build_cohort, choose_series, describe_run
 
