@@ -5,11 +5,13 @@ from benchmarks.simulated_visits import Motion, Protocol, visit
 from lungdet.anatomy.lungs import lungs_of
 from lungdet.followup.elastix import register
 from lungdet.followup.images import correlations
+from lungdet.followup.pairs import Pair
 from lungdet.followup.places import align
 from lungdet.followup.registration import Registration
-from lungdet.geometry import transform_points
-from lungdet.records import Scan
-from tests.followup.chests import chest, free_places
+from lungdet.followup.sightings import Sighting
+from lungdet.geometry import ellipsoid, to_indices, transform_points, voxel_spacing
+from lungdet.records import Measurement, Scan
+from tests.followup.chests import chest, free_places, visit_of
 from tests.writing import read_only_scan
 
 
@@ -59,3 +61,23 @@ def test_a_place_is_refined_by_its_surroundings_and_judged_by_them():
     assert np.linalg.norm(transform_points(place, refined.affine) - place) < 0.7
     noise = Scan(np.random.default_rng(0).normal(-850, 60, scan.hu.shape).astype(np.int16), scan.affine)
     assert align(scan, noise, off, place, 4.0).similarity < 0.3 < 0.8 < refined.similarity
+
+
+def test_a_scan_that_fits_already_stays_where_it_is():
+    found = register(chest(), chest())
+    assert found.is_trusted and np.abs(found(free_places()) - free_places()).max() < 0.3
+
+
+def test_contrast_agent_in_one_scan_is_noticed():
+    plain, enhanced = (register(chest(), visit_of(1, (), contrast_hu=hu)[0]).contrast_hu for hu in (0, 150))
+    assert plain < 30 and enhanced > 120
+
+
+def test_a_nodule_under_a_new_opacity_is_neither_gone_nor_stable():
+    scan, places = visit_of(0, (0, 0, 6))
+    around = ellipsoid(scan.hu.shape, to_indices(places[2], scan.affine), 22 / voxel_spacing(scan.affine))
+    hazy = Scan(np.where(around, scan.hu.clip(-450, -400), scan.hu), scan.affine)
+    same_places = Registration(1.0, np.zeros((3, 1, 1, 1)), np.eye(4))
+    pair = Pair(scan, hazy, same_places, lambda *_: Measurement())
+    (link,) = pair.follow([Sighting(np.r_[places[2], 6, 6, 6])], [])
+    assert link.sighting.state == "unknown"

@@ -5,12 +5,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from lungdet.assessment.growth import Comparison, Measured
+from lungdet.assessment.lung_rads import Size
 from lungdet.followup.history import history
 from lungdet.followup.numbering import number_tracks
 from lungdet.followup.pairs import Link
 from lungdet.followup.patient import rate_visit
 from lungdet.followup.sightings import Sighting, assign
 from lungdet.followup.tracking import Track, same_chest, track_nodules
+from lungdet.geometry import ball_diameter
 from lungdet.records import Event, Measurement, Result, ScanInfo, Source
 
 
@@ -89,3 +92,34 @@ def test_a_suspicious_nodule_shows_through_an_incomplete_exam_and_one_that_was_n
     first, second = (rate_visit(visit, nodules, index) for index, visit in enumerate(visits))
     assert first.category == "4B" and "Nodule 7" in first.rule and "cut off" in first.rule
     assert second.category == "0" and "nodule 7" in second.rule
+
+
+def course(*steps):
+    """Yearly visits. Each has a volume, a type, a solid part, and the share of its opacity that was there before."""
+    sizes = [Size(kind, float(ball_diameter(volume)), solid_mm) for volume, kind, solid_mm, _ in steps]
+    track = Track({})
+    for index, ((volume, *_, kept), size) in enumerate(zip(steps, sizes, strict=True)):
+        measured = Measurement(
+            volume_mm3=volume, type=size.type, mean_axis_mm=size.total_mm, solid_mean_mm=size.solid_mm
+        )
+        track.sightings[index] = Sighting(np.ones(6), measurement=measured)
+        if index:
+            before = Measured(steps[index - 1][0], sizes[index - 1], 1 / kept)
+            track.comparisons[index] = Comparison(before, Measured(volume, size, kept, 100.0))
+    return history(track, [result(365 * index) for index in range(len(steps))])
+
+
+def test_small_steps_add_up():
+    denser = course((900, "ground-glass", 0, 1), (900, "part-solid", 3, 0.9), (900, "part-solid", 4.4, 0.9))
+    assert [(one.change, one.rating.category) for one in denser] == [
+        ("baseline", "2"),
+        ("stable", "2"),
+        ("growing", "4B"),
+    ]
+    larger = course((1000, "solid", 12.4, 1), (1200, "solid", 13.2, 0.87), (1440, "solid", 14.0, 0.87))
+    assert larger[2].change == "stable" and "Since visit 1 it has grown by 44%" in larger[2].notes[0]
+
+
+def test_a_point_that_cannot_be_outlined_gets_no_category_and_leaves_its_visit_incomplete():
+    nodules = {1: history(Track({0: Sighting(np.full(6, 6.0), is_point=True)}), [result(0)])}
+    assert nodules[1][0].rating is None and rate_visit(result(0), nodules, 0).category == "0"

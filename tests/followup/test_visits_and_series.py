@@ -34,10 +34,10 @@ def test_visits_are_ordered_by_date_and_then_by_time(tmp_path):
 @pytest.mark.parametrize(
     ("first", "second", "message"),
     [
-        ({}, {"StudyDate": ""}, "1.2.3.1 has no valid date"),
-        ({}, {"StudyDate": "20200101"}, "same date"),
-        ({"StudyTime": "000000"}, {"StudyDate": "20200101", "StudyTime": "000000"}, "same date"),
-        ({"StudyTime": "101010"}, {"StudyDate": "20200101"}, "same date"),
+        ({}, {"StudyDate": ""}, "no valid date for 1.2.3.1"),
+        ({}, {"StudyDate": "20200101"}, "one date"),
+        ({"StudyTime": "000000"}, {"StudyDate": "20200101", "StudyTime": "000000"}, "one date"),
+        ({"StudyTime": "101010"}, {"StudyDate": "20200101"}, "one date"),
         ({"PatientSex": "F"}, {"PatientSex": "M"}, "two people"),
         ({"PatientBirthDate": "19500304"}, {"PatientBirthDate": "19610708"}, "two people"),
     ],

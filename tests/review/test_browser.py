@@ -115,7 +115,7 @@ def test_from_detect_through_a_review_with_a_reload_and_a_kill_to_train(searched
         expect(page.locator("#name")).to_have_text("oblique")
         wait_for_picture(page)
         press(page, "a")
-        expect(page.locator("#total")).to_have_text("4 of 5 finished · 1 without a result")
+        expect(page.locator("#total")).to_have_text("4 of 5 finished 1 without a result")
         page.click("#scans .unusable")
         expect(page.locator("#unusable")).to_contain_text("not ruled out")
         expect(page.locator("#clear")).to_be_hidden()

@@ -98,7 +98,16 @@ def test_a_patient_is_followed_as_visits_are_added_and_after_a_review(visits, tm
     reviewed = lungdet.follow_up(**keys, annotations=write_csv(out / "reviewed.csv", review))
     for name in ("nodule", "finding", "change"):
         assert column(reviewed.growth, name) == column(growing, name)
-    assert "no labels" in reviewed.visits[0]["reason"] and "no labels" not in reviewed.visits[1]["reason"]
+    # The first visit has two balls of 4A that its reader did not see at the second.
+    assert column(reviewed.visits, "lung_rads") == [None, "4B", "4B"] and "no labels" in reviewed.visits[0]["reason"]
+
+    both = [row for row in read_csv(out / "findings.csv") if row["scan_id"] != "v2"]
+    for row in both:
+        row["verdict"] = "accept" if int(row["finding"]) == stable[int(row["scan_id"][1])]["finding"] else "reject"
+        if row["scan_id"] == "v1":
+            row |= {"volume_mm3": 400, "mean_axis_mm": 9.1}
+    corrected = lungdet.follow_up(**keys, annotations=write_csv(out / "reviewed.csv", both)).growth[1]
+    assert (corrected["mean_axis_mm"], corrected["change"], corrected["lung_rads"]) == (9.1, "growing", "4B")
 
     (out / "visits.csv").write_text((out / "visits.csv").read_text().replace("2023", "2022"))
     with pytest.raises(lungdet.LungdetError, match=r"overwrite .*visits\.csv"):
@@ -143,6 +152,20 @@ def test_nodules_under_the_threshold_are_looked_for_and_not_called_new(visits, t
     done = lungdet.follow_up(**keys, threshold=1.0, annotations=write_csv(tmp_path / "points.csv", points))
     assert column(done.growth, "change") == ["baseline", "stable", "baseline", "growing", "absent", "new"]
     assert not any(column(done.growth, "finding"))
+    outside = write_csv(tmp_path / "points.csv", [*points, points[0] | {"scan_id": "v0", "coordZ": 900}])
+    again = lungdet.follow_up(**keys, threshold=1.0, annotations=outside, resume=True)
+    assert "outside the scan" in again.problems[0] and column(again.growth, "change") == column(done.growth, "change")
+
+
+def test_two_converted_scans_of_one_day_are_one_study_only_if_they_lie_together(visits, tmp_path):
+    for number, (scan, _) in enumerate(visits):
+        save_nifti(scan, tmp_path / "scans" / f"v{number}.nii")
+    save_nifti(visit_of(0, (), slice_mm=2.5)[0], tmp_path / "scans" / "thick.nii")
+    days = {"v0": ("A", 0), "thick": ("A", 0), "v1": ("B", 0), "v2": ("B", 0)}
+    table = write_csv(tmp_path / "table.csv", [{"scan_id": k, "patient": p, "day": d} for k, (p, d) in days.items()])
+    done = lungdet.follow_up(tmp_path / "scans", tmp_path / "out", visits=table)
+    assert column(done.visits, "scan_id") == ["v0", "v1", "v2"]
+    assert len(done.problems) == 1 and "v1 and v2 are different studies with one date" in done.problems[0]
 
 
 def test_a_patient_that_raises_stops_no_other_and_an_undated_one_gets_no_growth(visits, tmp_path, monkeypatch):
@@ -158,7 +181,7 @@ def test_a_patient_that_raises_stops_no_other_and_an_undated_one_gets_no_growth(
         run("follow_up", input=str(tmp_path / "scans"), visits=str(table), output_dir=str(tmp_path / "out"))
     table = read_csv(tmp_path / "out" / "visits.csv")
     assert not {"1", "2", "3"} & set(column(table[:4], "lung_rads"))
-    assert "ZeroDivisionError" in table[0]["reason"] and "b1 has no valid date" in table[2]["reason"]
+    assert "ZeroDivisionError" in table[0]["reason"] and "no valid date for b1" in table[2]["reason"]
     assert {(row["patient"], row["change"]) for row in read_csv(tmp_path / "out" / "growth.csv")} == {("C", "baseline")}
 
 

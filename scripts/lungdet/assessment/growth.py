@@ -22,6 +22,7 @@ _CONTRAST_HU, _CONTRAST_RISE = 80.0, 0.2  # contrast agent in one scan, and what
 _REFUTING, _CONFIRMING = 0.15, 0.35  # shares of the difference in opacity that the two volumes predict
 _SAME_OPACITY = 0.75  # an unchanged nodule keeps more than this share of it
 _SOLID_PART_HU = 200.0
+_FILLED_IN, _FILLED_IN_MM = 0.85, 8.0  # a nodule of this size that had only this share of its opacity is denser too
 
 
 class Measured(NamedTuple):
@@ -42,15 +43,28 @@ class Comparison:
     slice_mm: float = 1.0  # the thicker
     contrast_hu: float = 0.0  # by how much their blood differs
     note: str = ""  # how they were made so
+    is_given: bool = False  # whether the sizes are the user's, which need no image to confirm them
 
     def reversed(self) -> Self:
         """With the other scan as the earlier one."""
         return replace(self, before=self.after, after=self.before)
 
+    def then(self, later: Self) -> Self:
+        """From this one's first scan to the second scan of the next comparison. Small steps add up."""
+        volume_mm3 = self.after.volume_mm3 * later.after.volume_mm3 / later.before.volume_mm3
+        before = self.before._replace(kept=_product(self.before.kept, later.before.kept))
+        after = Measured(volume_mm3, later.after.size, _product(self.after.kept, later.after.kept))
+        slice_mm, contrast_hu = max(self.slice_mm, later.slice_mm), max(self.contrast_hu, later.contrast_hu)
+        return type(self)(before, after, slice_mm, contrast_hu)
+
     @property
     def percent(self) -> float:
         """The change in volume."""
         return 100 * (self.after.volume_mm3 / self.before.volume_mm3 - 1)
+
+
+def _product(first: float | None, second: float | None) -> float | None:
+    return None if first is None or second is None else first * second
 
 
 class Verdict(NamedTuple):
@@ -60,6 +74,7 @@ class Verdict(NamedTuple):
     note: str = ""
     has_volume_grown: bool = False
     size_rise: Size | None = None  # the earlier type and the rise of each size, as far as they are real
+    has_solid_grown: bool = False
 
 
 def growth_limit(volume_mm3: float, kind: str, slice_mm: float) -> float:
@@ -81,19 +96,18 @@ def judge(comparison: Comparison, days: int) -> Verdict:
     past_limit = (
         larger.volume_mm3 / smaller.volume_mm3 - 1 - growth_limit(smaller.volume_mm3, kind, comparison.slice_mm)
     )
-    has_solid_grown = _has_solid_part_grown(before, after)
+    has_solid_grown = _has_solid_part_grown(comparison)
     images_differ = any(one.kept is not None and one.kept < _SAME_OPACITY for one in (before, after))
     support = math.nan  # how far the images bear the volumes out
     if past_limit > 0 and larger.kept is not None:
         support = (1 - larger.kept) / (1 - smaller.volume_mm3 / larger.volume_mm3)
-    has_volume_changed = support > _CONFIRMING
+    has_volume_changed = support > _CONFIRMING or (comparison.is_given and past_limit > 0)
 
     if not (has_volume_changed or has_solid_grown):
         if images_differ:
             return _doubtful("The images differ here by more than the outlines show.")
         if past_limit <= 0:
-            have_axes_jumped = after.size.total_mm - before.size.total_mm > GROWTH_MM
-            note = "Its axes are longer, but its volume is not larger beyond chance." if have_axes_jumped else ""
+            note = _ignored(before.size, after.size)
             return Verdict("stable", note, False, _real_rise(before.size, after.size, False, False))
         if support < _REFUTING:
             return Verdict("stable", "The outlines differ, but the images do not.", False, Size(after.size.type, 0, 0))
@@ -105,9 +119,9 @@ def judge(comparison: Comparison, days: int) -> Verdict:
     has_volume_grown = has_volume_changed and larger is after
     rise = _real_rise(before.size, after.size, has_volume_grown, has_solid_grown)
     if has_volume_grown:
-        return Verdict("growing", "", True, rise)
+        return Verdict("growing", "", True, rise, has_solid_grown)
     if has_solid_grown:
-        return Verdict("growing", "Its solid part is new or has grown.", False, rise)
+        return Verdict("growing", "Its solid part is new or has grown.", False, rise, True)
     return Verdict("shrinking", size_rise=rise)
 
 
@@ -115,13 +129,22 @@ def _doubtful(cause: str) -> Verdict:
     return Verdict("indeterminate", f"{cause} Compare them yourself.")
 
 
-def _has_solid_part_grown(before: Measured, after: Measured) -> bool:
+def _ignored(before: Size, after: Size) -> str:
+    """What the table shows of a stable nodule, and its category does not count."""
+    if before.type != after.type:
+        return f"It was measured as {before.type} before, but the images hardly differ."
+    if after.total_mm - before.total_mm > GROWTH_MM:
+        return "Its axes are longer, but its volume is not larger beyond chance."
+    return ""
+
+
+def _has_solid_part_grown(comparison: Comparison) -> bool:
     """The type of a small nodule flips easily, so the image must be denser too."""
-    if (
-        before.size.type == after.size.type == SOLID
-        or after.size.type == GROUND_GLASS
-        or after.denser_hu < _SOLID_PART_HU
-    ):
+    before, after = comparison.before, comparison.after
+    has_filled_in = after.kept is not None and after.kept < _FILLED_IN and after.size.total_mm >= _FILLED_IN_MM
+    if not (comparison.is_given or has_filled_in or after.denser_hu > _SOLID_PART_HU):
+        return False
+    if before.size.type == after.size.type == SOLID or after.size.type == GROUND_GLASS:
         return False
     return before.size.type == GROUND_GLASS or after.size.solid_mm - before.size.solid_mm > GROWTH_MM
 

@@ -75,6 +75,11 @@ def rate(history: Sequence[Observation]) -> list[Rating]:
     return ratings
 
 
+def at_baseline(size: Size) -> Rating:
+    """For a nodule without a history."""
+    return _by_size(size, "at baseline")
+
+
 def worst(ratings: Sequence[Rating]) -> Rating:
     """The first of the most urgent."""
     return max(ratings, key=lambda rating: ORDER.index(rating.category))
@@ -122,7 +127,7 @@ def _growth(history: Sequence[Observation]) -> list[Rating]:
 
     found = []
     if has_grown(total[:recent]) and size.type == PART_SOLID:
-        found.append(_by_size(size, "at baseline"))  # the standard has a row only for growth of its solid part
+        found.append(at_baseline(size))  # the standard has a row only for growth of its solid part
     elif has_grown(total[:recent]):
         found.append(_by_size(size, "and growing"))
     was_or_is_subsolid = (before.type, size.type) != (SOLID, SOLID)
@@ -136,7 +141,7 @@ def _growth(history: Sequence[Observation]) -> list[Rating]:
 
 
 def _past_threshold(before: Size, size: Size) -> list[Rating]:
-    then, now = _by_size(before, "at baseline"), _by_size(size, "at baseline")
+    then, now = at_baseline(before), at_baseline(size)
     if ORDER.index(now.category) <= ORDER.index(then.category):
         return []
     return [Rating(now.category, f"past a size threshold, so rated as {now.rule}")]

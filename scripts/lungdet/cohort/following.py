@@ -4,7 +4,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,18 +12,20 @@ from tqdm import tqdm
 
 from lungdet import distributed
 from lungdet.anatomy.reading import read_scan
+from lungdet.assessment.lung_rads import ORDER, Rating
 from lungdet.detector.cpu.memory import release_freed_memory
 from lungdet.errors import WriteError, describe
-from lungdet.followup.candidates import detections, with_labels
+from lungdet.followup.candidates import detections, not_in, with_labels
 from lungdet.followup.elastix import register
 from lungdet.followup.history import Entry, history
 from lungdet.followup.numbering import Numbered, number_tracks
 from lungdet.followup.pairs import Link, Pair
-from lungdet.followup.patient import Patient, Visit, rate_visit, unreviewed_remark
+from lungdet.followup.patient import Patient, Visit, rate_visit, uncounted
 from lungdet.followup.registration import MIN_SIMILARITY, Registration
 from lungdet.followup.sightings import Sighting
 from lungdet.followup.timeline import Timeline, by_patient
 from lungdet.followup.tracking import Track, same_chest, track_nodules
+from lungdet.labels.checks import box_problems
 from lungdet.labels.common import Unlabelled
 from lungdet.measurement.corrections import with_review
 from lungdet.measurement.findings import FindingMeasurer
@@ -34,6 +36,7 @@ from lungdet.phrases import counted
 from lungdet.records import Case, Result, Scan
 from lungdet.report.patients import nodule_locations
 from lungdet.report.store import PictureStore
+from lungdet.scans.reading import open_scan
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +75,7 @@ class Follower:
         for problem in dict.fromkeys(patient.problems.values()):
             log.warning("%s: %s", patient.name, problem)
         changes = Counter(entries[-1].change for entries in patient.nodules.values())
-        nodules = ", ".join(f"{count} {change}" for change, count in changes.most_common()) or "no nodules"
+        nodules = ", ".join(f"{count} {change}" for change, count in changes.most_common()) or "none followed"
         visits = counted(len(results), "visit")
         log.info("%s: %s in %.1f s; at the last, %s.", patient.name, visits, time.monotonic() - start, nodules)
         return patient
@@ -98,14 +101,16 @@ class _Visits:
         usable = [index for index, result in enumerate(self._results) if result.usable]
         followed = same_chest(usable, lambda first, second: self._registration(first, second).is_trusted)
         problems = {index: self._other_chest(index, followed) for index in usable if index not in followed}
-        problems |= {
-            index: case.problem.message for index, case in self._labels.items() if isinstance(case, Unlabelled)
-        }
+        problems |= self._unusable_labels
         candidates = {index: self._candidates(index) for index in followed}
         tracks = self._numbered(track_nodules(candidates, self._links))
+        for index in self._labels.keys() - problems.keys():
+            for track in tracks.values():
+                if (sighting := track.sightings.get(index)) and not sighting.is_followed:
+                    track.sightings[index] = replace(sighting, is_unlabelled=True)
         coded = self._timeline.has_coded_dates
         nodules = {number: history(track, self._results, has_coded_dates=coded) for number, track in tracks.items()}
-        visits = [self._visit(index, nodules, problems.get(index, "")) for index in range(len(self._results))]
+        visits = [self._visit(index, nodules, followed, problems.get(index, "")) for index in range(len(self._results))]
         patient = Patient(visits, nodules, {self._ids[index]: problem for index, problem in problems.items()})
         locations = nodule_locations(patient).values()
         for index in reversed(followed):  # the last scans are still in memory
@@ -120,19 +125,46 @@ class _Visits:
         labels = self._run.labels or {}
         return {index: labels[scan_id] for index, scan_id in enumerate(self._ids) if scan_id in labels}
 
-    def _visit(self, index: int, nodules: Mapping[int, Sequence[Entry]], problem: str) -> Visit:
+    @cached_property
+    def _unusable_labels(self) -> dict[int, str]:
+        """Why a visit's labels are not followed."""
+        problems = {}
+        for index, case in self._labels.items():
+            if isinstance(case, Unlabelled):
+                problems[index] = case.problem.message
+            elif len(case.nodules) and self._results[index].usable:
+                grid = open_scan(case.source).grid
+                if errors := [event for event in box_problems(case, grid.shape, grid.affine) if event.is_error]:
+                    problems[index] = errors[0].message
+        return problems
+
+    def _visit(
+        self, index: int, nodules: Mapping[int, Sequence[Entry]], followed: Sequence[int], problem: str
+    ) -> Visit:
         result = self._results[index]
         category, reason = rate_visit(result, nodules, index, problem)
-        remark = ""
-        if index in self._labels and (unsure := len(self._labels[index].excluded)):
-            remark = f"Not counted: {counted(unsure, 'excluded or unsure finding')}."
-        elif self._run.labels is not None and index not in self._labels and result.usable:
-            taken = {own.finding for entries in nodules.values() if (own := entries[index].sighting)}
-            others = [one for one in detections(result, are_followed=False) if one.finding not in {None, *taken}]
-            remark = unreviewed_remark(others) if others else ""
-        if remark and category == "1":  # nobody has said that there is no nodule
-            return Visit(result, index + 1, None, remark)
-        return Visit(result, index + 1, category, f"{reason} {remark}".strip())
+        other = self._uncounted(index, nodules, followed)
+        if other and category != "0" and ORDER.index(other.category) > ORDER.index(category):
+            return Visit(result, index + 1, None, f"{other.rule} Otherwise {category}: {reason}")
+        return Visit(result, index + 1, category, f"{reason} {other.rule}" if other else reason)
+
+    def _uncounted(self, index: int, nodules: Mapping[int, Sequence[Entry]], followed: Sequence[int]) -> Rating | None:
+        """With labels: what this visit shows beside them, and no reader has dismissed."""
+        if self._run.labels is None or index not in followed:
+            return None
+        if index in self._labels:
+            unsure = len(self._labels[index].excluded)
+            return Rating("2", f"Not counted: {counted(unsure, 'excluded or unsure finding')}.") if unsure else None
+        taken = {own.finding for entries in nodules.values() if (own := entries[index].sighting)}
+        others = [one for one in detections(self._results[index]) if one.finding and one.finding not in taken]
+        read = [other for other in followed if other in self._labels and other not in self._unusable_labels]
+        if others and read:
+            nearest = min(read, key=lambda other: abs(other - index))
+            others = not_in(self._results[nearest], others, self._registration(index, nearest))
+        if not others:
+            return None
+        category, rule = uncounted(others)
+        return Rating(category, f"This visit has no labels. {rule}")
 
     def _other_chest(self, index: int, followed: Sequence[int]) -> str:
         earlier = [other for other in followed if other < index]
@@ -168,7 +200,7 @@ class _Visits:
 
     def _candidates(self, index: int) -> list[Sighting]:
         result, case, run = self._results[index], self._labels.get(index), self._run
-        if case is None or not len(case.nodules):
+        if case is None or not len(case.nodules) or index in self._unusable_labels:
             return detections(result, are_followed=run.labels is None)
         entry: dict[str, Any] = run.journal.once(
             "labels",

@@ -4,10 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from lungdet.anatomy.sampling import axial_axis
 from lungdet.records import Scan, Source
 from lungdet.scans.grid import THICK_SLICE_MM, Grid
 
+_SAME_PLACE_MM = 15.0
 _WHOLE_SHARE = 0.9  # of the most lung that any series of the study shows
 _COST_OF_OTHER_KERNEL, _COST_OF_THICKNESS = 0.5, 0.3  # a doubled slice thickness between two visits costs 0.7
 
@@ -19,16 +22,19 @@ class Survey(NamedTuple):
     lung_ml: float = 0.0
     is_cut: bool = False
     is_axial: bool = True
+    corners: np.ndarray | None = None  # (2, 3): of the box around its lungs
 
     @classmethod
     def of(cls, scan: Scan) -> Self:
         """Of a scan that was read and checked."""
         grid = Grid(scan.hu.shape, scan.affine)
+        points = scan.lungs.points() if scan.lungs else np.zeros((0, 3))
         return cls(
             error=next((event.kind.replace("_", " ") for event in scan.events if event.is_error), ""),
             lung_ml=scan.lungs.volume_ml if scan.lungs else 0.0,
             is_cut=any(event.kind in ("partial_lungs", "crop") for event in scan.events),
             is_axial=bool(grid.spacing[axial_axis(grid)] > 0.8 * grid.spacing.max()),
+            corners=np.array([points.min(0), points.max(0)]) if len(points) else None,
         )
 
 
@@ -50,6 +56,14 @@ class Choice(NamedTuple):
         """Without those that fail a test, unless all do."""
         good = [source for source in self.left if is_good(source)] or self.left
         return Choice(good, self.reasons | {one.scan_id: reason(one) for one in self.left if one not in good})
+
+
+def lie_together(surveys: Sequence[Survey]) -> bool:
+    """Whether each series' lungs lie within the largest ones, as those of one acquisition do."""
+    boxes = [one.corners for one in sorted(surveys, key=lambda one: -one.lung_ml) if one.corners is not None]
+    return all(
+        (box[0] > boxes[0][0] - _SAME_PLACE_MM).all() and (box[1] < boxes[0][1] + _SAME_PLACE_MM).all() for box in boxes
+    )
 
 
 def shortlist(

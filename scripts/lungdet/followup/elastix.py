@@ -25,6 +25,7 @@ _MIN_JUDGED_ML, _JUDGED_STEP = 10.0, 7
 _LEAST_BLOOD_HU = -30.0
 _TEXTURE_WEIGHT = 0.5  # the coarse levels blur it away, and follow the lungs' shape
 _LEVELS = (6, 4, 3, 2, 1)
+_GAINS, _USUAL_ML = np.array([3e4, 1e5, 6e4, 1.5e5, 2.8e5]), 5000.0  # what it estimates for lungs that have moved
 _PARAMETERS: dict[str, Any] = {
     "Registration": "MultiResolutionRegistration",
     "Transform": "RecursiveBSplineTransform",
@@ -38,7 +39,10 @@ _PARAMETERS: dict[str, Any] = {
     "ImageSampler": "RandomSparseMask",
     "NumberOfSpatialSamples": (2000, 2000, 2000, 3000, 4000),
     "MaximumNumberOfIterations": 250,
-    "ASGDParameterEstimationMethod": "DisplacementDistribution",
+    # Elastix would set its gains by the first gradient, which is near 0 if the scans fit already, and then diverge.
+    "AutomaticParameterEstimation": "false",
+    "SP_A": 20,
+    "SP_alpha": 1,
     "RequiredRatioOfValidSamples": 0.05,
     "ErodeMask": "false",
     "ResampleInterpolator": "FinalNearestNeighborInterpolator",  # its result image is not used
@@ -115,7 +119,8 @@ def _best_shift(fixed: _Chest, moving: _Chest) -> np.ndarray:
 
 def _elastix(fixed: _Chest, moving: _Chest, shift: np.ndarray) -> Registration:
     parameters = SimpleITK.GetDefaultParameterMap("bspline")
-    for name, values in _PARAMETERS.items():
+    share = fixed.near_lungs.sum() * _VOXEL_MM**3 / 1000 / _USUAL_ML  # in less lung, each coefficient weighs more
+    for name, values in (_PARAMETERS | {"SP_a": _GAINS * share**0.7}).items():
         parameters[name] = [str(value) for value in np.atleast_1d(values)]
     elastix = SimpleITK.ElastixImageFilter()
     elastix.SetParameterMap(parameters)

@@ -67,6 +67,8 @@ class Pair:
             found = replace(place, state="not_covered", doubt="Its place is outside this scan.")
         elif not alignment.is_trusted:
             found = replace(place, state="unknown", doubt="The registration cannot be trusted at its place.")
+        elif difference.is_obscured and nodule.state == "seen":
+            found = replace(place, state="unknown", doubt="The lung around it differs, as under an opacity.")
         elif nodule.state == "absent":
             found = replace(place, state="absent")
         else:
@@ -102,7 +104,9 @@ class Pair:
 
     def _compare(self, nodule: Sighting, found: Sighting, both: Comparable, alignment: Alignment) -> Comparison | None:
         """Sizes that the user gave are compared only with each other."""
-        are_given, sides = nodule.is_given and found.is_given, []
+        has_given = nodule.is_given or found.is_given
+        are_given = has_given and all(one.is_given or one.is_reviewed for one in (nodule, found))
+        sides = []
         for side, (sighting, original) in enumerate(((nodule, self.first), (found, self.second))):
             if not are_given and (sighting.is_given or both.scans[side] is not original):
                 sighting = replace(sighting, measurement=self.measure(both.scans[side], sighting.box))
@@ -111,11 +115,11 @@ class Pair:
             opacity = both.difference.opacity(sighting.shape, side) if alignment.is_trusted else None
             sides.append(Measured(sighting.measurement.volume_mm3, sighting.size, *opacity or ()))
         note = "" if are_given else both.note
-        if nodule.is_given != found.is_given:
+        if has_given and not are_given:
             note += " Compared by the network's outlines, as only one scan has yours."
         thickest_mm = max(slice_mm(self.first), slice_mm(self.second))
-        return Comparison(sides[0], sides[1], thickest_mm, self.registration.contrast_hu, note.strip())
+        return Comparison(sides[0], sides[1], thickest_mm, self.registration.contrast_hu, note.strip(), are_given)
 
 
 def _moved(nodule: Sighting, alignment: Alignment) -> Sighting:
-    return Sighting(np.r_[transform_points(nodule.box[:3], alignment.affine), nodule.box[3:]])
+    return Sighting(np.r_[transform_points(nodule.box[:3], alignment.affine), nodule.box[3:]], is_point=nodule.is_point)

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lungdet.assessment.lung_rads import Rating, worst
+from lungdet.assessment.lung_rads import Rating, at_baseline, worst
+from lungdet.followup.candidates import detections
 from lungdet.followup.history import Entry
 from lungdet.followup.sightings import Sighting
 from lungdet.labels.common import listed
@@ -107,15 +108,17 @@ def rate_visit(result: Result, nodules: Mapping[int, Sequence[Entry]], index: in
         rating, earlier = entries[index].rating, [one.rating for one in entries[:index] if one.rating]
         if rating and entries[index].is_seen:
             ratings.append(Rating(rating.category, f"Nodule {number}, {rating.rule}."))
-        elif not rating and earlier and earlier[-1].category != "1" and not problem:
+        elif entries[index].is_seen or (not rating and earlier and earlier[-1].category != "1" and not problem):
             unseen.append(str(number))
     if unseen:
-        gaps.append(f"nodule {listed(unseen, 5)} could not be looked at")
+        gaps.append(f"nodule {listed(unseen, 5)} could not be assessed")
     if not result.usable:
         return Rating("0", f"The scan is {result.status}, so nodules are not ruled out. {result.error}")
 
     rating = worst(ratings or [Rating("1", "No nodule.")])
     remarks = [problem] if problem else []
+    if problem and not ratings and (findings := [one for one in detections(result) if one.finding]):
+        remarks.append(uncounted(findings).rule)
     if gaps:
         remarks.append(f"Incomplete: {'; '.join(dict.fromkeys(gaps))}.")
     if remarks:
@@ -129,9 +132,9 @@ def rate_visit(result: Result, nodules: Mapping[int, Sequence[Entry]], index: in
     return rating
 
 
-def unreviewed_remark(findings: Sequence[Sighting]) -> str:
-    """For a visit without labels of its own, whose `findings` are no labelled nodule."""
-    largest_mm = max(one.measurement.mean_axis_mm or float(one.box[3:].mean()) for one in findings)
-    return (
-        f"This visit has no labels: {counted(len(findings), 'other finding')}, up to {largest_mm:.1f} mm, not counted."
+def uncounted(findings: Sequence[Sighting]) -> Rating:
+    """What findings that are not followed would be at baseline."""
+    category, rule = worst([at_baseline(one.assumed_size) for one in findings])
+    return Rating(
+        category, f"Not counted: {counted(len(findings), 'finding')}, of which the worst is {category}, {rule}."
     )

@@ -20,6 +20,7 @@ _MOST_VOXELS = 48  # along a side, so that a mass costs little more than a nodul
 _COST_OF_MM2 = 0.004  # in correlation: along a smooth wall, any shift would fit
 _CONTEXT_MM, _SMOOTHING_MM = 11.0, 0.9
 _TISSUE_HU, _LUNG_HU = 60.0, -600.0
+_OBSCURED_HU = 170.0
 _MIN_CONTRAST_HU, _FADED = 50.0, 0.55
 
 
@@ -101,6 +102,7 @@ class Difference:
     gain_hu: np.ndarray  # from the first scan to the second
     scanned: np.ndarray  # in both
     blur_mm2: np.ndarray  # by how much the second scan's blur has the larger variance: in the plane, and across it
+    is_obscured: bool  # whether the lung around it differs by more than breathing explains
 
     @classmethod
     def of(cls, first: Scan, second: Scan, affine: np.ndarray, centre: np.ndarray, radius_mm: float) -> Self:
@@ -122,7 +124,9 @@ class Difference:
         ridge = 5 * max(len(known), 1) * np.eye(causes.shape[-1])
         weights = np.linalg.solve(known.T @ known + ridge, known.T @ gain[around])
         excess = (ours - _lung_hu(ours[around]), theirs - _lung_hu(theirs[around]))
-        return cls(grids, excess, gain - causes @ weights, scanned, weights[:2])
+        in_lung = np.abs(gain[around & (np.minimum(ours, theirs) < _LUNG_HU)])
+        is_obscured = bool(len(in_lung) and np.quantile(in_lung, 0.75) > _OBSCURED_HU)
+        return cls(grids, excess, gain - causes @ weights, scanned, weights[:2], is_obscured)
 
     def _inside(self, outline: Outline, side: int) -> np.ndarray:
         fraction = interpolated(outline, self.gain_hu.shape, self.grids[side].affine)
@@ -134,9 +138,9 @@ class Difference:
         return float(self.scanned[inside].sum() / max(inside.sum(), 1))
 
     def opacity(self, outline: Outline, side: int) -> Opacity | None:
-        """Within an outline in the first scan (0) or the second (1). None if it is too faint to tell."""
+        """Within an outline in the first scan (0) or the second (1). None if it is too faint or obscured."""
         inside = self._inside(outline, side)
-        if not inside.any() or (own_hu := self.excess_hu[side][inside].mean()) < _MIN_CONTRAST_HU:
+        if self.is_obscured or not inside.any() or (own_hu := self.excess_hu[side][inside].mean()) < _MIN_CONTRAST_HU:
             return None
         lead_hu = self.gain_hu[inside] if side else -self.gain_hu[inside]
         return Opacity(float(1 - lead_hu.mean() / own_hu), float(lead_hu.max()))

@@ -18,7 +18,7 @@ class Registration:
     similarity: float  # the correlation of the aligned lungs' fine detail
     displacements: np.ndarray  # (3, X, Y, Z): the coefficients of a cubic B-spline, in mm
     affine: np.ndarray  # of their grid
-    contrast_hu: float = 0.0  # by how much the heart and the great vessels differ, as with contrast agent in one scan
+    contrast_hu: float = 0.0  # how the heart and the great vessels differ: large if only one scan has contrast agent
     is_inverted: bool = False
 
     @classmethod

@@ -10,6 +10,7 @@ from scipy.optimize import linear_sum_assignment
 from lungdet.assessment.lung_rads import Size
 from lungdet.geometry import ellipsoid
 from lungdet.measurement.crops import centred_affine
+from lungdet.measurement.density import SOLID
 from lungdet.records import Measurement, Outline
 
 State = Literal["seen", "absent", "not_covered", "unknown"]
@@ -28,6 +29,9 @@ class Sighting:
     finding: int | None = None  # its number in findings.csv
     is_followed: bool = False  # whether it is reason enough for a nodule: a finding, or else a label
     is_given: bool = False  # whether its size is the user's
+    is_reviewed: bool = False  # whether a reader has seen its size, and corrected it or let it stand
+    is_point: bool = False  # whether the size of its box is only assumed
+    is_unlabelled: bool = False  # whether its scan has labels, of which it is none
     doubt: str = ""  # why its change cannot be told
 
     @property
@@ -39,6 +43,12 @@ class Sighting:
     def is_known(self) -> bool:
         """Whether the scan shows that it is there, or that it is not."""
         return self.state in ("seen", "absent")
+
+    @property
+    def assumed_size(self) -> Size:
+        """Its `size`, or else that of a solid nodule in its box."""
+        box_mm = float(self.box[3:].mean())
+        return self.size or Size(SOLID, box_mm, box_mm)
 
     @property
     def shape(self) -> Outline:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 
+from lungdet.labels.common import listed
 from lungdet.records import Result, Source, patient_groups
 from lungdet.scans.tags import Tags, read_tags
 
@@ -64,13 +65,16 @@ class Timeline:
         return ""
 
     def _unknown_order(self, usable: Sequence[Result]) -> str:
+        undated = [result.source.scan_id for result in usable if result.day is None]
+        if undated and len(usable) > 1:
+            return (
+                f"There is no valid date for {listed(undated, 5)}, so the order of the visits is not known. {_REMEDY}"
+            )
         for first, second in pairwise(usable):
-            if second.day is None:
-                return f"{second.source.scan_id} has no valid date, so the order of the visits is not known. {_REMEDY}"
             has_times = all(self._tags_of(result).study_seconds is not None for result in (first, second))
             if self._time(first) == self._time(second) or (first.day == second.day and not has_times):
                 return (
-                    f"{first.source.scan_id} and {second.source.scan_id} are different studies with the same date, and "
-                    f"no time tells their order. An anonymiser may have set it. {_REMEDY}"
+                    f"{first.source.scan_id} and {second.source.scan_id} are different studies with one date, and "
+                    f"no time tells their order. It may be mistyped, or an anonymiser's. {_REMEDY}"
                 )
         return ""

@@ -197,5 +197,10 @@ def _days_since_first(rows: Sequence[Visit], tags: Sequence[Tags]) -> list[int |
         is_shifted = any(given and stored and given != stored for given, stored in pairs)  # by an anonymiser
         dates = [given if is_shifted else given or stored for given, stored in pairs]
         days = [one.toordinal() if one else None for one in dates]
+        offsets = {row.day - day for row, day in zip(rows, days, strict=True) if None not in (row.day, day)}  # type: ignore[operator]
+        if len(offsets) > 1:
+            logger.warning(
+                "A patient's days and dates disagree in the visits. The dates are used: empty them to use the days."
+            )
     first = min((day for day in days if day is not None), default=0)
     return [None if day is None else day - first for day in days]

@@ -27,5 +27,7 @@ def _sighting(entry: dict[str, Any]) -> Sighting:
 def _comparison(entry: dict[str, Any] | None) -> Comparison | None:
     if entry is None:
         return None
-    sides = [Measured(volume, Size(*size), *rest) for volume, size, *rest in (entry["before"], entry["after"])]
-    return Comparison(sides[0], sides[1], entry["slice_mm"], entry["contrast_hu"], entry["note"])
+    for side in ("before", "after"):
+        volume_mm3, size, *opacity = entry[side]
+        entry = entry | {side: Measured(volume_mm3, Size(*size), *opacity)}
+    return Comparison(**entry)

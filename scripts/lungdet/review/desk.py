@@ -74,6 +74,11 @@ class Desk:
         return self._summary(index, rows) | {
             "error": scan["error"],
             "warnings": scan["warnings"],
+            "places": [
+                {"kind": event["kind"].replace("_", " "), "point": event["details"]["centre_mm"]}
+                for event in self.run.journal_entry(index).get("events", ())
+                if "centre_mm" in event["details"]
+            ],
             "visit": self.run.visits.get(scan["scan_id"]),
             "growth": self.run.growth.get(scan["scan_id"], []),
             "earlier": earlier and earlier.index,

@@ -1,6 +1,6 @@
 // The review: which scan and finding are open, and what each key does.
 
-import { element, findingItem, joined, make, placeItem, say, scanItem, sizeList, verdictOf } from "./panels.js";
+import { changeText, element, findingItem, joined, make, placeItem, say, scanItem, sizeList, verdictOf } from "./panels.js";
 import { Saver, getJson } from "./server.js";
 import { Viewer } from "./viewer.js";
 
@@ -94,7 +94,8 @@ function showWorklist() {
   const finished = scans.filter((one) => ["done", "clear"].includes(one.state)).length;
   const unusable = scans.filter((one) => one.state === "unusable").length;
   const stray = strays && `${strays} rows name no scan here, and are kept`;
-  element("total").textContent = joined(`${finished} of ${scans.length} finished`, unusable && `${unusable} without a result`, stray);
+  const lines = [`${finished} of ${scans.length} finished`, unusable && `${unusable} without a result`, stray];
+  element("total").textContent = lines.filter(Boolean).join("\n");
   Object.assign(element("progress"), { max: scans.length, value: finished });
   element("scans").replaceChildren(...listed().map((one) => scanItem(one, one.index === scan?.index, () => open(one.index))));
   element("scans").querySelector("[aria-current=true]")?.scrollIntoView({ block: "nearest" });
@@ -113,8 +114,9 @@ function show() {
   const items = findings().map((one) => findingItem(one, growthOf(one), { isCurrent: one === row, isBlind, onclick: () => select(one) }));
   for (const growth of scan.growth.filter((one) => !one.finding && one.coordX)) {
     const point = [growth.coordX, growth.coordY, growth.coordZ].map(Number);
-    items.push(placeItem(growth, () => select({ point })));
+    items.push(placeItem(`Nodule ${growth.nodule}`, joined("no finding here", changeText(growth)), () => select({ point })));
   }
+  for (const { kind, point } of scan.places) items.push(placeItem(`⚠ ${kind}`, "the place of a warning", () => select({ point })));
   element("findings").replaceChildren(...items);
   element("findings").querySelector("[aria-current=true]")?.scrollIntoView({ block: "nearest" });
   say("next", advice(isUsable));

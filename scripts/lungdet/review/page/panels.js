@@ -48,13 +48,12 @@ export function findingItem(row, growth, { isCurrent, isBlind, onclick }) {
   return item(verdictOf(row), isCurrent, onclick, title, make("span", verdictOf(row)), where, make("small", origin));
 }
 
-// A nodule of another visit that is no finding in this one.
-export function placeItem(growth, onclick) {
-  const title = make("span", `Nodule ${growth.nodule}`);
-  return item("", false, onclick, title, make("span"), make("small", joined("no finding here", changeText(growth))));
+// A place to look at that is no finding.
+export function placeItem(title, detail, onclick) {
+  return item("", false, onclick, make("span", title), make("span"), make("small", detail));
 }
 
-function changeText({ change, volume_change_percent: percent }) {
+export function changeText({ change, volume_change_percent: percent }) {
   return `${change.replace("_", " ")}${percent ? ` ${percent > 0 ? "+" : ""}${Math.round(percent)}%` : ""}`;
 }
 

@@ -202,6 +202,7 @@ export class Viewport {
     }
     const barMm = [50, 20, 10, 5, 1].find((mm) => mm * this.scale < width / 5) ?? 1;
     write(`${barMm} mm`, 8, height - 14, "left");
+    context.strokeRect(8, height - 9, barMm * this.scale, 2);
     context.fillRect(8, height - 9, barMm * this.scale, 2);
   }
 }
