@@ -1,6 +1,6 @@
 """The CPU time of each stage of a scan, on one thread. Prints a Markdown table.
 
-python -m benchmarks.stages DATA [--precision fp32,bf16,int8]
+python -m benchmarks.stages DATA [--precision fp32,bf16]
 """
 
 import logging
@@ -55,7 +55,7 @@ def stage_times(scans, precision, folder):
     return {name: min(seconds) for name, seconds in times.items()}
 
 
-def main(data, precision=("fp32", "bf16", "int8")):
+def main(data, precision=("fp32", "bf16")):
     os.environ |= {"OMP_NUM_THREADS": "1", "THP_MEM_ALLOC_ENABLE": "1"}  # before torch is imported
     logging.disable(logging.INFO)
     precisions = [precision] if isinstance(precision, str) else precision

@@ -97,9 +97,8 @@ class Settings:
 
     device: str = key("auto", NETWORKS, "cpu, cuda or cuda:N; auto takes a GPU if there is one")
     amp: bool = key(True, (*DETECTOR, *MEASUREMENT), "False means fp32")
-    precision: Literal["auto", "fp16", "bf16", "fp32", "int8"] = key(
-        "auto", (*DETECTOR, *MEASUREMENT), "Of the detector, and of training; auto is the fastest float. int8 detects "
-        "faster on a CPU")
+    precision: Literal["auto", "fp16", "bf16", "fp32"] = key(
+        "auto", (*DETECTOR, *MEASUREMENT), "Of the detector, and of training; auto is the fastest")
     crop_to_lungs: bool = key(True, MODEL, "Search only the box around the lungs")
     window_mode: Literal["tiled", "blended"] | None = key(None, MODEL, "blended averages overlapping windows, as the "
                                                           "zoo does", shown="tiled; blended if crop_to_lungs is False")

@@ -60,7 +60,7 @@ class DetectionEvaluator(Cohort, SupervisedEvaluator):
         network: The network with its weights, or an ensemble.
         val_data_loader: A `ScanLoader`.
         device: See `choose_device`.
-        precision: "fp32", "bf16", "fp16", "int8" or "auto".
+        precision: "fp32", "bf16", "fp16" or "auto".
         inferer: A `WindowInferer`, or a MONAI inferer such as SlidingWindowInferer.
         postprocessing: A dictionary transform on `box` (corners in voxels), `label` and `label_scores`.
         labelled: Whether to compute metrics.

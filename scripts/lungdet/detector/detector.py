@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from torch import Tensor
 from lungdet.anatomy.window import check_window, share_within, sparse_values
 from lungdet.detector.cpu.compact import SlabbedCompact, is_plain_compact_on_cpu
 from lungdet.detector.cpu.convolutions import use_fast_convolutions
-from lungdet.detector.cpu.int8 import Int8Compact, fits_int8
 from lungdet.detector.cpu.threads import stop_if_cancelled
 from lungdet.detector.degeneracy import MIN_SIDE, ScoreSummary, box_faults, input_response_faults, score_faults
 from lungdet.detector.inferer import LevelOutput, WindowInferer, run_monai_inferer
@@ -74,9 +73,6 @@ class Detector:
         return replace(found, events=(*unseen, *found.events))
 
     def _in_any_precision(self, image: Tensor, precision: str) -> Detections:
-        if precision == "int8" and not fits_int8(image):
-            message = "preprocessing gave values outside 0 to 1, which int8 cannot hold, so fp32 was used. Clip them."
-            return self._within_memory(image, "fp32").with_event(Event("precision_rerun", message, "recovered"))
         found = self._within_memory(image, precision)
         weights_are_usable = not self.nonfinite_weights and not self.recipe.nothing_learnt
         if not found.faults or precision == "fp32" or not weights_are_usable:
@@ -138,14 +134,8 @@ class Detector:
 
     def _predict(self, precision: str, images: Tensor) -> list[tuple[Tensor, Tensor]]:
         stop_if_cancelled()
-        if precision == "int8":
-            return level_outputs(self._int8_network, images.to(self.device))
         with autocast(self.device, precision):
             return level_outputs(self.fast_network, images.to(self.device))
-
-    @cached_property
-    def _int8_network(self) -> Int8Compact:
-        return Int8Compact(cast(RetinaNet, self.network))
 
     @cached_property
     def _weights_faults(self) -> list[Event]:

@@ -28,7 +28,7 @@ class MonaiLabelDetector:
         recipe: What `make_recipe` returned.
         inferer: See `DetectionEvaluator`.
         postprocessing: The transforms that MONAI Label runs next. If none converts to millimetres, this part does.
-        precision: "fp32", "bf16", "fp16", "int8" or "auto".
+        precision: "fp32", "bf16", "fp16" or "auto".
         threshold: The operating threshold; by default the weights'.
         ensemble: What `initialize_network` returned. If that is an ensemble, it runs in place of `network`.
         flips: Also search the mirror images of each scan.

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from lungdet.detector.cpu.compact import is_plain_compact_on_cpu
-from lungdet.detector.cpu.int8 import require_int8
 from lungdet.detector.detector import Detections
 from lungdet.detector.inferer import WindowInferer
 from lungdet.detector.network import DetectionNetwork
@@ -153,9 +152,6 @@ def build_pipeline(
     device = choose_device(device)
     precision = choose_precision(precision, device)
     network = network.to(device)
-    if precision == "int8":
-        for member in _members(network):
-            require_int8(member)
     measuring = finding_measurer(measurer, network.recipe.domain)
     return Pipeline(network, precision, preprocessing, _checked(inferer), postprocessing, measuring, threshold, flips)
 

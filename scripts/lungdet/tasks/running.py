@@ -64,8 +64,6 @@ def check_keys(task: str, settings: Settings, given: Collection[str]) -> list[st
         )
     if task in TRAINING and task != "train" and os.environ.get("WORLD_SIZE", "1") != "1":
         raise LungdetError(f"{task} runs in one process. Start it without torchrun.")
-    if task in TRAINING and settings.precision == "int8":
-        raise LungdetError("precision is int8, which is only for detect and evaluate. Train in another precision.")
     if Path(settings.output_filename).name != settings.output_filename:
         raise LungdetError(f"output_filename is {settings.output_filename}. Give a name alone, and --output_dir.")
     if settings.output_filename in (*SCORES, *AGREEMENT, *DETECTIONS, *TABLES):

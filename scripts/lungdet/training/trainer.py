@@ -120,8 +120,6 @@ class DetectionTrainer(SupervisedTrainer):
         network.to(device)
         if freeze_backbone:
             backbone(network, "freeze_backbone").requires_grad_(False)
-        if precision == "int8":
-            raise LungdetError("precision is int8, which cannot train. Give auto, bf16, fp16 or fp32.")
         self.optimization = Optimization(
             network, optimizer, lr_scheduler, choose_precision(precision, device), ema_decay, max_gradient_norm
         )
