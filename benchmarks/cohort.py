@@ -1,6 +1,6 @@
-"""`lungdet detect` on a cohort, from DICOM to the report, alone or beside a git revision. Prints a Markdown table.
+"""`lungdet detect` on the nine real scans, alone or beside a git revision and with its weights. Prints a table.
 
-python -m benchmarks.cohort DATA [--scans 10] [--precision fp32] [--repeats 3] [--against REVISION]
+python -m benchmarks.cohort DATA [--precision fp32] [--repeats 3] [--against REVISION]
 """
 
 import csv
@@ -60,13 +60,14 @@ def write_cohort(packed, folder, scans):
     os.sync()
 
 
-def detect(tree, scans, precision, folder):
+def detect(tree, scans, precision, models, folder):
     """Runs the code in `tree`. This process stays small, as a child's peak memory starts from its parent's."""
     outputs = Path(tempfile.mkdtemp(dir=folder))
     keys = ["--input", scans, "--output_dir", outputs, "--precision", precision, "--device", "cpu"]
     # Both versions get compiled bytecode, as an installed package has, and neither tree is written to.
     environment = os.environ | {"PYTHONPYCACHEPREFIX": str(folder / "bytecode"), "PYTHONDONTWRITEBYTECODE": ""}
-    command = [sys.executable, "-m", "lungdet", "detect", "--weights", "shipped", *keys]
+    command = [sys.executable, "-m", "lungdet", "detect", "--weights", models / "model.pt", *keys]
+    command += ["--measurement", models / "measurement.pt"]
     with tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
         child = subprocess.Popen(command, cwd=tree, env=environment, stdout=log, stderr=log)
@@ -77,27 +78,29 @@ def detect(tree, scans, precision, folder):
             sys.exit(f"lungdet detect failed in {tree}:\n{log.read()}")
     with (outputs / "scans.csv").open(encoding="utf-8-sig") as table:
         statuses = [row["status"] for row in csv.DictReader(table)]
-    if statuses != ["ok"] * len({file.parent for file in scans.rglob("*.dcm")}):
+    if set(statuses) != {"ok"}:
         sys.exit(f"Not every scan is ok in {tree}: {statuses}.")
     return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9)
 
 
-def main(data, scans=10, precision="fp32", repeats=3, against=None):
-    packed = packed_series(data)
+def main(data, precision="fp32", repeats=3, against=None):
+    cohort = Path(data, "scans").absolute()
+    scans = sorted(cohort.glob("*.nii.gz"))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         trees = {}
         if against is not None:
             trees[f"Revision {against}"] = unpack_revision(str(against), folder / "revision")
         trees["This version"] = ROOT
-        cohort = folder / "cohort"
-        write_cohort(packed, cohort, scans)
+        models = next(iter(trees.values())) / "models"
         for tree in trees.values():  # so that no row pays for a cold disk or for compiling
-            detect(tree, cohort / "patient0", precision, folder)
+            detect(tree, scans[0], precision, models, folder)
         # In turns, so that a change in the machine's load affects both alike.
-        rounds = [[detect(tree, cohort, precision, folder) for tree in trees.values()] for _ in range(repeats)]
+        rounds = [[detect(tree, cohort, precision, models, folder) for tree in trees.values()] for _ in range(repeats)]
 
-    print(f"| {scans} scans in {precision}, median of {repeats} | Seconds | Range | CPU seconds | Speed | Peak GB |")
+    print(
+        f"| {len(scans)} scans in {precision}, median of {repeats} | Seconds | Range | CPU seconds | Speed | Peak GB |"
+    )
     print("|---|---|---|---|---|---|")
     baseline = statistics.median(costs[0].seconds for costs in rounds)
     for version, costs in zip(trees, zip(*rounds, strict=True), strict=True):

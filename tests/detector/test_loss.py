@@ -83,3 +83,17 @@ def test_a_stock_classification_loss_gets_the_selected_anchors():
     output, _ = predictions("compact")
     loss = DetectionLoss(hard_negatives=5, classification_loss=torch.nn.MSELoss())(output, targets(NONE))
     assert loss["classification"].item() == pytest.approx(output.logits.flatten().topk(5).values.square().mean().item())
+
+
+@pytest.mark.parametrize("matcher", ["atss", "hungarian"])
+def test_the_patches_of_a_batch_do_not_affect_each_other(matcher):
+    output, _ = predictions("compact")
+    excluded = torch.tensor([[28.0, -1, -1, 50, 50, 50]])
+    patches = (
+        targets(torch.cat([NODULE + 9, NODULE])) + targets(NODULE + 3, excluded) + targets(NODULE + 1, valid_to=28)
+    )
+    loss = DetectionLoss(matcher=matcher)
+    alone = [torch.autograd.grad(loss(output, [one])["classification"], output.logits)[0] for one in patches]
+    batch = Predictions(output.logits.expand(3, -1, -1), output.deltas.expand(3, -1, -1), output.grids)
+    (together,) = torch.autograd.grad(loss(batch, patches)["classification"], batch.logits)
+    torch.testing.assert_close(together, torch.cat(alone) * torch.tensor([2, 1, 1])[:, None, None] / 4)  # by nodules

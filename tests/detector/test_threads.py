@@ -28,25 +28,27 @@ def threads_of_a_new_thread():
         return pool.submit(torch.get_num_threads).result()
 
 
-def test_two_items_share_the_threads_and_come_back_in_order():
-    second_is_done = threading.Event()
+def test_two_items_share_the_threads_and_a_slow_one_holds_back_no_other():
+    others_came_back, outputs = threading.Event(), []
 
     def work(item):
-        if item == 0:
-            assert second_is_done.wait(60)
-        second_is_done.set()
+        assert item or others_came_back.wait(60)
         return item, torch.get_num_threads()
 
-    items, threads = zip(*two_at_once(work, iter(range(7)), 7), strict=True)
-    assert items == tuple(range(7))
-    assert {*threads[:2]} == {1, 2}
+    for output in two_at_once(work, iter(range(7)), 7):
+        outputs.append(output)
+        if len(outputs) == 6:
+            others_came_back.set()
+    items, threads = zip(*outputs, strict=True)
+    assert items == (1, 2, 3, 4, 5, 6, 0)
+    assert {*threads} == {1, 2}
     assert torch.get_num_threads() == threads_of_a_new_thread() == 3
 
 
 def test_an_error_reaches_the_caller_and_ends_the_reading():
     items = iter(range(100))
     with pytest.raises(ZeroDivisionError):
-        list(two_at_once(lambda item: 1 / (item - 1), items, 100))
+        list(two_at_once(lambda item: 1 / 0, items, 100))
     assert next(items) <= 3
     assert torch.get_num_threads() == threads_of_a_new_thread() == 3
 

@@ -38,9 +38,9 @@ class DeviceTensor(torch.Tensor):
 
 
 class _Operations(TorchDispatchMode):
-    def __init__(self):
+    def __init__(self, launches):
         super().__init__()
-        self.waits = []
+        self.waits, self.launches = [], launches
 
     def __torch_dispatch__(self, operation, _types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), operation.overloadpacket.__name__
@@ -60,6 +60,7 @@ class _Operations(TorchDispatchMode):
         else:
             waits = mixed or not _NEED_VALUES.isdisjoint(operation.tags)
         self.waits += [name] * waits
+        self.launches += [name] * (not operation.is_view)
 
         if kwargs.get("device"):
             kwargs["device"] = torch.device("cpu")
@@ -81,7 +82,7 @@ class _Constructors(TorchFunctionMode):
 
 
 @contextmanager
-def simulated_device():
-    """Yields the list of the operations that have waited for the device."""
-    with _Constructors(), _Operations() as operations:
+def simulated_device(launches=None):
+    """Yields the list of the operations that have waited for the device. `launches` gets all that ran on it."""
+    with _Constructors(), _Operations([] if launches is None else launches) as operations:
         yield operations.waits

@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
@@ -23,6 +24,35 @@ def test_without_pasting_a_patch_is_the_one_that_a_cpu_gets(tiny, transforms):
     for expected, batch in zip(*loaders, strict=True):
         torch.testing.assert_close(batch.images, expected.images, atol=1e-3, rtol=0)
         torch.testing.assert_close(vars(batch.targets[0]), vars(expected.targets[0]))
+
+
+@pytest.mark.parametrize("insertion", [False, True])
+def test_the_device_keeps_a_small_studys_scans_unless_they_are_pasted_into(tiny, insertion):
+    dataset = build_trainer(tiny | ON_DEVICE | {"val_share": 0, "insertion": insertion}).dataset
+    assert (dataset[0].values is not None) == insertion
+
+
+def test_scans_that_are_sent_give_the_patches_of_scans_that_are_kept(tiny, monkeypatch):
+    keys = tiny | ON_DEVICE | {"val_share": 0, "insertion": False}
+    kept = list(build_trainer(keys).data_loader)
+    monkeypatch.setattr("lungdet.training.batches._MAX_KEPT_VOXELS", 0)
+    for batch, expected in zip(build_trainer(keys).data_loader, kept, strict=True):
+        torch.testing.assert_close(batch.images, expected.images, atol=1e-3, rtol=0)
+
+
+def test_nodules_pasted_before_the_cut_are_as_many_as_large_and_as_dense_in_their_boxes(tiny):
+    paste = {"_target_": "lungdet.RandPasteNodulesd"}
+    keys = tiny | {"val_share": 0, "steps_per_epoch": 40, "train#random_transforms": [POSE, paste]}
+    figures = []
+    for more in ({}, ON_DEVICE):
+        sizes, densities = [], []
+        for batch in build_trainer(keys | more).data_loader:
+            for image, target in zip(batch.images[:, 0], batch.targets, strict=True):
+                sizes += (target.boxes[:, 3:] - target.boxes[:, :3]).mean(1).tolist()
+                centres = ((target.boxes[:, :3] + target.boxes[:, 3:]) / 2).round().long().clamp(0, len(image) - 1)
+                densities += image[*centres.T].tolist()
+        figures.append((len(sizes), np.median(sizes), np.mean(densities)))
+    assert figures[1] == pytest.approx(figures[0], rel=0.15)
 
 
 def test_batches_depend_on_the_step_alone_also_with_workers_and_pasting(tiny):

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from lungdet import DetectionLoss, DetectionTrainer, PatchLoader, WarmupScheduler, build_optimizer, devices
+from lungdet.detector.heads import Predictions
 from lungdet.errors import LungdetError
 from lungdet.pipeline.transforms import load_image
 from lungdet.scans.phantoms import phantom
@@ -70,9 +71,8 @@ def test_a_healthy_step_seldom_waits_uses_no_tf32_and_leaves_a_checkpoint_on_the
     parts = build_trainer(tiny, val_share=0, steps_per_epoch=3, insertion=insertion)
     for module in ("trainer", "loader"):
         monkeypatch.setattr(f"lungdet.training.{module}.choose_device", lambda name: DEVICE)
-    autocast, generator = torch.autocast, torch.Generator
+    autocast = torch.autocast
     monkeypatch.setattr(torch, "autocast", lambda device, *args, **keys: autocast("cpu", *args, **keys))
-    monkeypatch.setattr(torch, "Generator", lambda device=None: generator())
     tf32_allowed.clear()
     counts = []
     with simulated_device() as waits:
@@ -94,6 +94,20 @@ def test_a_healthy_step_seldom_waits_uses_no_tf32_and_leaves_a_checkpoint_on_the
     assert trainer.state.output[0].get("loss_scale") == (2**16 if precision == "fp16" else None)
     assert set(tf32_allowed) == {False}
     assert_on_cpu(tmp_path / "models/checkpoint.pt")
+
+
+def test_augmentation_and_the_loss_launch_hardly_more_for_four_times_the_patches(tiny, monkeypatch):
+    monkeypatch.setattr("lungdet.training.loader.choose_device", lambda name: DEVICE)
+    counts = []
+    for size in (8, 32):
+        parts, launches = build_trainer(tiny, val_share=0, batch_size=size), []
+        grids = parts.network.recipe.grids(parts.dataset.patch_size)
+        with simulated_device(launches):
+            outputs = (torch.zeros(size, sum(map(len, grids)), width, device=DEVICE) for width in (1, 6))
+            DetectionLoss()(Predictions(*outputs, grids), next(iter(PatchLoader(parts.dataset))).targets)
+        counts.append(len(launches))
+    assert counts[0] < 400
+    assert counts[1] - counts[0] <= 4 * 24  # padding each patch's boxes, labels and ignored boxes
 
 
 def assert_on_cpu(path):

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, smooth_l1_loss, softplus
+from torch.nn.utils.rnn import pad_sequence
 
 from lungdet.detector.heads import Predictions
-from lungdet.detector.matchers import MATCHERS, Matcher, MatchInputs, padded_matches
+from lungdet.detector.matchers import ATSS_CANDIDATES, MATCHERS, Matcher, MatchInputs, atss
 from lungdet.errors import require_choice
 from lungdet.ops import box_iou, decode_boxes, encode_boxes, giou_loss
+from lungdet.ops.atss import atss_assign_batch
 
 # The model zoo's sampler: 64 anchors a patch, 0.3 of them positive, the negatives from the hardest 20 times as many.
 _ZOO_POSITIVES, _ZOO_NEGATIVES_EACH, _ZOO_MIN_NEGATIVES, _ZOO_POOL = 19, 7 / 3, 16, 20
@@ -34,49 +36,6 @@ class Targets:
     def map(self, function: Callable[[Tensor], Tensor]) -> "Targets":
         """A copy with `function` applied to each tensor."""
         return Targets(*map(function, vars(self).values()))
-
-
-@dataclass(frozen=True)
-class _Assignment:
-    """What each anchor of a patch is trained to do."""
-
-    positives: Tensor  # indices of anchors
-    positive_boxes: Tensor  # the index of each one's box
-    negatives: Tensor  # indices of anchors
-    regressed: Tensor  # indices of the anchors that learn a box
-    regressed_boxes: Tensor
-    anchors_per_box: Tensor  # (G,) positives
-    matched_boxes: int  # how many have one
-
-
-@dataclass(frozen=True)
-class _Masks:
-    """An assignment in tensors whose shapes do not depend on their values, so that making it waits for nothing."""
-
-    matches: Tensor  # indices of anchors; -1 for none
-    match_boxes: Tensor
-    box_of_anchor: Tensor  # (N,) -1 for none
-    negative: Tensor  # (N,) bool
-    anchors_per_box: Tensor  # (G,)
-
-    @property
-    def counts(self) -> Tensor:
-        masks = (self.matches >= 0, self.box_of_anchor >= 0, self.negative, self.anchors_per_box > 0)
-        return torch.stack([mask.sum() for mask in masks])
-
-    def indices(self, positives: int, regressed: int, negatives: int, boxes: int) -> _Assignment:
-        """The arguments are `counts`, as numbers."""
-        kept = _where(self.matches >= 0, positives)
-        learn_box = _where(self.box_of_anchor >= 0, regressed)
-        return _Assignment(
-            positives=self.matches[kept],
-            positive_boxes=self.match_boxes[kept],
-            negatives=_where(self.negative, negatives),
-            regressed=learn_box,
-            regressed_boxes=self.box_of_anchor[learn_box],
-            anchors_per_box=self.anchors_per_box,
-            matched_boxes=boxes,
-        )
 
 
 class DetectionLoss:
@@ -109,71 +68,72 @@ class DetectionLoss:
         self.hard_negatives, self.classification_loss = hard_negatives, classification_loss
 
     def __call__(self, predictions: Predictions, targets: Sequence[Targets]) -> dict[str, Tensor]:
+        """All patches are handled at once. Masks are (B, N); indices count through the whole batch."""
         anchors = predictions.anchors
-        patches = list(zip(predictions.logits, predictions.deltas, targets, strict=True))
-        masks = [
-            self._assign(MatchInputs(target.boxes, target.labels, predictions.grids, anchors, logits, offsets), target)
-            for logits, offsets, target in patches
-        ]
-        counts = torch.stack([one.counts for one in masks]).tolist()  # the only time that it waits for the device
-        sums, deltas, references, boxes = [], [], [], []
-        count = 0
-        for (logits, offsets, target), patch_masks, patch_counts in zip(patches, masks, counts, strict=True):
-            assignment = patch_masks.indices(*patch_counts)
-            patch_sum, patch_count = self._classification_loss(logits, target.labels, assignment)
-            sums.append(patch_sum)
-            count += patch_count
-            deltas.append(offsets[assignment.regressed])
-            references.append(anchors[assignment.regressed])
-            boxes.append(target.boxes[assignment.regressed_boxes])
-        return {
-            "classification": torch.stack(sums).sum() / max(count, len(targets)),
-            "box": self._box_loss(torch.cat(deltas), torch.cat(references), torch.cat(boxes)),
-        }
+        boxes = _padded([target.boxes for target in targets], 0)  # a flat box overlaps nothing
+        labels = _padded([target.labels for target in targets], 0)
+        with torch.no_grad():
+            valid, ignored = _regions(anchors, targets)
+            matched = self._match(predictions, anchors, boxes, targets).where(valid, -1)
+            box_of_anchor = matched
+            if self.focal:
+                box_of_anchor = matched.where(matched >= 0, _near_misses(anchors, boxes).where(valid, -1))
+            background = valid & ~ignored & (box_of_anchor < 0)
+            masks = torch.stack([*self._sample(predictions.logits, matched >= 0, background), box_of_anchor >= 0])
+        counts = masks.sum(2).tolist()  # the only time that it waits for the device
+        positives, negatives, regressed = (_where(mask, sum(count)) for mask, count in zip(masks, counts, strict=True))
 
-    @torch.no_grad()
-    def _assign(self, inputs: MatchInputs, target: Targets) -> _Masks:
-        centres = (inputs.anchors[:, :3] + inputs.anchors[:, 3:]) / 2
-        valid = target.valid[tuple(centres.long().T)]
-        matches, match_boxes = padded_matches(self.matcher, inputs)
-        matches = matches.where(valid[matches], -1)
-
-        box_of_anchor = torch.full_like(valid, -1, dtype=torch.long)
-        if len(target.boxes) and self.focal:
-            overlap = box_iou(target.boxes, inputs.anchors)
-            share, nearest = (overlap / overlap.amax(1, keepdim=True).clamp_min(1e-6)).max(0)
-            box_of_anchor = torch.where(valid & (share > _NEAR_MISS), nearest, box_of_anchor)
-        box_of_anchor = torch.cat([box_of_anchor, box_of_anchor[:1]])  # a spare entry, for the matches at -1
-        box_of_anchor = box_of_anchor.index_put((matches,), match_boxes)[:-1]
-        boxes = torch.arange(len(target.boxes), device=valid.device)
-        anchors_per_box = ((match_boxes == boxes[:, None]) & (matches >= 0)).sum(1)
-
-        ignored = ((centres[:, None] >= target.ignored[:, :3]) & (centres[:, None] <= target.ignored[:, 3:])).all(2)
-        negative = valid & (box_of_anchor < 0) & ~ignored.any(1)
-        return _Masks(matches, match_boxes, box_of_anchor, negative, anchors_per_box)
-
-    def _classification_loss(self, logits: Tensor, labels: Tensor, assignment: _Assignment) -> tuple[Tensor, int]:
-        """One patch's summed loss, and what it adds to the batch's divisor."""
-        anchors, boxes = assignment.positives, assignment.positive_boxes
-        if self.focal:
-            negative_anchors = _hardest(logits, assignment.negatives, self.hard_negatives)
-        else:
-            chosen = torch.randperm(len(anchors), device=logits.device)[:_ZOO_POSITIVES]
-            anchors, boxes = anchors[chosen], boxes[chosen]
-            count = max(_ZOO_MIN_NEGATIVES, int(len(chosen) * _ZOO_NEGATIVES_EACH))
-            pool = _hardest(logits, assignment.negatives, count * _ZOO_POOL)
-            negative_anchors = pool[torch.randperm(len(pool), device=logits.device)[:count]]
-        positives, negatives = logits[anchors], logits[negative_anchors]
-        classes = (labels[boxes, None] == torch.arange(logits.shape[1], device=logits.device)).float()
-
+        logits, deltas = predictions.logits.flatten(0, 1), predictions.deltas.flatten(0, 1)
+        owners = matched.take(positives)
+        classes = (labels.take(owners)[:, None] == torch.arange(logits.shape[1], device=logits.device)).float()
         if self.classification_loss is not None:
-            expected = torch.cat([classes, torch.zeros_like(negatives)])
-            return self.classification_loss(torch.cat([positives, negatives]), expected).mean(), 1
-        positive_losses = binary_cross_entropy_with_logits(positives, classes, reduction="none")
-        if not self.focal:
-            return positive_losses.sum() + softplus(negatives).sum(), positives.numel() + negatives.numel()
-        positive_loss = (positive_losses.sum(1) / assignment.anchors_per_box[boxes]).sum()
-        return positive_loss + (negatives.sigmoid() ** 2 * softplus(negatives)).sum(), assignment.matched_boxes
+            classification = self._custom_loss(logits[positives], classes, logits[negatives], counts)
+        elif self.focal:
+            classification = _focal_loss(logits[positives], classes, logits[negatives], owners, labels.shape)
+        else:
+            classification = _zoo_loss(logits[positives], classes, logits[negatives], len(targets))
+        wanted = boxes.flatten(0, 1)[box_of_anchor.take(regressed)]
+        box = self._box_loss(deltas[regressed], anchors[regressed % len(anchors)], wanted)
+        return {"classification": classification, "box": box}
+
+    def _match(self, predictions: Predictions, anchors: Tensor, boxes: Tensor, targets: Sequence[Targets]) -> Tensor:
+        """(B, N): the index of each anchor's box, or -1."""
+        if self.matcher is atss:
+            pairs = [atss_assign_batch(boxes, predictions.grids, candidates=ATSS_CANDIDATES)]
+        else:
+            pairs = []
+            for patch, target in enumerate(targets):
+                outputs = predictions.logits[patch], predictions.deltas[patch]
+                own, owners = self.matcher(
+                    MatchInputs(target.boxes, target.labels, predictions.grids, anchors, *outputs)
+                )
+                pairs.append((own + patch * len(anchors), owners + patch * boxes.shape[1]))
+        matched = torch.full((len(boxes) * len(anchors) + 1,), -1, device=boxes.device)  # the last is for anchor -1
+        for own, owners in pairs:
+            matched[own] = owners
+        return matched[:-1].view(len(boxes), -1)
+
+    def _sample(self, logits: Tensor, positive: Tensor, background: Tensor) -> tuple[Tensor, Tensor]:
+        """The masks of the positives and the negatives that are trained on."""
+        scores = logits.amax(2)
+        if self.focal:
+            return positive, _highest(scores, background, self.hard_negatives)
+        chances = torch.rand_like(scores)
+        positive = _highest(chances, positive, _ZOO_POSITIVES)
+        wanted = (positive.sum(1, keepdim=True) * _ZOO_NEGATIVES_EACH).long().clamp_min(_ZOO_MIN_NEGATIVES)
+        most = int(_ZOO_POSITIVES * _ZOO_NEGATIVES_EACH)
+        pool = _highest(scores, background, most * _ZOO_POOL, wanted * _ZOO_POOL)
+        return positive, _highest(chances, pool, most, wanted)
+
+    def _custom_loss(self, positives: Tensor, classes: Tensor, negatives: Tensor, counts: list[list[int]]) -> Tensor:
+        """Its mean over the patches."""
+        assert self.classification_loss is not None
+        patches = zip(positives.split(counts[0]), classes.split(counts[0]), negatives.split(counts[1]), strict=True)
+        losses = []
+        for own_positives, own_classes, own_negatives in patches:
+            expected = torch.cat([own_classes, torch.zeros_like(own_negatives)])
+            losses.append(self.classification_loss(torch.cat([own_positives, own_negatives]), expected).mean())
+        return torch.stack(losses).mean()
 
     def _box_loss(self, deltas: Tensor, anchors: Tensor, boxes: Tensor) -> Tensor:
         if self.box_loss == "giou":
@@ -185,10 +145,51 @@ class DetectionLoss:
         return losses.sum() / max(len(losses), 1)
 
 
+def _padded(rows: list[Tensor], value: float) -> Tensor:
+    """(B, most rows, ...), with at least one row."""
+    spare = rows[0].new_empty(1, *rows[0].shape[1:])
+    return pad_sequence([*rows, spare], batch_first=True, padding_value=value)[:-1]
+
+
+def _regions(anchors: Tensor, targets: Sequence[Targets]) -> tuple[Tensor, Tensor]:
+    """Whether each anchor's centre is in the scan, and whether it is in an ignored box."""
+    centres = (anchors[:, :3] + anchors[:, 3:]) / 2
+    valid = torch.stack([target.valid for target in targets])[:, *centres.long().T]
+    ignored = _padded([target.ignored for target in targets], torch.nan)[..., None]
+    inside = (ignored[:, :, :3] <= centres.T) & (ignored[:, :, 3:] >= centres.T)
+    return valid, inside.all(2).any(1)
+
+
+def _near_misses(anchors: Tensor, boxes: Tensor) -> Tensor:
+    """(B, N): the index of the box that each anchor fits nearly as well as any anchor does, or -1."""
+    patches, most, _ = boxes.shape
+    overlap = box_iou(boxes.flatten(0, 1), anchors).view(patches, most, -1)
+    share, nearest = (overlap / overlap.amax(2, keepdim=True).clamp_min(1e-6)).max(1)
+    first = torch.arange(0, patches * most, most, device=boxes.device)[:, None]
+    return (first + nearest).where(share > _NEAR_MISS, -1)
+
+
+def _highest(scores: Tensor, mask: Tensor, most: int, counts: Tensor | None = None) -> Tensor:
+    """The part of `mask` with each patch's `most` highest scores, or with `counts` (B, 1) of those."""
+    best = scores.masked_fill(~mask, -torch.inf).topk(min(most, mask.shape[1])).indices
+    kept = mask.gather(1, best)
+    if counts is not None:
+        kept &= torch.arange(best.shape[1], device=best.device) < counts
+    return torch.zeros_like(mask).scatter_(1, best, kept)
+
+
 def _where(mask: Tensor, count: int) -> Tensor:
-    return torch.nonzero_static(mask, size=count)[:, 0]
+    return torch.nonzero_static(mask.flatten(), size=count)[:, 0]
 
 
-def _hardest(logits: Tensor, candidates: Tensor, count: int) -> Tensor:
-    """The indices of the negatives that score highest."""
-    return candidates[logits.detach()[candidates].amax(1).topk(min(count, len(candidates))).indices]
+def _focal_loss(positives: Tensor, classes: Tensor, negatives: Tensor, owners: Tensor, shape: torch.Size) -> Tensor:
+    """`owners` are the positives' boxes, of `shape` (B, most boxes). Each box counts once."""
+    losses = binary_cross_entropy_with_logits(positives, classes, reduction="none").sum(1)
+    anchors_per_box = owners.new_zeros(shape.numel()).scatter_add_(0, owners, torch.ones_like(owners))
+    total = (losses / anchors_per_box[owners]).sum() + (negatives.sigmoid() ** 2 * softplus(negatives)).sum()
+    return total / anchors_per_box.count_nonzero().clamp_min(shape[0])
+
+
+def _zoo_loss(positives: Tensor, classes: Tensor, negatives: Tensor, patches: int) -> Tensor:
+    total = binary_cross_entropy_with_logits(positives, classes, reduction="sum") + softplus(negatives).sum()
+    return total / max(positives.numel() + negatives.numel(), patches)

@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from lungdet.ops import AnchorGrid, atss_assign, box_iou, decode_boxes
-from lungdet.ops.atss import atss_assign_padded
 
-_ATSS_CANDIDATES = 4
+ATSS_CANDIDATES = 4
 _SHORTLIST = 32  # anchors considered for each box
 _LOGIT_LIMIT = 20.0
 _FORBIDDEN = 1e6
@@ -31,7 +30,7 @@ class MatchInputs:
 
 def atss(inputs: MatchInputs) -> tuple[Tensor, Tensor]:
     """Several anchors for each box, by geometry alone."""
-    return atss_assign(inputs.boxes, inputs.grids, candidates=_ATSS_CANDIDATES)
+    return atss_assign(inputs.boxes, inputs.grids, candidates=ATSS_CANDIDATES)
 
 
 @torch.no_grad()
@@ -57,10 +56,3 @@ def hungarian(inputs: MatchInputs) -> tuple[Tensor, Tensor]:
 
 Matcher = Callable[[MatchInputs], tuple[Tensor, Tensor]]
 MATCHERS: dict[str, Matcher] = {"atss": atss, "hungarian": hungarian}
-
-
-def padded_matches(matcher: Matcher, inputs: MatchInputs) -> tuple[Tensor, Tensor]:
-    """The matcher's pairs, perhaps among others whose anchor is -1. With those, ATSS need not wait for the device."""
-    if matcher is atss:
-        return atss_assign_padded(inputs.boxes, inputs.grids, candidates=_ATSS_CANDIDATES)
-    return matcher(inputs)

@@ -1,7 +1,7 @@
 """The images that scans are aligned and compared by."""
 
 import numpy as np
-from scipy import ndimage, signal
+from scipy import ndimage
 
 from lungdet.geometry import coarser_affine, shifted_affine
 from lungdet.measurement.crops import resample
@@ -56,6 +56,7 @@ def correlations(
 
     The shift is an entry's index, less the last index of `first`.
     """
+    from scipy import signal  # which takes half a second, and `detect` does without
 
     def sums(of_first: np.ndarray, of_second: np.ndarray) -> np.ndarray:
         return signal.correlate(of_second * second_mask, of_first * first_mask, method="fft")

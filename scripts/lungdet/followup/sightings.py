@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
 from lungdet.assessment.lung_rads import Size
 from lungdet.geometry import ellipsoid
@@ -69,6 +68,8 @@ class Sighting:
 
 def assign(places: Sequence[Sighting], candidates: Sequence[Sighting]) -> dict[int, int]:
     """The index of each place's candidate, one to one, at the least total cost."""
+    from scipy.optimize import linear_sum_assignment  # which is slow to import, and `detect` does without
+
     gains = np.zeros((len(places), len(candidates)))
     for row, place in enumerate(places):
         for column, candidate in enumerate(candidates):

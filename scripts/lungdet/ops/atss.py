@@ -21,25 +21,31 @@ def atss_assign(boxes: Tensor, grids: Sequence[AnchorGrid], *, candidates: int =
     IoU reaches the candidates' mean plus their standard deviation, or is the highest. An anchor that is positive for
     two boxes is assigned to the higher IoU. A box that is flat, inverted, not finite or overlaps no anchor gets none.
     """
-    anchors, owners = atss_assign_padded(boxes, grids, candidates=candidates)
+    check_shape("boxes", boxes, "N", 6)
+    anchors, owners = atss_assign_batch(boxes[None], grids, candidates=candidates)
     positives = (anchors >= 0).nonzero()[:, 0]
     return anchors[positives], owners[positives]
 
 
-def atss_assign_padded(boxes: Tensor, grids: Sequence[AnchorGrid], *, candidates: int = 4) -> tuple[Tensor, Tensor]:
-    """`atss_assign`'s pairs among others whose anchor is -1. The number is fixed, so it never waits for the device."""
-    check_shape("boxes", boxes, "N", 6)
+def atss_assign_batch(boxes: Tensor, grids: Sequence[AnchorGrid], *, candidates: int = 4) -> tuple[Tensor, Tensor]:
+    """`atss_assign` for boxes (B, N, 6). Anchors and boxes are counted through the whole batch.
+
+    Its pairs are among others whose anchor is -1. Their number is fixed, so it never waits for the device.
+    """
     check_range("candidates", candidates, 1, MAX_CANDIDATES)
     counts = [len(grid.sizes) for grid in grids]
     if len(set(counts)) != 1:
         raise ArgumentError(f"grids must be one or more levels with equally many anchor sizes, not {counts}.")
     # In float64, mathematically equal distances stay equal, and sums hardly depend on their order.
-    boxes, levels = boxes.detach().double(), geometry(tuple(grids), boxes.device)
-    if backend.uses_kernels(boxes):
+    rows, levels = boxes.detach().flatten(0, 1).double(), geometry(tuple(grids), boxes.device)
+    if backend.uses_kernels(rows):
         from lungdet.ops.kernels.atss import positive_candidates
 
-        return _resolve_conflicts(*positive_candidates(boxes, levels, candidates))
-    return _resolve_conflicts(*_positive_candidates(boxes, levels, candidates))
+        positives, iou = positive_candidates(rows, levels, candidates)
+    else:
+        positives, iou = _positive_candidates(rows, levels, candidates)
+    images = torch.arange(len(rows), device=rows.device)[:, None] // max(boxes.shape[1], 1)
+    return _resolve_conflicts(positives.add(images, alpha=sum(map(len, grids))).where(positives >= 0, -1), iou)
 
 
 def _positive_candidates(boxes: Tensor, levels: Tensor, candidates: int) -> tuple[Tensor, Tensor]:

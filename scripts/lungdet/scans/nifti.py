@@ -1,6 +1,5 @@
 """NIfTI files, and .hdr/.img pairs in NIfTI's or Analyze's form."""
 
-import gzip
 import io
 import logging
 import math
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from isal import igzip
 
 from lungdet.errors import LungdetError
 from lungdet.geometry import RAS_TO_LPS, grid_corners, voxel_spacing
@@ -100,7 +100,7 @@ def _is_gzip(path: Path) -> bool:
 @contextmanager
 def _unpacked(path: Path) -> Iterator[Any]:
     with open_file(path) as stream:
-        yield gzip.GzipFile(fileobj=stream) if _is_gzip(path) else stream
+        yield igzip.GzipFile(fileobj=stream) if _is_gzip(path) else stream
 
 
 def _read_header(path: Path) -> Any:

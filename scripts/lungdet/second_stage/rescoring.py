@@ -25,7 +25,7 @@ _BACKGROUND_LOGIT = -4.6  # what a classifier is trained to give to background
 _PROMISING_LOGIT = -1.8  # a detection under this after one view gets no more views
 _FAR_FROM_LUNG_MM, _FAR_PENALTY = (8.0, 18.0), 2.0  # the mask may be wrong, so it lowers a logit and discards nothing
 _FLIPS = ((), (2, 3, 4))
-_BATCH = 16
+_BATCH = 32
 
 
 @torch.inference_mode()

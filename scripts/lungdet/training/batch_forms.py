@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lungdet.detector.loss import Targets
 from lungdet.preprocess.volume import scaled
 from lungdet.records import Event
-from lungdet.training.augment.acquisition import RandAcquisitiond
-from lungdet.training.augment.resampling import sample_on_device
+from lungdet.training.augment.acquisition import Acquisition, acquired
+from lungdet.training.augment.resampling import Block, sample_batch
 
 
 @dataclass(frozen=True)
@@ -34,49 +33,34 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class RawPatch:
-    """A patch in HU, before its intensity augmentation."""
-
-    hu: Tensor  # the patch or, with `to_block`, the block of its scan that it is yet to be cut from
-    to_block: np.ndarray | None
-    targets: Targets  # with `to_block`, its mask is yet to be made too
-    spacing_mm: np.ndarray
-    seed: int  # of its intensity augmentation
-
-
-@dataclass(frozen=True)
 class RawBatch:
-    """One step's raw patches, with what `finished` needs to make a `Batch` of them."""
+    """One step's patches, yet to be cut from their scans and to get their intensity augmentation."""
 
-    patches: list[RawPatch]
+    values: Tensor | None  # the blocks, end to end; None if they are the scans that the device keeps
+    blocks: list[Block]
+    boxes: Tensor  # these three are all patches' in a row, so that each is one copy
+    labels: Tensor
+    ignored: Tensor
+    box_counts: list[int]
+    ignored_counts: list[int]
+    acquisitions: list[Acquisition]
     scan_ids: list[str]
     events: list[Event]
-    patch_size: Sequence[int]
-    window_hu: tuple[float, float]
-    acquisition: RandAcquisitiond | None
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
         """A copy with `function` applied to each tensor."""
-        patches = [replace(one, hu=function(one.hu), targets=one.targets.map(function)) for one in self.patches]
-        return replace(self, patches=patches)
+        tensors: dict[str, Any] = {name: function(one) for name, one in vars(self).items() if torch.is_tensor(one)}
+        return replace(self, **tensors)
 
     def pin_memory(self) -> Self:
         """A DataLoader calls this."""
         return self.map(Tensor.pin_memory)
 
-    def finished(self, device: torch.device) -> Batch:
-        """Resample and augment on `device`, without waiting for it."""
-        images, targets = [], []
-        for patch in self.patches:
-            hu = patch.hu.to(device, non_blocking=True)
-            target = patch.targets.to(device)
-            if patch.to_block is not None:
-                hu, valid = sample_on_device(hu, patch.to_block, self.patch_size)
-                target = replace(target, valid=valid)
-            if self.acquisition:
-                hu = self.acquisition.apply(hu, patch.spacing_mm, np.random.default_rng(patch.seed), self.window_hu)
-            images.append(hu)
-            targets.append(target)
-        padding = ~torch.stack([target.valid for target in targets])
-        stacked = scaled(torch.stack(images), self.window_hu).masked_fill_(padding, 0)
-        return Batch(stacked[:, None], targets, self.scan_ids, self.events)
+    def finished(self, scans: Tensor, patch_size: Sequence[int], window_hu: tuple[float, float]) -> Batch:
+        """Resample and augment all patches at once, on the device of `scans` and without waiting for it."""
+        moved = self.map(lambda value: value.to(scans.device, non_blocking=True))
+        hu, valid = sample_batch(scans if moved.values is None else moved.values, self.blocks, patch_size)
+        images = scaled(acquired(hu, self.acquisitions), window_hu).masked_fill_(~valid, 0)
+        boxes, labels = moved.boxes.split(self.box_counts), moved.labels.split(self.box_counts)
+        targets = map(Targets, boxes, labels, moved.ignored.split(self.ignored_counts), valid)
+        return Batch(images[:, None], list(targets), self.scan_ids, self.events)

@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -32,17 +33,17 @@ from lungdet.training.augment.acquisition import RandAcquisitiond
 from lungdet.training.augment.pasting import RandPasteNodulesd
 from lungdet.training.augment.patches import Patch, frame_patch
 from lungdet.training.augment.pose import RandPosed
-from lungdet.training.augment.resampling import sample_quickly
+from lungdet.training.augment.resampling import Block
 from lungdet.training.augment.seams import draw_seams
-from lungdet.training.augment.stamps import Stamp
-from lungdet.training.augment.synthetic import decoy_stock, synthetic_band, synthetic_vessel
-from lungdet.training.batch_forms import Batch, RawBatch, RawPatch
+from lungdet.training.augment.synthetic import stock, synthetic_band, synthetic_nodule, synthetic_vessel
+from lungdet.training.batch_forms import Batch, RawBatch
 from lungdet.training.crops import Sizes
 from lungdet.training.intake import TrainingCases, usable_cases
 
 log = logging.getLogger(__name__)
 
 _OPEN_SCANS = 128  # each holds a file descriptor
+_MAX_KEPT_VOXELS = 2**29  # 1 GB on the device
 _MAX_FAILED_DRAWS = 50  # in one batch
 _NODULE_SHARE = 0.5  # of all patches
 _MINED_SHARE, _LUNG_SHARE = 0.45, 0.88  # of the patches that are not on a nodule, and of those that then remain
@@ -50,6 +51,8 @@ _CROPS_PER_STEP = 4  # in an epoch's length: a crop gives about one patch, and a
 _SEAMS_PROB = 0.5  # that a patch of a whole scan gets seams too, where there are crops
 # They keep the affine.
 _DEFORMATIONS = {"Rand3DElasticd", "RandGridDistortiond", "GridDistortiond", "RandSmoothDeformd"}
+
+_Source = tuple[int, np.ndarray, np.ndarray]  # a case, the array to cut a patch from, and the affine to that
 
 
 class PatchDataset(Dataset):
@@ -106,12 +109,11 @@ class PatchDataset(Dataset):
         for paster in pasters:
             scans = ((case, self.prepared(n)) for n, case in enumerate(self.cases) if len(case.nodules))
             paster.collect(scans, len(self.recipe.classes), getattr(data, "held_out", set()), self.recipe.domain)
-        self._for_gpu = False
-        self._in_worker = [step for step in self.transforms if type(step) is not RandPasteNodulesd or step.inserter]
-        self._acquisition: RandAcquisitiond | None = None  # where the GPU applies it
-        pastes = any(paster.inserter for paster in pasters)
-        self._draws = pastes and self.recipe.domain == "lung_nodules"
-        if self.cases and not self.nodules and not pastes:
+        self._for_gpu = self._is_raw = False
+        self._kept: list[tuple[int, Sequence[int]]] = []  # each scan's start and shape, if the device keeps them
+        self._pastes = any(paster.inserter for paster in pasters)
+        self._draws = self._pastes and self.recipe.domain == "lung_nodules"
+        if self.cases and not self.nodules and not self._pastes:
             log.warning("No training scan has a nodule and none is pasted, so the network will learn to find nothing.")
         self.nodule_share = _NODULE_SHARE
         if self._draws:  # where lung nodules are pasted, a few real ones need not fill half of all patches
@@ -128,20 +130,27 @@ class PatchDataset(Dataset):
     @property
     def batch_bytes(self) -> int:
         """A float and a mask for each voxel or, for a GPU to resample, a block that is larger than the patch."""
-        bytes_per_voxel = 12 if self._for_gpu and not self._in_worker else 5
+        bytes_per_voxel = 12 if self._is_raw else 5
         return bytes_per_voxel * self.batch_size * math.prod(self.patch_size)
 
-    def for_gpu(self) -> None:
-        """From now on items are `RawBatch`es, unless a stock transform comes last, and pasting is quicker.
+    def for_gpu(self) -> Tensor:
+        """From now on pasting is quicker, and items are `RawBatch`es unless there are stock transforms.
 
-        The patches are of the same kind as before, but not the same ones.
+        The patches are of the same kind as before, but not the same ones. Returns the scans for the device to keep,
+        end to end. There are none if they are too large, or if the host must paste into them or mirror them.
         """
-        if self._in_worker and type(self._in_worker[-1]) is RandAcquisitiond and not self._for_gpu:
-            *self._in_worker, self._acquisition = self._in_worker
         self._for_gpu = True
+        self._is_raw = [type(step) for step in self._after_cutting] in ([], [RandAcquisitiond])
         if self._draws:  # once, for all workers
-            decoy_stock(synthetic_vessel)
-            decoy_stock(synthetic_band)
+            for draw in (synthetic_nodule, synthetic_vessel, synthetic_band):
+                stock(draw)
+        is_small = 0 < len(self.sizes.whole) == len(self.cases) <= _OPEN_SCANS
+        if self._is_raw and is_small and not self._pastes:
+            scans = [self.prepared(index).scan.hu for index in range(len(self.cases))]
+            if sum(scan.size for scan in scans) <= _MAX_KEPT_VOXELS:
+                values, self._kept = _end_to_end(scans)
+                return values
+        return torch.empty(0)
 
     def treat_crops_as_scans(self) -> None:
         """For a resumed run that began that way."""
@@ -154,9 +163,9 @@ class PatchDataset(Dataset):
     def __getitem__(self, step: int) -> Batch | RawBatch:
         rng = np.random.default_rng([self.seed, self.rank, step])
         self._seed_stock_transforms(step)
-        patches: list[Any] = []
+        patches: list[Patch] = []
+        sources: list[_Source] = []
         scan_ids: list[str] = []
-        drawn: list[Stamp] = []
         events: list[Event] = []
         while len(patches) < self.batch_size:
             index, nodule, mined = self._draw_scan(rng)
@@ -171,33 +180,70 @@ class PatchDataset(Dataset):
             focus = self._draw_focus(index, prepared, nodule, rng) if mined is None else mined
             seams = self._draw_seams(index, prepared, focus, rng)
             pose = self.pose.matrix(rng, voxel_spacing(prepared.scan.affine)) if self.pose else np.eye(3)
-            patch, *source = frame_patch(
+            patch, values, to_values = frame_patch(
                 case, prepared, focus, pose, self.patch_size, self.recipe.window_hu, rng, seams
             )
-            patches.append(self._filled(replace(patch, quick=self._for_gpu, drawn=drawn), *source))
+            patches.append(patch if self._for_gpu else self._filled(patch, values, to_values))
+            sources.append((index, values, to_values))
             scan_ids.append(case.source.scan_id)
-        if self._is_raw:
-            return RawBatch(patches, scan_ids, events, self.patch_size, self.recipe.window_hu, self._acquisition)
+        if self._for_gpu:
+            flat, blocks = self._blocks(sources)
+            if flat is not None and self._paster:
+                patches = [
+                    self._paster.on_block(one, at.of(flat), at.to_block)
+                    for one, at in zip(patches, blocks, strict=True)
+                ]
+            if self._is_raw:
+                return self._raw(patches, flat, blocks, scan_ids, events)
+            assert flat is not None
+            patches = [self._filled(one, at.of(flat), at.to_block) for one, at in zip(patches, blocks, strict=True)]
         images = torch.stack([patch.image.masked_fill(~patch.valid, 0) for patch in patches])[:, None]
-        return Batch(images, [_targets(patch) for patch in patches], scan_ids, events)
-
-    @property
-    def _is_raw(self) -> bool:
-        return self._for_gpu and (self._acquisition is not None or not self._in_worker)
+        targets = [Targets(patch.boxes, patch.labels, patch.ignored, patch.valid) for patch in patches]
+        return Batch(images, targets, scan_ids, events)
 
     @lru_cache(_OPEN_SCANS)  # noqa: B019
     def prepared(self, index: int) -> Prepared:
         """The resampled scan of case `index`. Recent ones stay open."""
         return self.cache.load(self.cases[index].source)
 
-    def _filled(self, patch: Patch, values: np.ndarray, to_values: np.ndarray) -> Patch | RawPatch:
-        if self._for_gpu and not self._in_worker:  # nothing here needs the voxels
-            block, to_block = needed_block(values, to_values, self.patch_size)
-            return _raw(patch, torch.from_numpy(block.copy()), to_block)
-        resample = sample_quickly if self._for_gpu else sample
-        hu, valid = resample(values, to_values, self.patch_size)
-        patch = _transformed(replace(patch, hu=hu, valid=valid), self._in_worker)
-        return _raw(patch, patch.hu, None) if self._is_raw else patch
+    @property
+    def _paster(self) -> RandPasteNodulesd | None:
+        """For a GPU, a first transform that pastes does so before the patch is cut."""
+        first = next(iter(self.transforms), None)
+        return first if self._for_gpu and type(first) is RandPasteNodulesd else None
+
+    @property
+    def _after_cutting(self) -> list[Any]:
+        return self.transforms[1:] if self._paster else self.transforms
+
+    def _blocks(self, sources: Sequence[_Source]) -> tuple[Tensor | None, list[Block]]:
+        """A copy of what the patches are cut from, unless the device keeps that, and where each part lies."""
+        if self._kept:
+            return None, [Block(*self._kept[index], to_scan) for index, _, to_scan in sources]
+        needed = [needed_block(values, to_values, self.patch_size) for _, values, to_values in sources]
+        flat, places = _end_to_end([values for values, _ in needed])
+        return flat, [Block(*place, to_block) for place, (_, to_block) in zip(places, needed, strict=True)]
+
+    def _raw(
+        self, patches: list[Patch], flat: Tensor | None, blocks: list[Block], scan_ids: list[str], events: list[Event]
+    ) -> RawBatch:
+        ignored, last = [patch.ignored for patch in patches], self._after_cutting
+        return RawBatch(
+            values=flat,
+            blocks=blocks,
+            boxes=torch.cat([patch.boxes for patch in patches]),
+            labels=torch.cat([patch.labels for patch in patches]),
+            ignored=torch.cat(ignored),
+            box_counts=[len(patch.boxes) for patch in patches],
+            ignored_counts=[len(boxes) for boxes in ignored],
+            acquisitions=[step.draw(one.spacing_mm, one.window_hu, one.rng) for step in last for one in patches],
+            scan_ids=scan_ids,
+            events=events,
+        )
+
+    def _filled(self, patch: Patch, values: np.ndarray, to_values: np.ndarray) -> Patch:
+        hu, valid = sample(values, to_values, self.patch_size)
+        return _transformed(replace(patch, hu=hu, valid=valid), self._after_cutting)
 
     def _seed_stock_transforms(self, step: int) -> None:
         """From a stream of their own, so that adding one does not change what ours draw."""
@@ -268,12 +314,13 @@ def _transformed(patch: Patch, transforms: Sequence[Any]) -> Patch:
     return Patch.from_dict(data)
 
 
-def _targets(patch: Patch) -> Targets:
-    return Targets(patch.boxes, patch.labels, patch.ignored, patch.valid)
-
-
-def _raw(patch: Patch, hu: Tensor, to_block: np.ndarray | None) -> RawPatch:
-    return RawPatch(hu, to_block, _targets(patch), patch.spacing_mm, int(patch.rng.integers(2**63)))
+def _end_to_end(arrays: Sequence[np.ndarray]) -> tuple[Tensor, list[tuple[int, Sequence[int]]]]:
+    """One flat tensor, and each array's start and shape."""
+    *starts, end = accumulate((array.size for array in arrays), initial=0)
+    flat = np.empty(end, arrays[0].dtype)
+    for start, array in zip(starts, arrays, strict=True):
+        flat[start : start + array.size].reshape(array.shape)[:] = array  # `concatenate` would copy each twice
+    return torch.from_numpy(flat), [(start, array.shape) for start, array in zip(starts, arrays, strict=True)]
 
 
 def _split_off_pose(transforms: Any) -> tuple[RandPosed | None, list[Any]]:

@@ -40,8 +40,8 @@ class PatchLoader(DataLoader):
             cores, up to 16 and as far as shared memory allows.
         prefetch_factor: Batches that each worker makes ahead.
         device: The trainer's. Batches for a GPU are in pinned memory.
-        augment_on_device: Leave the last of the augmentation to `device`, and paste in a quicker way. By default
-            only for a GPU.
+        augment_on_device: Leave cutting and the intensity augmentation to `device`, and paste in a quicker way.
+            By default only for a GPU.
     """
 
     dataset: PatchDataset
@@ -65,8 +65,7 @@ class PatchLoader(DataLoader):
         on_gpu = self.device.type == "cuda"
         if augment_on_device is None:
             augment_on_device = self.device.type != "cpu"
-        if augment_on_device:
-            dataset.for_gpu()
+        self._scans = (dataset.for_gpu() if augment_on_device else torch.empty(0)).to(self.device)
         count = workers.choose_workers(num_workers, on_gpu=on_gpu, batch_bytes=dataset.batch_bytes, prefetch=prefetch)
         self.shield = workers.SignalShield()
         self.steps_done: Callable[[], int] = lambda: 0
@@ -95,7 +94,9 @@ class PatchLoader(DataLoader):
             self._next_step = step + 1
             if isinstance(batch, LungdetError):
                 raise batch
-            yield batch.finished(self.device) if isinstance(batch, RawBatch) else batch
+            if isinstance(batch, RawBatch):
+                batch = batch.finished(self._scans, self.dataset.patch_size, self.dataset.recipe.window_hu)
+            yield batch
 
     def close(self) -> None:
         """End the workers. The next iteration starts new ones."""

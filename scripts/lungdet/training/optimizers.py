@@ -46,8 +46,8 @@ def build_optimizer(
         groups.append({"params": [p for p in parameters if p.ndim > 1], "lr": rate, "weight_decay": weight_decay})
         groups.append({"params": [p for p in parameters if p.ndim <= 1], "lr": rate, "weight_decay": 0.0})
     if require_choice("optimizer#name", name, ("adamw", "sgd")) == "sgd":
-        return torch.optim.SGD(groups, momentum=0.9, nesterov=True)
-    return torch.optim.AdamW(groups)
+        return torch.optim.SGD(groups, momentum=0.9, nesterov=True, foreach=True)
+    return torch.optim.AdamW(groups, foreach=True)
 
 
 class WarmupScheduler:

@@ -6,6 +6,7 @@ import torch
 from scipy import ndimage
 
 from lungdet import RandAcquisitiond
+from lungdet.training.augment.acquisition import acquired
 
 OFF = {"noise_prob": 0, "kernel_prob": 0, "thickness_prob": 0, "density_prob": 0, "uneven_prob": 0}
 HU = np.random.default_rng(0).uniform(-1000, 400, (12, 14, 16)).astype(np.float32)
@@ -13,10 +14,8 @@ INSIDE = (slice(3, -3),) * 3
 
 
 def apply(hu, spacing_mm=(1, 1, 1), seed=0, **arguments):
-    transform = RandAcquisitiond(**OFF | arguments)
-    return transform.apply(
-        torch.from_numpy(hu), np.array(spacing_mm), np.random.default_rng(seed), (-1024, 400)
-    ).numpy()
+    drawn = RandAcquisitiond(**OFF | arguments).draw(np.array(spacing_mm), (-1024, 400), np.random.default_rng(seed))
+    return acquired(torch.from_numpy(hu)[None], [drawn])[0].numpy()
 
 
 def test_with_every_probability_at_zero_nothing_changes():
@@ -56,3 +55,11 @@ def test_noise_has_zero_mean_and_on_average_two_thirds_of_its_nominal_deviation(
     noises = [apply(HU, seed=seed, noise_prob=1, noise_hu=(30, 30)) - HU for seed in range(300)]
     assert np.mean(noises) == pytest.approx(0, abs=0.1)
     assert np.mean([noise.std() for noise in noises]) == pytest.approx(20, rel=0.05)  # the mean root of a uniform
+
+
+def test_each_patch_of_a_batch_gets_its_own_effects():
+    rng = np.random.default_rng(0)
+    drawn = [RandAcquisitiond().draw(np.ones(3), (-1024, 400), rng) for _ in range(12)]
+    patches = torch.from_numpy(rng.uniform(-1000, 400, (12, *HU.shape)).astype(np.float32))
+    alone = [acquired(patch[None], [one]) for patch, one in zip(patches, drawn, strict=True)]
+    torch.testing.assert_close(acquired(patches, drawn), torch.cat(alone), atol=0.01, rtol=0)

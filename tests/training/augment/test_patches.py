@@ -45,11 +45,9 @@ def test_a_box_follows_its_ball_to_a_tenth_of_a_voxel(seed):
     assert (patch.hu[~patch.valid] == -1024).all()
 
 
-@pytest.mark.parametrize("quick", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_pasted_nodule_lies_in_its_box(kind, quick):
+def test_a_pasted_nodule_lies_in_its_box(kind):
     rng, lung = np.random.default_rng(1), host()
-    lung.quick = quick
     assert paste(synthetic_nodule(rng, kind, 14), lung, np.array([20.4, 25.2, 23.7]), np.eye(3), 0, rng)
     shows = ndimage.binary_fill_holes(lung.hu > LUNG + 0.4 * (min(lung.hu.max(), 50) - LUNG))
     if kind == "part-solid":
@@ -59,23 +57,22 @@ def test_a_pasted_nodule_lies_in_its_box(kind, quick):
     assert box[3] == pytest.approx(np.cbrt(6 / np.pi * shows.sum()), rel=0.25)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_nodule_drawn_quickly_is_the_same(kind):
-    for seed in range(3):
-        usual, quick = (synthetic_nodule(np.random.default_rng(seed), kind, quick=quick) for quick in (False, True))
-        np.testing.assert_allclose(quick.excess, usual.excess, atol=0.1)
-        assert np.array_equal(quick.core, usual.core)
-
-
 @pytest.mark.parametrize(("x", "shows"), [(14.0, True), (27.7, True), (32.2, False), (1.6, True), (-3.0, False)])
-def test_quick_pasting_gives_the_same_voxels_and_box_also_at_a_wall_or_an_edge(x, shows):
-    stamp, usual, quick = synthetic_nodule(np.random.default_rng(0), "lobulated", 12), host(), host()
-    quick.quick, warp = True, Rotation.random(random_state=0).as_matrix() * [0.9, 1.1, 1.3]
-    for lung in (usual, quick):
-        lung.hu[30:] = 40
-        assert paste(stamp, lung, np.array([x, 24.3, 23.6]), warp, 0, np.random.default_rng(0)) == shows
-    np.testing.assert_allclose(quick.boxes, usual.boxes, atol=0.1)
-    np.testing.assert_allclose(quick.hu[4:], usual.hu[4:], atol=1)  # the two blurs differ at the patch's edge
+def test_pasting_gives_scipys_voxels_and_box_also_at_a_wall_or_an_edge(x, shows):
+    stamp, lung = synthetic_nodule(np.random.default_rng(0), "lobulated", 12), host(resolution_mm=(0, 0, 0))
+    centre, warp = np.array([x, 24.3, 23.6]), Rotation.random(random_state=0).as_matrix() * [0.9, 1.1, 1.3]
+    lung.hu[30:] = 40
+    assert paste(stamp, lung, centre, warp, 0, np.random.default_rng(0)) == shows
+    if shows:
+        matrix = np.linalg.inv(warp * stamp.spacing_mm)
+        excess, core = (
+            ndimage.affine_transform(values, matrix, stamp.middle - matrix @ centre, (30, 48, 48), order=1)
+            for values in (stamp.excess, stamp.core)
+        )
+        np.testing.assert_allclose(lung.hu[:30], LUNG + excess, atol=1)
+        assert lung.boxes[0][:3] == pytest.approx(ndimage.center_of_mass(core), abs=0.1)
+        volume = (core.sum() + stamp.core.sum() / np.linalg.det(matrix)) / 2  # the mean of what shows, and the whole
+        assert lung.boxes[0][3:] == pytest.approx(np.cbrt(6 / np.pi * volume), abs=0.1)
 
 
 def test_a_pasted_nodule_takes_on_the_hosts_blur_and_noise():

@@ -6,7 +6,7 @@ from scipy.spatial.transform import Rotation
 
 from lungdet.preprocess.resampling import needed_block
 from lungdet.training.augment.insertion import _aligning, _turn
-from lungdet.training.augment.resampling import blur_quickly, sample_on_device, sample_quickly, sample_stamp
+from lungdet.training.augment.resampling import Block, blur_quickly, sample_batch, sample_stamp
 
 VALUES = np.random.default_rng(0).uniform(-1000, 400, (21, 18, 15)).astype(np.float32)
 SHAPE = (12, 14, 10)
@@ -20,21 +20,24 @@ def placed(seed):
     return affine, np.einsum("ab,b...->a...", affine[:3, :3], np.indices(SHAPE)) + affine[:3, 3, None, None, None]
 
 
-def on_device(values, affine, shape):
-    block, to_block = needed_block(values, affine, shape)
-    return sample_on_device(torch.from_numpy(block), to_block, shape)
+def test_each_patch_of_a_batch_is_scipys_with_air_outside():
+    scans = [VALUES, VALUES[::-1, 2:], VALUES[:, :, 4:], VALUES[:, :14]]
+    needed = [needed_block(scan, placed(seed)[0], SHAPE) for seed, scan in enumerate(scans)]
+    starts = np.cumsum([0, *(values.size for values, _ in needed)])
+    blocks = [Block(start, values.shape, affine) for start, (values, affine) in zip(starts, needed, strict=False)]
+    flat = torch.from_numpy(np.concatenate([values for values, _ in needed], axis=None))
+    for seed, (scan, hu, valid) in enumerate(zip(scans, *sample_batch(flat, blocks, SHAPE), strict=True)):
+        places = placed(seed)[1]
+        inside = (np.abs(places.T + 0.5 - (half := np.array(scan.shape) / 2)) <= half).all(3).T
+        assert 0 < inside.mean() < 1
+        assert np.array_equal(valid, inside)
+        expected = np.where(inside, ndimage.map_coordinates(scan, places, order=1, mode="nearest"), -1024)
+        np.testing.assert_allclose(hu, expected, atol=0.2)
 
 
-@pytest.mark.parametrize("sampler", [on_device, sample_quickly])
-@pytest.mark.parametrize("seed", range(4))
-def test_a_patch_is_scipys_with_air_outside(sampler, seed):
-    affine, places = placed(seed)
-    inside = (np.abs(places.T + 0.5 - (half := np.array(VALUES.shape) / 2)) <= half).all(3).T
-    hu, valid = sampler(VALUES, affine, SHAPE)
-    assert 0 < inside.mean() < 1
-    assert np.array_equal(valid, inside)
-    expected = np.where(inside, ndimage.map_coordinates(VALUES, places, order=1, mode="nearest"), -1024)
-    np.testing.assert_allclose(hu, expected, atol=0.2)
+def test_a_block_one_voxel_thick_is_not_read_past_its_end():
+    hu, valid = sample_batch(torch.tensor([7, 9]), [Block(0, (1, 2, 1), np.eye(4))], (2, 2, 1))
+    assert (hu.flatten().tolist(), valid.flatten().tolist()) == ([7, 9, -1024, -1024], [True, True, False, False])
 
 
 def test_a_stamp_is_scipys_with_nothing_outside():
@@ -43,11 +46,10 @@ def test_a_stamp_is_scipys_with_nothing_outside():
     np.testing.assert_allclose(sample_stamp(stamp, affine, SHAPE), expected, atol=0.2)
 
 
-@pytest.mark.parametrize("mode", ["constant", "wrap"])
 @pytest.mark.parametrize("sigmas", [(0.4, 0, 1.3), (2, 5, 9)])  # the widest reaches past the array
-def test_the_quick_blur_is_scipys(sigmas, mode):
-    expected = ndimage.gaussian_filter(VALUES, sigmas, mode=mode, truncate=2.5)
-    blurred = blur_quickly(VALUES, np.array(sigmas), wrap=mode == "wrap", truncate=2.5)
+def test_the_quick_blur_is_scipys(sigmas):
+    expected = ndimage.gaussian_filter(VALUES, sigmas, mode="constant")
+    blurred = blur_quickly(VALUES, np.array(sigmas))
     np.testing.assert_allclose(blurred, expected, atol=0.01)
 
 

@@ -4,9 +4,8 @@ Much of a scan's work runs on one core, and the convolutions gain less than twic
 """
 
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 import torch
@@ -28,7 +27,7 @@ def stop_if_cancelled() -> None:
 
 
 def two_at_once(work: Callable[[Item], Output], items: Iterator[Item], count: int) -> Iterator[Output]:
-    """Like `map`, for the first `count` items, which are read one after the other. Torch must have two threads."""
+    """`work` on the first `count` items, in the order in which they are finished. Torch must have two threads."""
     threads = torch.get_num_threads()
     cancelled = threading.Event()
     shares = [threads // 2, threads - threads // 2]
@@ -40,14 +39,13 @@ def two_at_once(work: Callable[[Item], Output], items: Iterator[Item], count: in
 
     reader = ThreadPoolExecutor(1, initializer=lambda: start_thread(threads // 2))
     workers = ThreadPoolExecutor(2, initializer=lambda: start_thread(shares.pop()))
-    started: deque[Future[Output]] = deque()
+    started: list[Future[Output]] = []
     try:
-        for _ in range(count):
+        for number in range(1, count + 1):
             started.append(workers.submit(lambda read: work(read.result()), reader.submit(next, items)))
-            if len(started) == 2:
-                yield started.popleft().result()
-        while started:
-            yield started.popleft().result()
+            while len(started) > (number < count):
+                finished, _ = wait(started, return_when=FIRST_COMPLETED)
+                yield started.pop(min(map(started.index, finished))).result()
     finally:
         cancelled.set()
         for pool in (reader, workers):

@@ -98,7 +98,7 @@ def _copy(lesion: Lesion, host: Host, rng: np.random.Generator) -> None:
     soft = np.abs(region - lesion.surroundings_hu) < 2 * lesion.contrast_hu + 4 * lesion.noise_hu + 1
     weight = np.where(outside_voxels <= 0, soft, (1 - outside_voxels / _RIM_VOXELS).clip(0) * alike)
     shift = np.median(region[alike]) - lesion.surroundings_hu if alike.any() else 0
-    region += (weight * (copy + shift - region)).astype(np.float32)
+    region[:] = region + weight * (copy + shift - region)
 
     host.add(np.r_[centre, 2 * radii], lesion.label)
 
@@ -108,7 +108,7 @@ def _find_place(lesion: Lesion, radii: np.ndarray, host: Host, rng: np.random.Ge
     last, taken = np.array(host.hu.shape) - 1, np.reshape(host.taken, (-1, 6))
     if (2 * radii >= last).any():
         return None
-    centres = rng.uniform(radii, last - radii, (_CANDIDATES, 3))
+    centres = host.random_places(_CANDIDATES, radii, rng).clip(radii, last - radii)
     clear = (np.abs(centres[:, None] - taken[:, :3]) > taken[:, 3:] / 2 + radii + _RIM_VOXELS).any(2).all(1)
     probes = np.rint(centres[:, None] + rng.uniform(-1, 1, (_PROBES, 3)) * radii).astype(int)
     values = host.hu[tuple(probes.T)].T

@@ -1,19 +1,20 @@
 """Pasting nodules, and decoys, into a patch of lung."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from scipy import ndimage
 
-from lungdet.geometry import ball_diameter, ellipsoid
-from lungdet.preprocess.resampling import sample
+from lungdet.geometry import ball_diameter, ellipsoid, transform_points
+from lungdet.training.augment.intensity import noise_start, stored_noise
 from lungdet.training.augment.resampling import blur_quickly, sample_stamp
-from lungdet.training.augment.stamps import LUNG_HU, Stamp, centroid, cut_out
+from lungdet.training.augment.stamps import LUNG_HU, Stamp, cut_out
 from lungdet.training.augment.synthetic import (
-    decoy_stock,
     direction,
     gas_pocket,
+    stock,
     synthetic_band,
     synthetic_nodule,
     synthetic_vessel,
@@ -37,13 +38,12 @@ _ENLARGE_PROB, _ENLARGE_FROM_MM, _ENLARGE_FACTOR = 0.12, (7, 16), (1.2, 1.7)
 # A nodule that came from the wall mostly goes back to one. For others, the chance grows with the radius.
 _BACK_TO_WALL_PROB, _WALL_PROB, _ALWAYS_ON_WALL_MM = 0.85, 0.15, 30
 _ON_VESSEL_PROB = 0.35
-_REUSE_PROB = 0.8
 _TAILS_PROB, _TAILS_MIN_RADIUS_MM, _VESSEL_TAIL_PROB = 0.35, 4, 0.6
 
 
 @dataclass(eq=False)
 class Host:
-    """A patch that is being pasted into. Places are in its voxels."""
+    """A patch that is being pasted into or, for a GPU, the block that it will be cut from. Places are in its voxels."""
 
     hu: np.ndarray
     spacing_mm: np.ndarray
@@ -52,8 +52,24 @@ class Host:
     taken: list[np.ndarray]  # centre-and-size boxes to keep clear of
     boxes: list[np.ndarray] = field(default_factory=list)  # of the pasted nodules
     labels: list[int] = field(default_factory=list)
-    quick: bool = False  # take decoys from a stock, and draw and interpolate in the quicker way
-    drawn: list[Stamp] = field(default_factory=list)  # if `quick`: the batch's drawn nodules, to be used again
+    frame: tuple[np.ndarray, Sequence[int]] | None = None  # in a block: the affine from the patch, and its shape
+
+    @property
+    def quick(self) -> bool:
+        """Whether to take stamps and noise from a stock, which is quicker than drawing them."""
+        return self.frame is not None
+
+    def random_places(self, count: int, margin: float | np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """(count, 3), within the patch."""
+        to_host, shape = self.frame or (np.eye(4), self.hu.shape)
+        margin = np.minimum(margin, np.array(shape) / 2)
+        return transform_points(rng.uniform(margin, np.array(shape) - margin, (count, 3)), to_host)
+
+    def noise(self, shape: Sequence[int], rng: np.random.Generator) -> np.ndarray:
+        """White, with a standard deviation of 1."""
+        if self.quick:
+            return stored_noise(shape).numpy()[noise_start(rng)].reshape(shape)
+        return rng.standard_normal(shape, np.float32)
 
     def add(self, box: np.ndarray, label: int | None) -> None:
         """Record what was pasted. A decoy, which has no label, only takes up its place."""
@@ -88,10 +104,7 @@ class Inserter:
 
     def _nodule(self, host: Host, rng: np.random.Generator) -> Stamp:
         if rng.random() >= self.real_share:
-            if host.quick and host.drawn and rng.random() < _REUSE_PROB:
-                return host.drawn[rng.integers(len(host.drawn))]
-            host.drawn.append(synthetic_nodule(rng, quick=host.quick))
-            return host.drawn[-1]
+            return _drawn(synthetic_nodule, host, rng)
         stamp = self.stamps[rng.choice(len(self.stamps), p=self.chances)]
         # Ground glass is rare and easily missed, so some solid nodules are faded to look like it.
         fades = self.synthetic and rng.random() < _FADE_PROB
@@ -112,8 +125,8 @@ def _decoy(host: Host, rng: np.random.Generator) -> Stamp | None:
 def _drawn(draw: Callable[[np.random.Generator], Stamp], host: Host, rng: np.random.Generator) -> Stamp:
     if not host.quick:
         return draw(rng)
-    stock = decoy_stock(draw)
-    return stock[rng.integers(len(stock))]
+    stamps = stock(draw)
+    return stamps[rng.integers(len(stamps))]
 
 
 def _place(stamp: Stamp, host: Host, noise: float, rng: np.random.Generator) -> None:
@@ -151,67 +164,46 @@ def paste(
 ) -> bool:
     """Paste `stamp`, turned and scaled by `warp`, if enough of it would show. Its box joins the host's."""
     to_host = warp * stamp.spacing_mm / host.spacing_mm[:, None]
-    middle = stamp.middle
-    stamp_half = np.maximum(middle, stamp.core.shape - middle)
-    half = np.sqrt(to_host**2 @ stamp_half**2) + host.resolution_mm / host.spacing_mm
-    low = np.floor(centre - half).clip(0).astype(int)
-    region = host.hu[tuple(map(slice, low, np.ceil(centre + half).clip(0).astype(int)))]
+    ends = to_host @ stamp.hull + centre[:, None]
+    blur = np.maximum(host.resolution_mm, stamp.spacing_mm.max()) / host.spacing_mm
+    low = np.floor(ends.min(1) - blur).clip(0).astype(int)
+    region = host.hu[tuple(map(slice, low, np.ceil(ends.max(1) + blur + 1).clip(0).astype(int)))]
     if not region.size:
+        return False
+    before = region.astype(np.float32)  # NumPy is slow on a view with short rows
+    visible, place = _visible(stamp, to_host, centre - low, before < _AERATED_HU)
+    if visible < _MIN_VISIBLE:
         return False
     to_stamp = np.eye(4)
     to_stamp[:3, :3] = np.linalg.inv(to_host)
-    to_stamp[:3, 3] = middle + to_stamp[:3, :3] @ (low - centre)
-
-    aerated = region < _AERATED_HU
-    whole = stamp.voxels * abs(np.linalg.det(to_host))
-    if np.count_nonzero(aerated) < 0.99 * _MIN_VISIBLE * whole:  # known without sampling
-        return False
-    if host.quick:
-        visible, place = _visible_quickly(stamp, to_host, centre - low, aerated)
-    else:
-        visible, place = _visible(stamp, to_stamp, aerated)
-    if visible < _MIN_VISIBLE * whole:
-        return False
+    to_stamp[:3, 3] = stamp.middle + to_stamp[:3, :3] @ (low - centre)
     # A scanner blurs by a little more than its voxel. A real stamp has had part of that blur already.
     missing = ((1.4 * host.resolution_mm) ** 2 - (1.4 * stamp.resolution_mm) ** 2).clip(0)
     sigmas = np.sqrt(missing) / _FWHM / host.spacing_mm * rng.uniform(0.6, 1.1)
-    if host.quick:
-        excess = blur_quickly(sample_stamp(stamp.excess, to_stamp, region.shape), sigmas)
-    else:
-        excess = ndimage.gaussian_filter(sample(stamp.excess, to_stamp, region.shape, outside=0)[0].numpy(), sigmas)
+    excess = blur_quickly(sample_stamp(stamp.excess, to_stamp, region.shape), sigmas)
     # Tissue replaces air, so density adds up only until the voxel is full. The host's noise shows through.
-    full = np.maximum(excess + LUNG_HU, _TISSUE_HU) + noise * rng.standard_normal(region.shape, np.float32)
-    region[:] = np.minimum(region + excess, np.maximum(region, full))
+    full = np.maximum(excess + LUNG_HU, _TISSUE_HU) + noise * host.noise(region.shape, rng)
+    region[:] = np.minimum(before + excess, np.maximum(before, full))
 
-    volume_mm3 = (visible + whole) / 2 * host.spacing_mm.prod()
+    volume_mm3 = (visible + 1) / 2 * stamp.voxels * abs(np.linalg.det(to_host)) * host.spacing_mm.prod()
     box = np.concatenate([low + place, ball_diameter(volume_mm3) / host.spacing_mm])
     host.add(box, stamp.label)
     return True
 
 
-def _visible(stamp: Stamp, to_stamp: np.ndarray, aerated: np.ndarray) -> tuple[float, np.ndarray]:
-    """The volume and centroid of the core's part in `aerated`, in the voxels of that mask."""
-    shows = sample(stamp.core, to_stamp, aerated.shape, outside=0)[0].numpy() * aerated
-    if not shows.any():
-        return 0.0, np.zeros(3)
-    return shows.sum(), centroid(shows)
-
-
-def _visible_quickly(
-    stamp: Stamp, to_host: np.ndarray, centre: np.ndarray, aerated: np.ndarray
-) -> tuple[float, np.ndarray]:
-    """As `_visible`, by looking up each voxel of the core. There are far fewer of them than in the box around it."""
+def _visible(stamp: Stamp, to_host: np.ndarray, centre: np.ndarray, aerated: np.ndarray) -> tuple[float, np.ndarray]:
+    """The share and centroid of the core's part in `aerated`. It has far fewer voxels than the box around it."""
     places = to_host @ stamp.core_offsets + centre[:, None]
     voxels = np.rint(places).astype(int)
     inside = ((voxels >= 0) & (voxels < np.array(aerated.shape)[:, None])).all(0)
     shows = inside & aerated.take(np.ravel_multi_index(tuple(voxels), aerated.shape, "clip"))
     count = np.count_nonzero(shows)
-    return count * abs(np.linalg.det(to_host)), places @ shows / max(count, 1)
+    return count / len(shows), places @ shows / max(count, 1)
 
 
 def _turn(about_z: float, about_x: float) -> np.ndarray:
     """SciPy's Rotation takes as long for this as a small nodule takes to paste."""
-    (cos_z, cos_x), (sin_z, sin_x) = np.cos([about_z, about_x]), np.sin([about_z, about_x])
+    cos_z, cos_x, sin_z, sin_x = math.cos(about_z), math.cos(about_x), math.sin(about_z), math.sin(about_x)
     return np.array([[cos_z, -sin_z, 0], [cos_x * sin_z, cos_x * cos_z, -sin_x], [sin_x * sin_z, sin_x * cos_z, cos_x]])
 
 
@@ -254,7 +246,7 @@ def _nearest_wall(host: Host, start: np.ndarray, rng: np.random.Generator) -> tu
 
 def _room_air(host: Host, rng: np.random.Generator) -> np.ndarray:
     """Some voxels outside the body: amid plain air, and far from the lungs, whose emphysema can be as dark."""
-    places = rng.uniform(6, np.array(host.hu.shape) - 6, (16, 3))
+    places = host.random_places(16, 6, rng)
     plain = (_at(host, places[:, None] + rng.uniform(-5, 5, (12, 3))) < -950).all(1)
     if not plain.any():
         return places[plain]
@@ -264,7 +256,7 @@ def _room_air(host: Host, rng: np.random.Generator) -> np.ndarray:
 
 def _carve_gas(host: Host, rng: np.random.Generator) -> np.ndarray:
     """Put a pocket of gas into soft tissue, clear of the lung and of labels, and return its voxels."""
-    places = rng.uniform(0, host.hu.shape, (8, 3))
+    places = host.random_places(8, 0, rng)
     probes = _at(host, places[:, None] + rng.uniform(-12, 12, (24, 3)) / host.spacing_mm)
     soft = (np.abs(probes) < 200).mean(1)
     if soft.max() < 0.9:
@@ -274,10 +266,12 @@ def _carve_gas(host: Host, rng: np.random.Generator) -> np.ndarray:
     if (np.abs(centre - taken[:, :3]) < taken[:, 3:] / 2 + 0.6 * half).all(1).any():
         return np.empty((0, 3))
     low = (centre - half).clip(0).astype(int)
-    region = host.hu[tuple(map(slice, low, (centre + half).astype(int)))]
+    region = host.hu[tuple(map(slice, low, (centre + half).clip(0).astype(int)))]
+    if not region.size:  # the patch reaches past its scan
+        return np.empty((0, 3))
     gas = gas_pocket(rng, region.shape) & ~ndimage.maximum_filter(region < _SOLID_HU, 7)
-    share = ndimage.gaussian_filter(gas.astype(np.float32), np.maximum(host.resolution_mm / host.spacing_mm / 2, 0.8))
-    region += share * (rng.uniform(5, 25) * rng.standard_normal(region.shape, np.float32) - 990 - region)
+    share = blur_quickly(gas.astype(np.float32), np.maximum(host.resolution_mm / host.spacing_mm / 2, 0.8))
+    region[:] = region + share * (rng.uniform(5, 25) * host.noise(region.shape, rng) - 990 - region)
     return np.argwhere(gas) + low
 
 

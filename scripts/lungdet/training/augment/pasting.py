@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lungdet.errors import LungdetError
-from lungdet.geometry import from_corners
+from lungdet.geometry import from_corners, transform_boxes, transform_points
 from lungdet.preprocess.cache import Prepared
 from lungdet.records import Case, Domain
 from lungdet.training.augment.copying import Copier, labelled_lesions
@@ -79,8 +79,22 @@ class RandPasteNodulesd:
         if self.inserter is None:
             return patch
         hu = patch.hu.clone()
-        taken = [*from_corners(patch.boxes.double().numpy()), *patch.excluded]
-        host = Host(hu.numpy(), patch.spacing_mm, patch.resolution_mm, patch.lung_voxels, taken)
-        host.quick, host.drawn = patch.quick, patch.drawn
+        host = Host(hu.numpy(), patch.spacing_mm, patch.resolution_mm, patch.lung_voxels, [*_taken(patch)])
         self.inserter(host, patch.rng)
         return patch.with_hu(hu).with_nodules(np.reshape(host.boxes, (-1, 6)), np.array(host.labels, int))
+
+    def on_block(self, patch: Patch, block: np.ndarray, to_block: np.ndarray) -> Patch:
+        """Paste into the block that a blank patch will be cut from, and give the patch the new boxes."""
+        if self.inserter is None:
+            return patch
+        zoom = np.cbrt(abs(np.linalg.det(to_block)))  # so that sizes come out as if pasted into the patch
+        lung_voxels, taken = transform_points(patch.lung_voxels, to_block), transform_boxes(_taken(patch), to_block)
+        host = Host(block, patch.spacing_mm / zoom, patch.resolution_mm / zoom, lung_voxels, [*taken])
+        host.frame = to_block, patch.hu.shape
+        self.inserter(host, patch.rng)
+        boxes = transform_boxes(np.reshape(host.boxes, (-1, 6)), np.linalg.inv(to_block))
+        return patch.with_nodules(boxes, np.array(host.labels, int))
+
+
+def _taken(patch: Patch) -> np.ndarray:
+    return np.vstack([from_corners(patch.boxes.double().numpy()), patch.excluded])

@@ -1,7 +1,7 @@
 """A training patch, and its form as the dictionary that MONAI's transforms work on."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -16,7 +16,6 @@ from lungdet.geometry import (
     corners,
     from_corners,
     grid_corners,
-    to_indices,
     transform_boxes,
     transform_points,
     voxel_spacing,
@@ -26,7 +25,6 @@ from lungdet.preprocess.resampling import sample
 from lungdet.preprocess.volume import scaled, to_hu
 from lungdet.records import Case
 from lungdet.training.augment.seams import mirror_scan, mostly_inside
-from lungdet.training.augment.stamps import Stamp
 
 _OFF_CENTRE = (0.25, 0.75)  # where the focus may lie, as a share of each side
 _IGNORED_MARGIN = 4  # voxels added to an ignored box, so that even a small one holds the centre of an anchor
@@ -49,8 +47,6 @@ class Patch:
     window_hu: tuple[float, float]
     rng: np.random.Generator  # seeded by the step, and shared by our transforms
     rescaled: Tensor | None = None  # the image, if a stock transform was the last to change it
-    quick: bool = False  # see `PatchDataset.for_gpu`
-    drawn: list[Stamp] = field(default_factory=list)  # the nodules that have been drawn for this batch
 
     @cached_property
     def image(self) -> Tensor:
@@ -155,7 +151,7 @@ def frame_patch(
         boxes=torch.zeros(0, 6),
         labels=torch.zeros(0, dtype=torch.long),
         excluded=transform_boxes(case.excluded.boxes, from_world),
-        lung_voxels=_inside(to_indices(prepared.lung_voxels, to_scan), sides),
+        lung_voxels=_inside(prepared.lung_voxels, np.linalg.inv(to_scan), sides),
         spacing_mm=voxel_spacing(scan.affine),
         resolution_mm=prepared.resolution_mm,
         window_hu=window_hu,
@@ -164,10 +160,11 @@ def frame_patch(
     return empty.with_nodules(transform_boxes(case.nodules.boxes, from_world), case.nodules.labels), scan.hu, to_scan
 
 
-def _inside(voxels: np.ndarray, sides: np.ndarray) -> np.ndarray:
-    for axis, side in enumerate(sides):  # each axis leaves few for the next
-        voxels = voxels[(voxels[:, axis] > 3) & (voxels[:, axis] < side - 4)]
-    return voxels
+def _inside(voxels: np.ndarray, to_patch: np.ndarray, sides: np.ndarray) -> np.ndarray:
+    """Those of (N, 3) `voxels` that lie well within the patch, in its voxels."""
+    affine = to_patch[:3].astype(np.float32)
+    places = affine[:, :3] @ voxels.T + affine[:, 3:]  # NumPy is slow on a last axis of 3
+    return places.compress(((places > 3) & (places < sides[:, None] - np.float32(4))).all(0), 1).T
 
 
 def _follow(patch: Patch, to_before: np.ndarray) -> Patch:
@@ -177,7 +174,7 @@ def _follow(patch: Patch, to_before: np.ndarray) -> Patch:
         patch,
         valid=sample(patch.valid.numpy(), to_before, patch.hu.shape, outside=0)[0] > 0.5,
         excluded=transform_boxes(patch.excluded, to_after),
-        lung_voxels=_inside(transform_points(patch.lung_voxels, to_after), np.array(patch.hu.shape)),
+        lung_voxels=_inside(patch.lung_voxels, to_after, np.array(patch.hu.shape)),
     )
 
 

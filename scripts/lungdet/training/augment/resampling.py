@@ -1,78 +1,101 @@
-"""Resampling and blurring for training on a GPU: on that device, or in a quicker way on the CPU."""
+"""Resampling and blurring for training: a batch of patches on a GPU, and stamps on the CPU."""
 
 import functools
+import itertools
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy import ndimage
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-from lungdet.geometry import grid_corners
-from lungdet.preprocess.resampling import AIR_HU, needed_block, sample, sample_rotated
+from lungdet.preprocess.resampling import AIR_HU, open_grid
+
+_SIGMA_STEPS = 20  # to a voxel, so that the filters can be kept
+_CORNERS = np.array(list(itertools.product((0, 1), repeat=3)))
 
 
-def sample_on_device(block: Tensor, to_block: np.ndarray, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """A patch in HU and its mask, on the device of `block`. It never waits for that device."""
-    hu, inside = sample_rotated(block.float(), to_block, shape)
-    return hu.masked_fill(~inside, AIR_HU), inside
+class Block(NamedTuple):
+    """The part of a flat array that one patch is cut from."""
+
+    start: int
+    shape: Sequence[int]
+    to_block: np.ndarray  # from the patch's voxels
+
+    def of(self, values: Tensor) -> np.ndarray:
+        """A view of it, on the CPU."""
+        return values.numpy()[self.start : self.start + math.prod(self.shape)].reshape(self.shape)
 
 
-def sample_quickly(values: np.ndarray, to_source: np.ndarray, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """A patch in HU and its mask, on the CPU."""
-    block, to_block = needed_block(values, to_source, shape)
-    if np.count_nonzero(to_source[:3, :3]) == 3 or min(block.shape) < 2:  # not rotated, which is quick already
-        return sample(block, to_block, shape)
-    points = _points(to_block, shape)
-    inside = np.ones(points[0].shape, bool)
-    ends = grid_corners(shape, to_block)
-    for along, side, least, most in zip(points, block.shape, ends.min(0), ends.max(0), strict=True):
-        if least < -0.5 or most > side - 0.5:
-            inside &= (along >= -0.5) & (along <= side - 0.5)
-    hu = _interpolate(block.astype(np.float32), points)
-    hu[~inside] = AIR_HU
-    return torch.from_numpy(hu), torch.from_numpy(inside)
+def sample_batch(values: Tensor, blocks: Sequence[Block], shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Patches (B, X, Y, Z) in HU and their masks, on the device of `values`. It never waits for that device.
+
+    `grid_sample` would need the blocks padded to one shape.
+    """
+    sides = np.array([block.shape for block in blocks])
+    strides = np.stack([sides[:, 1] * sides[:, 2], sides[:, 2], np.ones(len(blocks), int)], 1) * (sides > 1)
+    firsts = np.array([[block.start] for block in blocks]) + strides @ _CORNERS.T
+    affines = np.array([block.to_block[:3] for block in blocks])
+    floats = np.dstack([affines, sides - 1, (sides - 2).clip(0)]).astype(np.float32)
+    step_x, step_y, step_z, origin, last, last_cell = _on(values, floats).unbind(2)
+    steps, firsts = _on(values, np.hstack([strides, firsts])).split([3, 8], 1)
+
+    x, y, z = open_grid(shape, values.device)
+    wanted = origin.addcmul(step_x, x) + (step_y * y).addcmul(step_z, z)
+    points = wanted.clamp_min(0).minimum(last)
+    inside = wanted.sub_(points).abs_().amax(1) <= 0.5
+    cells = points.floor().minimum(last_cell)
+    hu = values.take(firsts + (cells.long() * steps).sum(1, keepdim=True)).float()
+    for weight in points.sub_(cells).split(1, 1):
+        below, above = hu.chunk(2, 1)
+        hu = below.lerp(above, weight)
+    return hu[:, 0].where(inside, AIR_HU), inside
+
+
+def _on(values: Tensor, table: np.ndarray) -> Tensor:
+    return torch.from_numpy(table).to(values.device, non_blocking=True)[..., None, None, None]
 
 
 def sample_stamp(values: np.ndarray, to_source: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """The outermost voxels of `values` must be 0, as is all outside."""
-    return _interpolate(values, _points(to_source, shape))
+    """The outermost voxels of `values` must be 0, as is all outside.
+
+    Torch vectorises only 2D interpolation on a CPU. So the planes along x are laid end to end as one image, and each
+    point is taken from two of them.
+    """
+    planes, rows, columns = values.shape
+    x, y, z = _points(to_source, shape)
+    x, y = x.clip(0, planes - 1), y.clip(0, rows - 1)
+    plane = np.minimum(np.floor(x), planes - 2)
+    grid = np.empty((1, 1, len(x), 2), np.float32)
+    grid[..., 0] = z * (2 / (columns - 1)) - 1
+    grid[..., 1] = (plane * rows + y) * (2 / ((planes - 1) * rows - 1)) - 1
+    # The second channel is the same image, one plane further on.
+    flat = torch.from_numpy(np.ascontiguousarray(values))
+    image = flat.as_strided((1, 2, (planes - 1) * rows, columns), (0, rows * columns, columns, 1))
+    below, above = grid_sample(image, torch.from_numpy(grid), align_corners=True).numpy().reshape(2, -1)
+    return (below + (above - below) * (x - plane)).reshape(shape)
 
 
-def blur_quickly(values: np.ndarray, sigmas: np.ndarray, *, wrap: bool = False, truncate: float = 4.0) -> np.ndarray:
-    """A Gaussian filter by matrix products, with 0 outside unless it wraps. SciPy's takes several times as long."""
+def blur_quickly(values: np.ndarray, sigmas: np.ndarray) -> np.ndarray:
+    """A Gaussian filter by matrix products, with 0 outside. SciPy's takes several times as long."""
     for sigma in sigmas.tolist():
-        side, radius = len(values), int(truncate * sigma + 0.5)
-        offsets = np.arange(-radius, radius + 1)
-        taps = np.exp(-0.5 / max(sigma, 1e-3) ** 2 * offsets**2)
-        period = side if wrap else side + radius  # long enough that nothing comes round
-        kernel = np.bincount(offsets % period, taps / taps.sum(), period).astype(np.float32)
-        weights = kernel[_differences(side)]
+        side = len(values)
+        weights = _gaussian(side, round(sigma * _SIGMA_STEPS))
         values = (values.reshape(side, -1).T @ weights).reshape(*values.shape[1:], side)  # that axis moves to the end
     return values
 
 
 @functools.cache
-def _differences(side: int) -> np.ndarray:
-    return np.subtract.outer(np.arange(side), np.arange(side))
+def _gaussian(side: int, steps: int) -> np.ndarray:
+    return ndimage.gaussian_filter(np.eye(side, dtype=np.float32), (steps / _SIGMA_STEPS, 0), mode="constant")
 
 
-def _points(to_source: np.ndarray, shape: Sequence[int]) -> list[np.ndarray]:
+def _points(to_source: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """(3, voxels). NumPy is slow on short rows, so two axes are added as one."""
     x, y, z = (np.arange(side, dtype=np.float32) for side in shape)
-    return [(a * x + d)[:, None, None] + (b * y[:, None] + c * z) for a, b, c, d in to_source[:3].tolist()]
-
-
-def _interpolate(values: np.ndarray, points: list[np.ndarray]) -> np.ndarray:
-    """Torch vectorises only 2D interpolation on a CPU. So the planes along x are laid end to end as one image, and
-    each point is taken from two of them. It overwrites `points`."""
-    x, y, z = map(torch.from_numpy, points)
-    planes, rows, columns = values.shape
-    plane = x.clamp_(0, planes - 1).floor().clamp_(max=planes - 2)
-    row = y.clamp_(0, rows - 1).add_(plane, alpha=rows).mul_(2 / ((planes - 1) * rows - 1)).sub_(1)
-    grid = torch.complex(z.mul_(2 / (columns - 1)).sub_(1), row)  # the quickest way to interleave them
-    # The second channel is the same image, one plane further on.
-    flat = torch.from_numpy(np.ascontiguousarray(values))
-    image = flat.as_strided((1, 2, (planes - 1) * rows, columns), (0, rows * columns, columns, 1))
-    both = grid_sample(image, torch.view_as_real(grid).view(1, 1, -1, 2), padding_mode="border", align_corners=True)
-    below, above = both.view(2, *x.shape).unbind()
-    return below.lerp_(above, x.sub_(plane)).numpy()
+    step_x, step_y, step_z, origin = to_source[:3].T.astype(np.float32)[..., None, None]
+    in_plane = (step_y * y[:, None] + step_z * z).reshape(3, 1, -1)
+    return (step_x * x[:, None] + origin + in_plane).reshape(3, -1)

@@ -18,6 +18,8 @@ from lungdet.records import Case, Scan, Source
 LUNG_HU = -850.0
 _RIM_MM = 1.2  # how far past its outline a nodule's blur is kept
 _MARGIN_MM, _MAX_OWN_MM = 4.0, 40.0
+_VISIBLE_HU, _LARGE_CORE = 20.0, 2000
+_DIRECTIONS = np.indices((5, 5, 5)).reshape(3, -1).T - 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,8 +52,16 @@ class Stamp:
 
     @cached_property
     def core_offsets(self) -> np.ndarray:
-        """(3, N): the core's voxels, from its middle."""
-        return (np.array(np.nonzero(self.core > 0)) - self.middle[:, None]).astype(np.float32)
+        """(3, N): the core's voxels or, of a large core, every second along each axis, from its middle."""
+        step = 2 if self.voxels > _LARGE_CORE else 1
+        voxels = step * np.array(np.nonzero(self.core[::step, ::step, ::step] > 0))
+        return (voxels - self.middle[:, None]).astype(np.float32)
+
+    @cached_property
+    def hull(self) -> np.ndarray:
+        """(3, N): the outermost voxels that show, from its middle."""
+        offsets = np.array(np.nonzero((self.core > 0) | (np.abs(self.excess) > _VISIBLE_HU))) - self.middle[:, None]
+        return offsets[:, (_DIRECTIONS @ offsets).argmax(1)]
 
 
 def centroid(mass: np.ndarray) -> np.ndarray:
@@ -88,7 +98,7 @@ def cut_out(
 
 def trimmed(excess: np.ndarray, core: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Both cropped to their visible part, with an empty border for interpolation to fade into."""
-    (shows,) = ndimage.find_objects((core | (np.abs(excess) > 20)).view(np.uint8))
+    (shows,) = ndimage.find_objects((core | (np.abs(excess) > _VISIBLE_HU)).view(np.uint8))
     both = np.zeros((2, *(side + 2 for side in core[shows].shape)), np.float32)  # np.pad is slow on small arrays
     both[0, 1:-1, 1:-1, 1:-1], both[1, 1:-1, 1:-1, 1:-1] = excess[shows], core[shows]
     return both[0], both[1]

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import numpy as np
 from scipy import ndimage
 
-from lungdet.training.augment.resampling import blur_quickly
 from lungdet.training.augment.stamps import Stamp, trimmed
 
 KINDS = {
@@ -19,7 +18,7 @@ KINDS = {
     "cavitary": 0.08,
 }
 MIN_MM, MAX_MM = 3.0, 30.0
-_STOCKED = 128  # decoys of each kind
+_STOCKED_NODULES, _STOCKED_DECOYS = 512, 128
 
 
 def direction(rng: np.random.Generator) -> np.ndarray:
@@ -28,11 +27,8 @@ def direction(rng: np.random.Generator) -> np.ndarray:
     return vector / np.linalg.norm(vector)
 
 
-def synthetic_nodule(
-    rng: np.random.Generator, kind: str | None = None, diameter_mm: float | None = None, *, quick: bool = False
-) -> Stamp:
-    """Sharp and free of noise: pasting adds the blur and the noise of the scan. `quick` only rounds differently."""
-    texture = functools.partial(_texture, quick=quick)
+def synthetic_nodule(rng: np.random.Generator, kind: str | None = None, diameter_mm: float | None = None) -> Stamp:
+    """Sharp and free of noise: pasting adds the blur and the noise of the scan."""
     kind = kind or str(rng.choice(list(KINDS), p=list(KINDS.values())))
     smallest = {"solid": MIN_MM, "calcified": MIN_MM, "cavitary": 8.0}.get(kind, 5.0)
     radius = (diameter_mm or smallest * (MAX_MM / smallest) ** (rng.random() ** 1.5)) / 2
@@ -43,14 +39,14 @@ def synthetic_nodule(
     x, y, z = (_along(half_mm, step) / (radius * axes / np.cbrt(axes.prod())).astype(np.float32)[:, None]) ** 2
     reach = np.sqrt(x[:, None, None] + y[:, None] + z)
     roughness = 0.06 if kind in ("solid", "calcified") else 0.15
-    reach *= 1 + roughness * texture(rng, reach.shape, 0.45 * radius / step).clip(-2, 2)
+    reach *= 1 + roughness * _texture(rng, reach.shape, 0.45 * radius / step).clip(-2, 2)
     is_subsolid = kind in ("ground-glass", "part-solid")
     edge = 0.3 * radius if is_subsolid else step
     filled = ((1 - reach) * radius / edge + 0.5).clip(0, 1)
 
     solid = rng.uniform(720, 940)
     if is_subsolid:
-        excess = filled * rng.uniform(110, 420) * (1 + 0.2 * texture(rng, reach.shape, 1.5 / step))
+        excess = filled * rng.uniform(110, 420) * (1 + 0.2 * _texture(rng, reach.shape, 1.5 / step))
         if kind == "part-solid":
             excess = np.maximum(excess, solid * ((rng.uniform(0.3, 0.65) - reach) * radius / step + 0.5).clip(0, 1))
     else:
@@ -59,13 +55,13 @@ def synthetic_nodule(
         excess += rng.uniform(300, 1200) * filled * (reach < rng.uniform(0.4, 1.1))
     if kind == "cavitary":
         cavity = ((rng.uniform(0.4, 0.85) - reach) * radius / step + 0.5).clip(0, 1)
-        wall = (rng.uniform(0.5, 1) + 0.25 * texture(rng, reach.shape, 0.4 * radius / step)).clip(0.2, 1)
+        wall = (rng.uniform(0.5, 1) + 0.25 * _texture(rng, reach.shape, 0.4 * radius / step)).clip(0.2, 1)
         excess = excess * wall * (1 - cavity) - 100 * cavity
     if kind == "spiculated":
         points = _points(half_mm, step)
         for _ in range(rng.integers(5, 14)):
             end, width_mm = direction(rng) * radius * rng.uniform(1.4, 2.0), rng.uniform(0.8, 1.6)
-            box = _box_around(end, width_mm + step, len(reach), step) if quick else (slice(None),) * 3
+            box = _box_around(end, width_mm + step, len(reach), step)
             spike = _strand(points[box], end, width_mm, 0.1, step)
             excess[box] = np.maximum(excess[box], solid * spike)
     return Stamp(*trimmed(excess, reach <= 1), np.full(3, step), np.zeros(3))
@@ -90,10 +86,13 @@ def synthetic_band(rng: np.random.Generator) -> Stamp:
 
 
 @functools.cache
-def decoy_stock(draw: Callable[[np.random.Generator], Stamp]) -> list[Stamp]:
-    """Decoys that are drawn once. Pasting turns and stretches them, so they seldom look the same twice."""
+def stock(draw: Callable[[np.random.Generator], Stamp]) -> list[Stamp]:
+    """Stamps that are drawn once. Pasting turns and stretches them, so they seldom look the same twice."""
     rng = np.random.default_rng(0)
-    return [draw(rng) for _ in range(_STOCKED)]
+    stamps = [draw(rng) for _ in range(_STOCKED_NODULES if draw is synthetic_nodule else _STOCKED_DECOYS)]
+    for stamp in stamps:  # or each worker would work these out again
+        _ = stamp.hull, stamp.core_offsets, stamp.diameter_mm
+    return stamps
 
 
 def gas_pocket(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
@@ -119,13 +118,9 @@ def _box_around(end: np.ndarray, margin_mm: float, side: int, step: float) -> tu
     return tuple(map(slice, low.clip(0).astype(int), high.astype(int) + 1))
 
 
-def _texture(rng: np.random.Generator, shape: tuple[int, ...], grain: float, *, quick: bool = False) -> np.ndarray:
+def _texture(rng: np.random.Generator, shape: tuple[int, ...], grain: float) -> np.ndarray:
     """Smooth noise of unit variance."""
-    noise = rng.standard_normal(shape, np.float32)
-    if quick:
-        noise = blur_quickly(noise, np.full(3, grain), wrap=True, truncate=2.5)
-    else:
-        noise = ndimage.gaussian_filter(noise, grain, mode="wrap", truncate=2.5)
+    noise = ndimage.gaussian_filter(rng.standard_normal(shape, np.float32), grain, mode="wrap", truncate=2.5)
     return (noise - noise.mean()) / noise.std()
 
 
