@@ -56,7 +56,7 @@ class Findings:
     @property
     def diameters(self) -> np.ndarray:
         """The mean of each box's three sides."""
-        return self.boxes[:, 3:].mean(axis=1)
+        return (self.boxes[:, 3] + self.boxes[:, 4] + self.boxes[:, 5]) / 3
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from lungdet.errors import LungdetError
@@ -239,6 +239,7 @@ def scan_name(file: Path, folder: Path) -> str:
     return re.sub(rf"([._ -]+({MASK_WORDS.pattern}))+$", "", name, flags=re.IGNORECASE) or label_stem(file)
 
 
+@lru_cache(maxsize=4096)
 def _is_role(word: str) -> bool:
     return bool(MASK_WORDS.fullmatch(word) or IMAGE_WORDS.fullmatch(word))
 

@@ -82,7 +82,7 @@ def read_scan_ids(path: Path) -> list[str]:
 def _read_csv(path: Path) -> dict[str, Result]:
     aliases = {**ALIASES, "probability": SCORE_HEADINGS}
     table = read_table(path, MARK_COLUMNS, optional=["status"], aliases=aliases, text_columns=["seriesuid"])
-    rows: dict[str, list[int]] = {from_text(name): [] for name in table.text("seriesuid")}
+    rows: dict[str, list[int]] = {from_text(name): [] for name in dict.fromkeys(table.text("seriesuid"))}
     broken = {}
     if "status" in table:
         for name, status in zip(table.text("seriesuid"), map(str.lower, table.cells["status"]), strict=True):

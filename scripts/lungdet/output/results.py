@@ -1,7 +1,7 @@
 """The result files. docs/results.md gives their formats."""
 
-import codecs
 import csv
+import io
 import json
 import logging
 import os
@@ -23,6 +23,7 @@ from lungdet.scoring.matching import Match, Outcome, diameters
 FORMAT_VERSION = 1
 MARK_COLUMNS = ("seriesuid", "coordX", "coordY", "coordZ", "probability")
 SCAN_COLUMNS = ("scan_id", "path", "status", "error", "warnings", *vars(ScanInfo()))
+_OUTCOME_NAMES = {outcome.value: outcome.name.lower() for outcome in Outcome}
 OUTLINE_COLUMNS = ("scan_id", "nodule", "finding", "dice", "reference_mm3", "volume_mm3", "trained_on")
 OUTCOME_COLUMNS = (
     *("scan_id", "status", "kind", "index", "coordX", "coordY", "coordZ"),
@@ -67,9 +68,11 @@ def write_evaluation(output_dir: Path, evaluation: Evaluation, provenance: Mappi
 def csv_table(path: Path, columns: Sequence[str]) -> Iterator[Callable[[Iterable[Any]], Any]]:
     """Yields a function that adds a row. Text is escaped so that no spreadsheet runs it as a formula."""
     with atomic(path) as stream:
-        writer = csv.writer(codecs.getwriter("utf-8")(stream, "backslashreplace"))
+        text = io.TextIOWrapper(stream, "utf-8", "backslashreplace", newline="")
+        writer = csv.writer(text)
         writer.writerow(map(as_text, columns))
         yield lambda row: writer.writerow([as_text(cell) if isinstance(cell, str) else cell for cell in row])
+        text.detach()
 
 
 def _entry(result: Result) -> dict[str, Any]:
@@ -95,10 +98,10 @@ def _outcomes(match: Match) -> Iterator[list[Any]]:
             yield [*nodule, scores[hit], "found", hit]
         else:
             yield [*nodule, None, "missed", None]
-    sizes = detections.diameters.tolist()
+    sizes, labels = detections.diameters.tolist(), detections.labels.tolist()
+    outcomes = [_OUTCOME_NAMES[outcome] for outcome in match.outcomes.tolist()]
     for index, centre in enumerate(detections.centres.tolist()):
-        outcome = Outcome(match.outcomes[index]).name.lower()
-        yield ["mark", index, *centre, sizes[index] or None, detections.labels[index], scores[index], outcome, None]
+        yield ["mark", index, *centre, sizes[index] or None, labels[index], scores[index], outcomes[index], None]
 
 
 log = logging.getLogger(__name__)

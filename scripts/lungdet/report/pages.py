@@ -1,5 +1,7 @@
 """report.html: what each kind of page shows. The templates lay it out."""
 
+from __future__ import annotations
+
 import base64
 import re
 import warnings
@@ -8,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 import numpy as np
@@ -16,7 +18,6 @@ import numpy as np
 from lungdet.assessment.lung_rads import tenths
 from lungdet.files import write_bytes, write_text
 from lungdet.followup.best_series import PassedOver
-from lungdet.followup.patient import Patient
 from lungdet.output.folder import FOLLOW_UP
 from lungdet.output.scan_names import ambiguous, scan_names
 from lungdet.output.scan_warnings import warning_groups
@@ -31,6 +32,9 @@ from lungdet.report.store import PictureStore, Reader, draw
 from lungdet.report.volume_plot import volume_plot
 from lungdet.scans.dicom_files import read_dataset
 from lungdet.scoring.evaluation import Evaluation
+
+if TYPE_CHECKING:  # `score` does without torch
+    from lungdet.followup.patient import Patient
 
 _LONG_UID = re.compile(r"\d+(?:\.\d+){5,}")
 _UID_END = 12

@@ -1,13 +1,18 @@
 """Each patient's part of the report: every nodule at every visit, and the order of the patients."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from lungdet.assessment.lung_rads import ORDER
-from lungdet.followup.history import Entry
-from lungdet.followup.patient import Patient
 from lungdet.records import Source
 from lungdet.report.locations import Location
+
+if TYPE_CHECKING:  # `score` does without torch
+    from lungdet.followup.history import Entry
+    from lungdet.followup.patient import Patient
 
 _URGENT_CHANGES = ("growing", "new", "indeterminate")
 

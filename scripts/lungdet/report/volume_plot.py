@@ -1,11 +1,14 @@
 """A nodule's volume over time, as points for a small SVG. Matplotlib would take 0.1 s and 20 kB for each."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from lungdet.followup.history import Entry
-from lungdet.followup.patient import Visit
+if TYPE_CHECKING:  # `score` does without torch
+    from lungdet.followup.history import Entry
+    from lungdet.followup.patient import Visit
 
 LEFT, RIGHT, TOP, BOTTOM = 52, 218, 26, 168  # of the plot's area, in the SVG's units
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from lungdet.scoring.matching import Match
 
@@ -16,7 +17,7 @@ class Froc:
         """`scan_shares` is how much of a scan each match counts as in the false-positive rate; by default 1."""
         self._shares = np.ones(len(matches)) if scan_shares is None else scan_shares
         nodule_scores, self._nodule_scan = _pooled([match.nodule_scores for match in matches])
-        false_scores, self._false_scan = _pooled([match.false_scores for match in matches])
+        false_scores, false_scan = _pooled([match.false_scores for match in matches])
         # The curve's points, best score first. The infinite score is its origin.
         scores = np.unique(np.concatenate([nodule_scores[nodule_scores > -np.inf], false_scores, [np.inf]]))[::-1]
         rates = np.searchsorted(np.sort(-false_scores), -scores, side="right") / self._shares.sum()
@@ -28,7 +29,8 @@ class Froc:
         corners = scores[rises | np.append(rises[1:], True)]
         self._points = len(corners)
         self._nodule_point = np.searchsorted(-corners, -nodule_scores)  # past the end for a missed nodule
-        self._false_point = np.searchsorted(-corners, -false_scores)
+        places = (np.searchsorted(-corners, -false_scores), false_scan)
+        self._false_counts = csr_array((np.ones(len(false_scan)), places), shape=(self._points, len(matches)))
 
     def sensitivity(
         self, rates: Sequence[float] | np.ndarray, weights: np.ndarray, among: np.ndarray | bool = True
@@ -37,12 +39,9 @@ class Froc:
         counts, scans = weights[self._nodule_scan] * among, weights @ self._shares
         if not counts.any() or not scans:
             return np.full(len(rates), np.nan)
-        found = self._accumulate(self._nodule_point, counts)
-        false = self._accumulate(self._false_point, weights.take(self._false_scan))
+        found = np.bincount(self._nodule_point, counts, minlength=self._points)[: self._points].cumsum()
+        false = (self._false_counts @ weights).cumsum()
         return np.interp(rates, false / scans, found) / counts.sum()
-
-    def _accumulate(self, points: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        return np.bincount(points, counts, minlength=self._points)[: self._points].cumsum()
 
 
 def _pooled(scores: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

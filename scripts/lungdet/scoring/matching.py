@@ -95,5 +95,5 @@ def match(case: Case, result: Result) -> Match:
 
 def _inside(points: np.ndarray, reference: Findings) -> np.ndarray:
     """(findings, points): whether a point is strictly closer to a finding's centre than its radius."""
-    squared = ((reference.centres[:, None] - points[None]) ** 2).sum(axis=2)
+    squared = sum((reference.centres[:, axis, None] - points[:, axis]) ** 2 for axis in range(3))
     return squared < (diameters(reference)[:, None] / 2) ** 2

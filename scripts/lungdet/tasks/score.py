@@ -1,7 +1,9 @@
 """Scoring any tool's predictions, without a model."""
 
+import gc
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -58,6 +60,18 @@ def run(settings: Settings) -> None:
     )
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """A large table makes a million objects without a cycle. Searching them again and again takes a third of the time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_without_collection()
 def score(
     *,
     predictions: Path,

@@ -28,6 +28,7 @@ from lungdet.scans.series import read_frames
 logger = logging.getLogger(__name__)
 
 _OF_A_NODULE = re.compile(r"[1-9]\d*|left|right|[lr]|\w*solid|groundglass|gg[on]")
+_ROLE_COLUMNS = ("verdict", "status", "defined", "rejected", "visible", "is_nodule", "Nodule")
 _SIZE_HEADING = re.compile(r"diam|dia$|radius|volume|(?<!pixel)(?<!voxel)(?<!file)size")
 
 
@@ -64,7 +65,8 @@ def open_table(path: Path, options: LabelOptions) -> list[Labels]:
         review.verdict(table, row)  # raises for one that is not known
     if not sizes and position != columns.CORNERS:
         _require_nodules_without_size(table, options)
-    filled = [row for row in range(len(table)) if any(table.cells[name][row] for name in nodule_columns)]
+    nodule_cells = zip(*(table.cells[name] for name in nodule_columns), strict=True)
+    filled = [row for row, cells in enumerate(nodule_cells) if any(cells)]
     annotations = dict(zip(filled, _annotations(table.take(filled), position, sizes, options), strict=True))
 
     name_column = next((name for name in columns.NAMES if name in table), None)
@@ -132,10 +134,11 @@ def _annotations(
         boxes = np.hstack([values, np.where(measured[:, None], sides, common.ASSUMED_DIAMETER_MM)])
     names, labels = _classes(table, position, options)
     readers, votes = _readers(table)
-    return [
-        Annotation(box, bool(measured[row]), _role(table, row), names[row], labels[row], None, readers[row], votes[row])
-        for row, box in enumerate(boxes)
-    ]
+    roles: list[Role] = ["nodule"] * len(table)
+    if any(column in table for column in _ROLE_COLUMNS):
+        roles = [_role(table, row) for row in range(len(table))]
+    rows = zip(boxes, measured.tolist(), roles, names, labels, [None] * len(table), readers, votes, strict=True)
+    return [Annotation(*row) for row in rows]
 
 
 def _sides(table: Table, size: tuple[str, ...]) -> np.ndarray:
@@ -177,6 +180,8 @@ def _classes(
 
 def _readers(table: Table) -> tuple[list[str], list[int]]:
     """A row may be one reader's, or the consensus of several: LNDb then lists them as "1,2"."""
+    if "reader" not in table and "agreement" not in table:
+        return [""] * len(table), [1] * len(table)
     cells = table.cells.get("reader", [""] * len(table))
     counts = [re.fullmatch(r"([1-9]\d?)(\.0)?|", cell) for cell in table.cells.get("agreement", ["none"])]
     if all(counts):  # elsewhere such a column is a share, or a word
@@ -241,8 +246,10 @@ def _content(
     readers = set()
     if all(annotation.reader for annotation in annotations):  # each row is one reader's
         readers = {table.cell("reader", row).casefold() for row in rows} - {""}
+    if convention != "lps":
+        annotations = [replace(annotation, box=box) for annotation, box in zip(annotations, boxes, strict=True)]
     return Content(
-        [replace(annotation, box=box) for annotation, box in zip(annotations, boxes, strict=True)],
+        annotations,
         "notes" if position in columns.SLICER else "values",
         readers=len(readers),
         used_coordinates=convention == coordinates,

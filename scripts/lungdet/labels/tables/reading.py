@@ -13,6 +13,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
@@ -31,6 +32,7 @@ DELIMITERS = ",;\t|"
 TITLE_LINES = 50  # how far down the header may be
 SUM_NAMES = ("total", "totals", "sum", "grand total")
 
+_REMEMBERED = 1024  # cells: a long table repeats its names and words
 _UNITS = {"", "mm", "mm3"}  # as `plain` spells the cells of a row of units
 # Text that a spreadsheet would run as a formula, and trailing whitespace that a CSV reader would trim. Both patterns
 # skip apostrophes, so that the escaping can always be reversed.
@@ -73,11 +75,13 @@ def read_table(
     return table
 
 
+@lru_cache(_REMEMBERED)
 def plain(name: str) -> str:
     """A heading or a name without letter case, spaces and punctuation."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
+@lru_cache(_REMEMBERED)
 def as_text(cell: str) -> str:
     """Escape a CSV cell: an apostrophe goes before a possible formula, and after trailing whitespace."""
     if _BLANK_END.search(cell):
@@ -85,6 +89,7 @@ def as_text(cell: str) -> str:
     return f"'{cell}" if _FORMULA.match(cell) else cell
 
 
+@lru_cache(_REMEMBERED)
 def from_text(cell: str) -> str:
     """The inverse of `as_text`."""
     if _FORMULA.match(cell):

@@ -49,6 +49,8 @@ class Table:
 
     def take(self, rows: Sequence[int]) -> Self:
         """A table of only these rows. They keep their line numbers."""
+        if rows == list(range(len(self))):
+            return self
         cells = {name: [column[row] for row in rows] for name, column in self.cells.items()}
         return replace(self, cells=cells, lines=[self.lines[row] for row in rows])
 
@@ -65,27 +67,30 @@ class Table:
 
     def numbers(self, column: str) -> np.ndarray:
         """A column as float64. Raises unless every cell is a finite number."""
-        cells = self.text(column)
+        return self._numbers(column, range(len(self.text(column))))
+
+    def _numbers(self, column: str, rows: Sequence[int]) -> np.ndarray:
+        cells = list(map(self.cells[column].__getitem__, rows))
         if self._has_decimal_commas:  # a point among them must fail the quick conversion
             cells = [cell.replace(".", "?").replace(",", ".") for cell in cells]
         with suppress(ValueError):  # most columns convert at once
             values = np.array(cells, dtype=np.float64)
             if np.isfinite(values).all():
                 return values
-        return np.array([self._number(row, column) for row in range(len(cells))], dtype=np.float64)
+        return np.array([self._number(row, column) for row in rows], dtype=np.float64)
 
     def numbers_or_nan(self, column: str) -> np.ndarray:
         """As `numbers`, with NaN for a cell that is empty or says that there is no value."""
+        rows = [row for row, cell in enumerate(self.cells[column]) if cell.lower() not in NO_VALUE]
         values = np.full(len(self), np.nan)
-        for row, cell in enumerate(self.cells[column]):
-            if cell.lower() not in NO_VALUE:
-                values[row] = self._number(row, column)
+        values[rows] = self._numbers(column, rows)
         return values
 
     @cached_property
     def _has_decimal_commas(self) -> bool:
         """Whether some cell, such as 12,5, can be read in no other way."""
         columns = (cells for name, cells in self.cells.items() if name not in self.text_columns)
+        columns = (cells for cells in columns if "," in "".join(cells))
         with_comma = (_bare(cell) for cells in columns for cell in cells if "," in cell)
         return any(_DECIMAL_COMMA.fullmatch(cell) and not _MAYBE_THOUSANDS.fullmatch(cell) for cell in with_comma)
 
