@@ -3,15 +3,20 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from lungdet.cohort.evaluator import DetectionEvaluator
-from lungdet.cohort.loading import ScanDataset
+from lungdet.cohort.loading import ScanDataset, ScanLoader
+from lungdet.cohort.loop import Cohort
 from lungdet.detector.cpu import compact
-from lungdet.detector.cpu.threads import stop_if_cancelled, two_at_once
+from lungdet.detector.cpu.threads import ahead, stop_if_cancelled, two_at_once
+from lungdet.detector.network import RetinaNet
+from lungdet.detector.recipe import DEFAULT_RECIPE
 from lungdet.pipeline.pipeline import Pipeline
+from lungdet.pipeline.transforms import PrepareScand
 from tests.running import SHIPPED, read_json, run
 
 
@@ -84,6 +89,32 @@ def test_running_work_is_cancelled_when_the_caller_stops():
     assert not finished
 
 
+def test_several_items_are_worked_on_ahead_and_come_in_order():
+    three_at_once, begun = threading.Barrier(3, timeout=60), []
+
+    def work(item):
+        begun.append(item)
+        three_at_once.wait()
+        return item
+
+    for number, output in enumerate(ahead(work, range(9), 3)):
+        assert output == number
+        assert max(begun) <= number + 3
+    assert number == 8
+    assert torch.get_num_threads() == threads_of_a_new_thread() == 3
+
+
+@pytest.mark.parametrize(
+    ("device", "threads", "is_own", "readers"),
+    [("meta", 16, False, 4), ("meta", 4, False, 2), ("meta", 16, True, 1), ("cpu", 16, False, 1)],
+)
+def test_several_threads_read_for_another_device_unless_the_preprocessing_is_a_users(device, threads, is_own, readers):
+    network = RetinaNet(DEFAULT_RECIPE).to(device)
+    loader = ScanLoader(ScanDataset([], dict if is_own else PrepareScand(network)))
+    torch.set_num_threads(threads)
+    assert Cohort(SimpleNamespace(network=network), loader)._readers() == readers
+
+
 @pytest.fixture
 def cohort(phantoms, tmp_path):
     (folder := tmp_path / "scans").mkdir()
@@ -127,6 +158,9 @@ def test_two_scans_at_once_give_exactly_the_results_of_one_at_a_time(cohort, det
     monkeypatch.setattr(Pipeline, "runs_two_at_once", False)
     assert results_with_a_failure(cohort, "alone", precision) == together
     assert threading.main_thread() in detecting_threads
+
+    monkeypatch.setattr(Cohort, "_readers", lambda _: 3)
+    assert results_with_a_failure(cohort, "read_ahead", precision) == together
 
 
 def test_no_more_than_two_scans_are_in_memory(cohort, monkeypatch):

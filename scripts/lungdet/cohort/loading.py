@@ -13,7 +13,7 @@ from lungdet.labels.checks import box_problems
 from lungdet.labels.common import LabelOptions
 from lungdet.labels.datalist import cases_from_entries
 from lungdet.pipeline.pipeline import preprocess
-from lungdet.pipeline.transforms import Transform
+from lungdet.pipeline.transforms import PrepareScand, Transform, steps_of
 from lungdet.preprocess.cache import ScanCache
 from lungdet.records import Case, Event, Result, Scan, ScanProfile
 from lungdet.settings import restore_hashes
@@ -130,6 +130,14 @@ class ScanLoader(DataLoader):
                 "Keep lungdet.ScanDataset, and override its data or the preprocessing."
             )
         super().__init__(dataset, batch_size=None, collate_fn=identity_collate, num_workers=num_workers)
+
+    @property
+    def is_thread_safe(self) -> bool:
+        """Whether several threads may call the dataset's `load`, in place of this one's. Only our own parts are."""
+        dataset = self.dataset
+        if type(self) is not ScanLoader or type(dataset) is not ScanDataset or self.num_workers or dataset.cache:
+            return False
+        return all(type(step) is PrepareScand for step in steps_of(dataset.transform))
 
     def load(self, requests: Sequence[Request]) -> Iterator[Item]:
         """The items of some of the dataset's cases."""

@@ -13,10 +13,12 @@ import torch
 from lungdet import distributed
 from lungdet.cohort.loading import Item, Request, ScanLoader, failure
 from lungdet.detector.cpu.memory import release_freed_memory
-from lungdet.detector.cpu.threads import prefetched, two_at_once
+from lungdet.detector.cpu.threads import ahead, prefetched, two_at_once
 from lungdet.pipeline.pipeline import Pipeline, searched_part
 from lungdet.records import Case, Result
 from lungdet.scoring.evaluation import Evaluation, evaluate
+
+_MOST_READERS = 4  # each holds a scan, and they share the interpreter with the thread that drives the GPU
 
 
 class ScanOutput(dict[Any, Any]):
@@ -61,16 +63,21 @@ class ScanLoop:
     def _allows_two_at_once(self) -> bool:
         return False
 
+    def _readers(self) -> int:
+        return 1
+
     def _pending(self) -> list[Case]:
         return [case for case in distributed.shard(self.cases) if case.source.scan_id not in self.done]
 
     def _steps(self, cases: list[Case]) -> Generator[Item | ScanOutput, None, None]:
         """Finished outputs where two scans run at once. Otherwise items, of which the next is read meanwhile."""
-        items = self.loader.load([self._request(case) for case in cases])
+        requests = [self._request(case) for case in cases]
         if len(cases) > 1 and torch.get_num_threads() > 1 and self._allows_two_at_once():
-            yield from two_at_once(self._output, items, len(cases))
+            yield from two_at_once(self._output, self.loader.load(requests), len(cases))
+        elif (readers := self._readers()) > 1:
+            yield from ahead(self.loader.dataset.load, requests, readers)
         else:
-            yield from prefetched(items)
+            yield from prefetched(self.loader.load(requests))
 
     def _output(self, step: Item | ScanOutput) -> ScanOutput:
         if isinstance(step, ScanOutput):
@@ -115,6 +122,12 @@ class Cohort(ScanLoop):
 
     def _allows_two_at_once(self) -> bool:
         return self.pipeline.runs_two_at_once
+
+    def _readers(self) -> int:
+        """A GPU would wait for one reader. On a CPU the network has better use for the cores."""
+        if next(self.pipeline.network.parameters()).is_cpu or not self.loader.is_thread_safe:
+            return 1
+        return min(torch.get_num_threads() // 2, _MOST_READERS)
 
     def _result(self, case: Case, data: dict[str, Any]) -> tuple[Result, str]:
         return self.pipeline.detect(case.source, data), searched_part(data)

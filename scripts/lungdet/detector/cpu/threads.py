@@ -1,10 +1,11 @@
-"""Working on two scans at once, each with half of torch's threads.
+"""Working on several scans at once, each with a share of torch's threads.
 
 Much of a scan's work runs on one core, and the convolutions gain less than twice from two.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
@@ -26,6 +27,11 @@ def stop_if_cancelled() -> None:
         raise _Cancelled
 
 
+def _use_threads(count: int) -> None:
+    torch.get_num_threads()  # a thread's first call applies the default, which would undo the next line
+    torch.set_num_threads(count)  # also the default for new threads
+
+
 def two_at_once(work: Callable[[Item], Output], items: Iterator[Item], count: int) -> Iterator[Output]:
     """`work` on the first `count` items, in the order in which they are finished. Torch must have two threads."""
     threads = torch.get_num_threads()
@@ -34,8 +40,7 @@ def two_at_once(work: Callable[[Item], Output], items: Iterator[Item], count: in
 
     def start_thread(share: int) -> None:
         _worker.cancelled = cancelled
-        torch.get_num_threads()  # a thread's first call applies the default, which would undo the next line
-        torch.set_num_threads(share)
+        _use_threads(share)
 
     reader = ThreadPoolExecutor(1, initializer=lambda: start_thread(threads // 2))
     workers = ThreadPoolExecutor(2, initializer=lambda: start_thread(shares.pop()))
@@ -50,7 +55,24 @@ def two_at_once(work: Callable[[Item], Output], items: Iterator[Item], count: in
         cancelled.set()
         for pool in (reader, workers):
             pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(threads)  # `start_thread` also set the default for new threads
+        torch.set_num_threads(threads)
+
+
+def ahead(work: Callable[[Item], Output], items: Sequence[Item], count: int) -> Iterator[Output]:
+    """`work` on each item, in their order. `count` threads work on the next ones while the caller has this one."""
+    threads = torch.get_num_threads()
+    pool = ThreadPoolExecutor(count, initializer=_use_threads, initargs=(max(threads // count, 1),))
+    started: deque[Future[Output]] = deque()
+    try:
+        for item in items:
+            started.append(pool.submit(work, item))
+            if len(started) > count:
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)
 
 
 def prefetched(items: Iterator[Item]) -> Iterator[Item]:
