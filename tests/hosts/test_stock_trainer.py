@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import traceback
 
 import pytest
 import torch
@@ -67,9 +68,10 @@ def test_the_scale_of_a_stock_trainer_stops_at_its_floor():
 class DetectorTrainer(SupervisedTrainer):
     """As in the zoo bundle, the detector computes the loss."""
 
-    def __init__(self, detector, train_handlers):
+    def __init__(self, detector, transform, train_handlers):
         box = {"box": torch.tensor([[9.0, 9, 5, 17, 17, 11]]), "label": torch.zeros(1, dtype=torch.long)}
-        data = [(torch.rand(1, 32, 32, 16), box) for _ in range(3)]
+        patches = [transform({"image": torch.rand(1, 40, 40, 20), **box})[0] for _ in range(3)]
+        data = [(one["image"].as_tensor(), {name: one[name] for name in box}) for one in patches]
         data[1][0][0, 8, 8, 8] = math.nan
         optimizer = torch.optim.SGD(detector.parameters(), 1e-3, momentum=0.9)
         super().__init__("cpu", 1, data, detector, optimizer, None, train_handlers=train_handlers, decollate=False)
@@ -85,17 +87,35 @@ class DetectorTrainer(SupervisedTrainer):
 
 def test_the_documented_overlay_stops_the_nan_abort_of_a_bundle_with_the_zoos_ids(tmp_path, caplog):
     trainer = {"_target_": f"{__name__}.DetectorTrainer", "_requires_": "@detector_ops", "detector": "@detector"}
+    trainer |= {"transform": "@train#preprocessing", "train_handlers": "@train#handlers"}
+    boxes = {"image_keys": "image", "box_keys": "box", "label_keys": "label"}
+    crop = {"_target_": "RandCropBoxByPosNegLabeld", "spatial_size": [32, 32, 16], "neg": 0, **boxes}
+    zoom = {"_target_": "RandZoomBoxd", "box_ref_image_keys": "image", "padding_mode": "constant", **boxes}
+    shrinking = {"prob": 1, "min_zoom": 0.7, "max_zoom": 0.9}  # the key fails only where the image is padded
+    zoom |= shrinking
+    preprocessing = {"_target_": "Compose", "transforms": "@train#random_transforms"}
     config = {
         "detector": {"_target_": "benchmarks.plain_loop.small_detector"},
         "detector_ops": ["$@detector.set_atss_matcher(num_candidates=4, center_in_gt=False)"],
-        "train": {"handlers": [], "trainer": trainer | {"train_handlers": "@train#handlers"}},
+        "train": {
+            "random_transforms": [crop, zoom],
+            "preprocessing": preprocessing,
+            "handlers": [],
+            "trainer": trainer,
+        },
     }
     (zoo := tmp_path / "train.json").write_text(json.dumps(config))
+    with pytest.raises(RuntimeError) as refused:
+        ConfigParser(config).get_parsed_content("train#trainer").run()
+    assert "label_keys" in "".join(traceback.format_exception(refused.value.__cause__))
+    del zoom["label_keys"]
     with pytest.raises(ValueError, match="NaN or Inf"):
-        ConfigParser(ConfigParser.load_config_files(zoo)).get_parsed_content("train#trainer").run()
+        ConfigParser(config).get_parsed_content("train#trainer").run()
 
     files = [zoo, documented_overlay("zoo.md", "nan_tolerant", tmp_path)]
-    trainer, states = ConfigParser(ConfigParser.load_config_files(files)).get_parsed_content("train#trainer"), []
+    parser = ConfigParser(ConfigParser.load_config_files(files))
+    parser["train#random_transforms#1"] |= shrinking
+    trainer, states = parser.get_parsed_content("train#trainer"), []
     trainer.add_event_handler(
         Events.ITERATION_COMPLETED, lambda: states.append(copy.deepcopy(trainer.network.state_dict()))
     )
