@@ -192,6 +192,8 @@ def test_the_earlier_visit_scrolls_with_the_later_at_the_registered_place(tmp_pa
         tmp_path / "table.csv", [{"scan_id": f"day{day}", "patient": "A", "day": day} for day in (0, 200)]
     )
     lungdet.follow_up(tmp_path / "scans", tmp_path / "out", visits=table, threshold=0.8)
+    renumbered = [row | {"finding": 1 + int(row["finding"]) % 3} for row in read_csv(tmp_path / "out/findings.csv")]
+    write_csv(tmp_path / "out/reviewed.csv", renumbered)  # as an earlier run may have left it
     page = tab(f"{serve(tmp_path / 'out')}#1")
     wait_for_picture(page, ["large", "earlier"])
     expect(page.locator("#findings")).to_contain_text("growing")

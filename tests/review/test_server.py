@@ -1,5 +1,6 @@
 import csv
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import openpyxl
@@ -9,8 +10,9 @@ from lungdet.errors import LungdetError
 from lungdet.labels.study import load_study
 from lungdet.review.desk import Desk
 from lungdet.review.server import make_app
+from lungdet.scans.phantoms import save_nifti
 from lungdet.settings import Settings
-from tests.review.conftest import BALLS
+from tests.review.conftest import BALLS, piece_of_lung
 from tests.running import read_csv, run, write_csv
 from tests.writing import MARK_HU, MARK_MM, write_series
 
@@ -117,6 +119,13 @@ def test_a_review_continues_from_a_german_spreadsheet_that_retyped_its_ids(searc
     assert to.get("/secret/scans/").json["strays"] == 1 and (found / "reviewed.1.csv").read_bytes() == original
 
 
+def test_a_review_continues_from_a_file_with_capitals_in_its_name_and_units_in_its_cells(found):
+    rows = [row | {"verdict": "accept", "diameter_mm": "7,5 mm"} for row in read_csv(found / "findings.csv")]
+    write_csv(found / "Reviewed.CSV", rows[:3])
+    scan = client(found).get("/secret/scans/0").json
+    assert scan["state"] == "done" and scan["rows"][0]["cells"]["diameter_mm"] == "7.5"
+
+
 def test_a_review_continues_from_a_workbook_but_never_replaces_one_that_exists(found, tmp_path):
     book, rows = openpyxl.Workbook(), read_csv(found / "findings.csv")
     for row in [list(rows[0]), *((row | {"verdict": "reject" if row["finding"] else ""}).values() for row in rows)]:
@@ -149,6 +158,8 @@ def test_moved_scans_are_found_through_input_and_another_file_of_the_same_name_i
         client(tmp_path / "blind")
     with pytest.raises(LungdetError, match="holds real names"):
         client(tmp_path / "named", **keys)
+    with pytest.raises(LungdetError, match="other than this run's pseudonyms"):
+        client(tmp_path / "blind", annotations=tmp_path / "named/findings.csv", **keys)
 
     moved = scans.rename(tmp_path / "elsewhere")
     (moved / "Jones").rename(moved / "renamed")
@@ -167,3 +178,36 @@ def test_moved_scans_are_found_through_input_and_another_file_of_the_same_name_i
     column, row, depth = np.rint((np.array(MARK_MM) - grid["origin"]) / grid["spacing"]).astype(int)
     hu = np.frombuffer(to.get(f"/secret/scans/1/slices/2/{depth}").data, "<i2").reshape(grid["shape"][1::-1])
     assert hu[row, column] == MARK_HU and grid["slice_numbers"][depth] == 9
+
+    for file in sorted((moved / "renamed").iterdir())[:4]:
+        file.unlink()
+    assert "a part of it is missing" in client(tmp_path / "named", input=moved).get("/secret/scans/1/grid").text
+
+
+def test_a_new_run_keeps_the_verdicts_of_a_scan_that_was_saved_anew_and_reopens_one_that_was_replaced(tmp_path):
+    steps, found = np.diag([0.8, 0.8, 1.5]), tmp_path / "found"
+
+    def search(balls_of_a, b, shift_hu=0):
+        for name, scan in (("a", piece_of_lung(steps, balls_of_a)), ("b", b)):
+            save_nifti(replace(scan, hu=scan.hu + shift_hu), tmp_path / "scans" / f"{name}.nii")
+        run("detect", input=str(tmp_path / "scans"), output_dir=str(found), threshold=0.5)
+        return client(found)
+
+    to = search(BALLS[:1], piece_of_lung(steps, ()))
+    for scan in (0, 1):
+        set_cell(to, scan, 0, "verdict", "accept")
+    assert states(to) == ["done", "clear"]
+    before = (found / "reviewed.csv").read_bytes()
+
+    to = search(BALLS, piece_of_lung(np.diag([0.7, 0.7, 1.0]), ()), shift_hu=1)
+    assert states(to) == ["begun", "waiting"]
+    assert len({row["cells"]["finding"] for row in to.get("/secret/scans/0").json["rows"]}) == 3
+    assert [row["verdict"] for row in read_csv(found / "reviewed.csv")] == ["accept", ""]
+    assert (found / "reviewed.1.csv").read_bytes() == before
+
+
+def test_a_click_in_the_mediastinum_is_not_moved_to_whatever_can_be_outlined(real_dicom, tmp_path):
+    run("detect", input=str(real_dicom), output_dir=str(tmp_path), second_stage=False, measurement=False)
+    click = [5.6, 30.8, -115]
+    added = client(tmp_path).post("/secret/scans/0", json={"kind": "add", "point": click}).json["scan"]["rows"][-1]
+    assert added["added"] and added["point"] == pytest.approx(click, abs=0.1)

@@ -24,10 +24,10 @@ class Journal:
 
     def save(self, name: str, result: Result) -> None:
         """Write the entry atomically, with its outlines compressed."""
-        entry = {"format_version": FORMAT_VERSION, **stored_result(result)}
+        entry: dict[str, Any] = {"format_version": FORMAT_VERSION}
         if result.source.original is None:  # for a review, to find and recognise the scan. A pseudonym has its key
-            entry |= {"path": str(result.source.path.absolute()), "content": content_digest(result.source)}
-        write_json(self.folder / f"{name}.json", entry)
+            entry |= {"content": content_digest(result.source), "path": str(result.source.path.absolute())}
+        write_json(self.folder / f"{name}.json", entry | stored_result(result))
 
     def load(self, name: str, source: Source) -> Result | None:
         """None if the entry is absent or damaged. The scan is then run again."""

@@ -115,7 +115,7 @@ def write_detection_report(
     if parts and store:
         rows = round_robin([own for _, own in parts])
         places = (location for row in rows for location in row.locations if location)
-        pictures |= draw(places, None, PictureStore(store.folder / FOLLOW_UP), full_pictures=0)
+        pictures |= draw(places, None, PictureStore(store.folder / FOLLOW_UP), close_ups=True)
     sources = {one.source.scan_id: one.source for one in results} | {
         one.source.scan_id: one.source for one in passed_over
     }

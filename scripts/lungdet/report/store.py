@@ -107,7 +107,8 @@ def draw(
     read: Reader | None,
     store: PictureStore | None = None,
     window_hu: Sequence[float] = LUNG_WINDOW,
-    full_pictures: int = FULL_PICTURES,
+    *,
+    close_ups: bool = False,
 ) -> dict[Location, Drawing]:
     """Draw the first locations, up to the limits. A scan is read only for pictures that the store lacks."""
     ranks = {location: rank for rank, location in enumerate(list(dict.fromkeys(wanted))[:MAX_PICTURES])}
@@ -120,7 +121,7 @@ def draw(
             stored = store.load(source)
             for location in own:
                 if found := stored.get(location.view):
-                    axial_only = ranks[location] >= full_pictures
+                    axial_only = close_ups or ranks[location] >= FULL_PICTURES
                     drawings[location] = Drawing(panels(found, location, axial_only=axial_only), found.outside)
     if read:
         drawings |= _draw_from_scans([location for location in ranks if location not in drawings], read, window_hu)

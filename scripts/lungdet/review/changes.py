@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lungdet.errors import LungdetError
-from lungdet.review.sheet import COMMENT, Row, is_added, position, row_ids
+from lungdet.review.sheet import COMMENT, Row, is_added, position, row_ids, unused_number
 
 Change = dict[str, Any]
 
@@ -46,8 +46,7 @@ def add_row(rows: list[Row], row: Row) -> Change:
     for other in rows:
         if (there := position(other)) and math.dist(place, there) < _SAME_NODULE_MM:
             raise RefusedError(f"That is finding {other.get('finding', '')} already.")
-    numbers = [int(other["finding"]) for other in rows if other.get("finding", "").isdecimal()]
-    row["finding"] = row.get("finding") or str(max(numbers, default=0) + 1)
+    row["finding"] = row.get("finding") or unused_number(rows)
     cleared = [other for other in rows if position(other) is None and other["verdict"]]
     for other in cleared:
         other["verdict"] = ""

@@ -39,6 +39,7 @@ _OF_THE_SCAN = (
     "kernel",
 )
 _SAME_PLACE_MM = 0.1
+_CLICK_MM = 3.0  # how far beside its nodule a click may be
 
 
 class Desk:
@@ -48,8 +49,7 @@ class Desk:
         assert settings.review_dir is not None
         self.run, self._settings = Run(settings.review_dir), settings
         self._locator = Locator(self.run.folder, settings.input, settings.pseudonyms)
-        statuses = {scan["scan_id"]: scan["status"] for scan in self.run.scans}
-        self._reviewed = Reviewed(self.run.folder, statuses, settings.annotations)
+        self._reviewed = Reviewed(self.run, settings.annotations)
         self._classes = self.run.about.get("settings", {}).get("classes") or ["nodule"]
         self._stacks: dict[int, Stack] = {}  # the least recently used first
         self._reading, self._measuring = threading.Lock(), threading.Lock()
@@ -164,8 +164,11 @@ class Desk:
         if (outline := result.measurements[0].outline) is not None:
             from lungdet.measurement.crops import centre_and_length
 
-            centred = self._measured(index, *centre_and_length(outline)[0].round(2).tolist())
-            result = centred if centred.measurements[0].outline is not None else result
+            centre = centre_and_length(outline)[0].round(2).tolist()
+            centred = self._measured(index, *centre)
+            diameter_mm = centred.measurements[0].diameter_mm
+            if diameter_mm and math.dist(centre, point) <= diameter_mm / 2 + _CLICK_MM:  # or it is something else
+                result = centred
         cells = result.rows()[0] | {"finding": None, "score": None, "box_mm": None, "verdict": "accept"}
         return {name: "" if value is None else str(value) for name, value in cells.items()}
 

@@ -48,12 +48,15 @@ class Locator:
         has_namesake = False
         for source in self._candidates(path):
             if plain_id(source.scan_id) == plain_id(scan_id):
-                # A series is known by its UID. A file's name proves nothing, and labels on another scan would be wrong.
-                if source.files or content is None or content_digest(source) == content:
+                # A name proves nothing, and nor does the UID of a series that was copied in part.
+                if content is None or content_digest(source) == content:
                     return source
                 has_namesake = True
         if has_namesake:
-            raise LungdetError(f"The file of {shown} is not the one that was searched. Run detect again. {_REMEDY}")
+            raise LungdetError(
+                f"{shown} is not the one that was searched, or a part of it is missing. Copy it again, or run detect "
+                f"again. {_REMEDY}"
+            )
         where = "in the folder of --input" if self._moved_to else "where it was"
         raise LungdetError(f"{shown} is not {where}. {_REMEDY}")
 

@@ -20,7 +20,8 @@ from lungdet.output.step_journal import StepJournal
 Cells = dict[str, str]
 
 _SCAN_ID = re.compile(rb'"scan_id": ("(?:[^"\\]|\\.)*")')
-_HEAD_BYTES = 2048
+_CONTENT = re.compile(rb'"content": "(\w+)"')
+_HEAD_BYTES = 8192
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Run:
         if "growth_sha256" in self.about:  # a visits.csv in the folder of `detect` is the user's own
             visits = _rows(folder / VISITS, ["scan_id", "patient", "visit"], ["lung_rads", "reason"])
             self.visits = {row["scan_id"]: row for row in visits}
-            shown = ["finding", "coordX", "coordY", "coordZ", "volume_change_percent", "doubling_days", "note"]
+            shown = ["coordX", "coordY", "coordZ", "volume_change_percent", "doubling_days", "note"]
             for row in _rows(folder / GROWTH, ["scan_id", "nodule", "change"], shown):
                 self.growth[row["scan_id"]].append(row)
 
@@ -60,6 +61,13 @@ class Run:
             with suppress(OSError, ValueError):
                 return json.loads(path.read_text())
         return {}
+
+    def content(self, scan_id: str) -> str:
+        """The digest of the scan that was searched. Empty under pseudonyms: other content gets another pseudonym."""
+        with suppress(IndexError, OSError), self._entries.get(scan_id, [])[0].open("rb") as stream:
+            if found := _CONTENT.search(stream.read(_HEAD_BYTES)):
+                return found[1].decode()
+        return ""
 
     def earlier(self, index: int) -> Earlier | None:
         """The latest earlier visit that `follow_up` has registered with this one."""

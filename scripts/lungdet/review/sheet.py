@@ -13,14 +13,14 @@ import numpy as np
 from lungdet.labels import review
 from lungdet.labels.names import ScanNames
 from lungdet.labels.tables.reading import as_text, from_text, plain, read_table
-from lungdet.labels.tables.table import Table
+from lungdet.labels.tables.table import Table, is_number
 from lungdet.records import Measurement, Result, Source
 
 Row = dict[str, str]
 
 PLACE = ("coordX", "coordY", "coordZ")
-COMMENT = "comment"
-OUR_COLUMNS = (*Result(Source("", Path())).rows()[0], COMMENT)
+COMMENT, CONTENT = "comment", "scan_content"
+OUR_COLUMNS = (*Result(Source("", Path())).rows()[0], COMMENT, CONTENT)
 _NUMBERS = (
     *PLACE,
     "score",
@@ -63,7 +63,9 @@ def read_sheet(path: Path, names: ScanNames) -> Sheet:
     rows = []
     for index, place in enumerate(places.tolist()):
         row = {renamed.get(heading, heading): text for heading, text in review.whole_row(table, index).items()}
-        row |= {name: row[name].replace(",", ".") for name in _NUMBERS if re.fullmatch(r"-?\d*,\d+", row.get(name, ""))}
+        for name in _NUMBERS:
+            if (cell := row.get(name)) and not _PLAIN_NUMBER.fullmatch(cell) and is_number(cell):
+                row[name] = str(table.number(index, name))
         row |= _position(table, index, place)
         row["verdict"] = _WORDS[review.verdict(table, index)]  # type: ignore[index]
         row["scan_id"] = _scan_id(row, names)
@@ -79,6 +81,12 @@ def position(row: Row) -> list[float] | None:
 def is_added(row: Row) -> bool:
     """Whether a reader added it. A finding has a score or, if that is hidden, a number and a box."""
     return position(row) is not None and not row.get("score") and not (row.get("finding") and row.get("box_mm"))
+
+
+def unused_number(rows: Iterable[Row]) -> str:
+    """For a further finding among one scan's rows."""
+    numbers = [int(row["finding"]) for row in rows if row.get("finding", "").isdecimal()]
+    return str(max(numbers, default=0) + 1)
 
 
 def row_ids(rows: Iterable[Row]) -> list[str]:

@@ -62,7 +62,7 @@ def run(settings: Settings) -> None:
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """A large table makes a million objects without a cycle. Searching them again and again takes a third of the time."""
+    """A large table makes a million objects without a cycle. Searching them for one takes a third of the time."""
     thresholds = gc.get_threshold()
     gc.set_threshold(0)
     try:

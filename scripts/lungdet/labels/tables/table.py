@@ -77,7 +77,7 @@ class Table:
             values = np.array(cells, dtype=np.float64)
             if np.isfinite(values).all():
                 return values
-        return np.array([self._number(row, column) for row in rows], dtype=np.float64)
+        return np.array([self.number(row, column) for row in rows], dtype=np.float64)
 
     def numbers_or_nan(self, column: str) -> np.ndarray:
         """As `numbers`, with NaN for a cell that is empty or says that there is no value."""
@@ -94,7 +94,8 @@ class Table:
         with_comma = (_bare(cell) for cells in columns for cell in cells if "," in cell)
         return any(_DECIMAL_COMMA.fullmatch(cell) and not _MAYBE_THOUSANDS.fullmatch(cell) for cell in with_comma)
 
-    def _number(self, row: int, column: str) -> float:
+    def number(self, row: int, column: str) -> float:
+        """One cell. Raises unless it is a finite number that can be read in only one way."""
         cell = self.cells[column][row]
         digits = _bare(cell)
         if _MAYBE_THOUSANDS.fullmatch(digits) and ("," in digits) != self._has_decimal_commas:

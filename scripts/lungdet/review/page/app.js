@@ -31,15 +31,26 @@ function findings(of = scan) {
 }
 
 const current = () => scan?.rows.find((row) => row.id === selected);
-const growthOf = (row) => scan.growth.find((one) => one.finding && one.finding === row.cells.finding && !row.added);
+const growthOf = (row) => scan.growth.find((one) => rowAt(one) === row);
 const firstOpen = () => findings().find((row) => !verdictOf(row)) ?? findings()[0] ?? scan.rows[0];
+
+const distance = (a, b) => Math.hypot(...a.map((mm, axis) => mm - b[axis]));
+const radiusOf = (row) => (Number(row.cells.diameter_mm) || Number(row.cells.box_mm) || 6) / 2;
+const placeOf = (growth) => [growth.coordX, growth.coordY, growth.coordZ].map(parseFloat);
+
+// By place, as the review may have its numbers from an earlier run.
+function rowAt(growth) {
+  const away = (row) => distance(row.point, placeOf(growth));
+  const near = findings().filter((row) => away(row) < radiusOf(row) + 1);
+  return near.toSorted((a, b) => away(a) - away(b))[0];
+}
 
 function marks(of) {
   return findings(of).map((row) => ({
     ...row,
     number: isBlind ? "" : (row.cells.finding ?? ""),
     verdict: verdictOf(row),
-    radius: (Number(row.cells.diameter_mm) || Number(row.cells.box_mm) || 6) / 2,
+    radius: radiusOf(row),
   }));
 }
 
@@ -112,8 +123,8 @@ function show() {
   say("warnings", [scan.warnings, isUnpaired && "No earlier visit is registered with this one."].filter(Boolean).join(" "));
 
   const items = findings().map((one) => findingItem(one, growthOf(one), { isCurrent: one === row, isBlind, onclick: () => select(one) }));
-  for (const growth of scan.growth.filter((one) => !one.finding && one.coordX)) {
-    const point = [growth.coordX, growth.coordY, growth.coordZ].map(Number);
+  for (const growth of scan.growth.filter((one) => one.coordX && growthOf(rowAt(one) ?? {}) !== one)) {
+    const point = placeOf(growth);
     items.push(placeItem(`Nodule ${growth.nodule}`, joined("no finding here", changeText(growth)), () => select({ point })));
   }
   for (const { kind, point } of scan.places) items.push(placeItem(`⚠ ${kind}`, "the place of a warning", () => select({ point })));
@@ -154,8 +165,9 @@ const button = (action) => document.querySelector(`[data-action=${action}]`);
 function showSaving() {
   const count = saver.queue.length;
   const changes = count === 1 ? "Your last change is" : `Your last ${count} changes are`;
-  say("failure", saver.failure && `${changes} NOT saved. ${saver.failure} This page keeps trying, and takes no more until then.`);
+  say("failure", saver.failure && `${changes} NOT saved. ${saver.failure} This page keeps trying, and takes no other change meanwhile.`);
   element("saved").textContent = saver.failure ? "Not saved" : count || typing ? "Saving…" : "Saved in reviewed.csv";
+  element("comment").readOnly = Boolean(saver.failure);
   element("saved").classList.toggle("failed", Boolean(saver.failure));
 }
 
@@ -196,8 +208,10 @@ function onSaved(job, { scan: saved, undo }) {
   else show();
 }
 
+// The reader may have moved on, so the message says where it was.
 function onRefused(job, message) {
-  refuse(message);
+  const slice = job.scan === scan.index && scan.rows.find((row) => row.id === job.change.row)?.cells.slice;
+  refuse(`${joined(worklist.scans[job.scan].name, slice && `slice ${slice}`)}: ${message}`);
   refresh();
 }
 
@@ -218,7 +232,7 @@ function onClick(point, plane, event) {
     if (!saver.failure) saver.save({ scan: scan.index, change: { kind: "add", point, axis: plane.axis, slab: viewer.slab } });
   }
   viewer.moveTo(point);
-  const hit = marks(scan).find((mark) => Math.hypot(...mark.point.map((mm, axis) => mm - point[axis])) < mark.radius + 1);
+  const hit = marks(scan).find((mark) => distance(mark.point, point) < mark.radius + 1);
   select(hit ?? current(), { jump: false });
 }
 

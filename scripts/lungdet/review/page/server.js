@@ -1,6 +1,6 @@
 // Talking to the server. Changes are saved one at a time and in order, and none is dropped in silence.
 
-const UNREACHABLE = "The server does not answer. Start lungdet review again, and open its new address.";
+const UNREACHABLE = "The server does not answer. If it has ended, start lungdet review again, open its new address, and repeat there what was not saved.";
 const RETRY_MS = 2000;
 
 export async function request(path, options) {
