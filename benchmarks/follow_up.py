@@ -4,11 +4,7 @@ import argparse
 import itertools
 import json
 import logging
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +13,7 @@ import numpy as np
 
 import lungdet
 from benchmarks.simulated_visits import Motion, Protocol, cube_stamps, scattered, visit
+from benchmarks.speed import process
 from lungdet.anatomy.lungs import lungs_of
 from lungdet.anatomy.reading import read_scan
 from lungdet.assessment.growth import growth_limit
@@ -196,11 +193,8 @@ def cost(folder, name):
             (work / "scans" / file.name).symlink_to(file.absolute())
         for task in ("detect", "follow_up"):
             keys = ["--input", work / "scans", "--visits", folder / "visits.csv", "--output_dir", work / task]
-            start = time.monotonic()
-            process = subprocess.Popen([sys.executable, "-m", "lungdet", task, *keys], stdout=subprocess.DEVNULL)
-            _, status, usage = os.wait4(process.pid, 0)
-            assert status == 0
-            print(f"{name}, {task}: {time.monotonic() - start:.1f} s, {usage.ru_maxrss / 1e6:.2f} GB")
+            seconds, peak_gb = process("-m", "lungdet", task, *keys)
+            print(f"{name}, {task}: {seconds:.1f} s, {peak_gb:.2f} GB")
 
 
 def main():

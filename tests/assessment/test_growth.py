@@ -77,3 +77,8 @@ def test_a_new_solid_part_is_growth_only_if_the_image_is_denser():
     real, flipped = (judge(Comparison(before, ball(900, 0.9, "part-solid", 4, hu)), 365) for hu in (400, 60))
     assert (real.change, real.has_volume_grown, real.size_rise) == ("growing", False, ("ground-glass", 0, 4))
     assert (flipped.change, flipped.size_rise) == ("stable", ("part-solid", 0, 0))
+
+
+@pytest.mark.parametrize(("volume", "change"), [(400, "growing"), (360, "stable")])
+def test_the_same_opacity_in_a_smaller_outline_is_not_a_larger_solid_part(volume, change):
+    assert judge(Comparison(ball(400, kind="part-solid", solid_mm=5), ball(volume, 0.83)), 365).change == change

@@ -141,7 +141,9 @@ def _ignored(before: Size, after: Size) -> str:
 def _has_solid_part_grown(comparison: Comparison) -> bool:
     """The type of a small nodule flips easily, so the image must be denser too."""
     before, after = comparison.before, comparison.after
-    has_filled_in = after.kept is not None and after.kept < _FILLED_IN and after.size.total_mm >= _FILLED_IN_MM
+    # A sharper image gathers the same opacity in a smaller outline.
+    limit = _FILLED_IN * min(1, after.volume_mm3 / before.volume_mm3)
+    has_filled_in = after.kept is not None and after.kept < limit and after.size.total_mm >= _FILLED_IN_MM
     if not (comparison.is_given or has_filled_in or after.denser_hu > _SOLID_PART_HU):
         return False
     if before.size.type == after.size.type == SOLID or after.size.type == GROUND_GLASS:

@@ -7,12 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from lungdet.assessment.growth import Comparison, Measured
+from lungdet.assessment.lung_rads import Size
 from lungdet.followup.comparable import Comparable, comparable, slice_mm
 from lungdet.followup.places import Alignment, Difference, align
 from lungdet.followup.registration import Registration
 from lungdet.followup.sightings import Sighting, assign
 from lungdet.geometry import transform_points
 from lungdet.measurement.crops import centre_and_length
+from lungdet.measurement.density import SOLID
 from lungdet.records import Measurement, Scan
 
 _MIN_SCANNED = 0.9  # of a nodule's place
@@ -106,6 +108,7 @@ class Pair:
         """Sizes that the user gave are compared only with each other."""
         has_given = nodule.is_given or found.is_given
         are_given = has_given and all(one.is_given or one.is_reviewed for one in (nodule, found))
+        are_solid = nodule.measurement.type == found.measurement.type == SOLID
         sides = []
         for side, (sighting, original) in enumerate(((nodule, self.first), (found, self.second))):
             if not are_given and (sighting.is_given or both.scans[side] is not original):
@@ -113,7 +116,10 @@ class Pair:
             if not (sighting.size and sighting.measurement.volume_mm3):
                 return None
             opacity = both.difference.opacity(sighting.shape, side) if alignment.is_trusted else None
-            sides.append(Measured(sighting.measurement.volume_mm3, sighting.size, *opacity or ()))
+            size = sighting.size
+            if are_solid:  # blurring can make one look part-solid
+                size = Size(SOLID, size.total_mm, size.total_mm)
+            sides.append(Measured(sighting.measurement.volume_mm3, size, *opacity or ()))
         note = "" if are_given else both.note
         if has_given and not are_given:
             note += " Compared by the network's outlines, as only one scan has yours."
