@@ -202,7 +202,7 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("folder", type=Path, help="for the pairs, 3 GB; a second run resumes")
     parser.add_argument("--part", choices=("training", "validation"), default="validation")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--sections", default="growth,registration,cost")
     arguments = parser.parse_args()
     logging.getLogger("lungdet").setLevel(logging.ERROR)
