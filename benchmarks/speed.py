@@ -72,7 +72,8 @@ def peer_process(weights, series, device):
 
 def processes(folder, series, scan, device, precision):
     save_nifti(scan, folder / "once.nii")
-    save_nifti(Scan(np.tile(scan.hu, (2, 1, 5)), scan.affine), folder / "tenfold.nii")
+    longer = np.pad(scan.hu, ((0, 0), (0, 0), (0, 4 * scan.hu.shape[2])), "symmetric")  # a jump would be degenerate
+    save_nifti(Scan(np.tile(longer, (2, 1, 1)), scan.affine), folder / "tenfold.nii")
     os.sync()
 
     def ours(weights, scans, command=("lungdet", "detect")):

@@ -30,7 +30,7 @@ def slabbed(request, network, monkeypatch):
     if request.param == "thin slabs":
         for name in ("_SLAB_VALUES", "_STEM_VOXELS", "_MIN_FAST_VALUES"):
             monkeypatch.setattr(compact, name, 1)
-        monkeypatch.setattr(winograd, "_F6_VALUES", 1)
+        monkeypatch.setattr(winograd, "_F6_CELLS", 1)
     frozen = inference_copy(network)
     frozen.feature_extractor.__class__ = Unused
     return SlabbedCompact(frozen)

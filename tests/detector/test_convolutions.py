@@ -3,7 +3,8 @@ import torch
 from torch import nn
 
 from lungdet.detector.cpu import convolutions, winograd
-from lungdet.detector.cpu.convolutions import FastConv, use_fast_convolutions
+from lungdet.detector.cpu.convolutions import FastConv, FastTower, use_fast_convolutions
+from lungdet.detector.heads import zoo_tower
 
 SHAPES = [(1, 1, 1), (2, 3, 4), (6, 12, 5), (7, 13, 2), (24, 25, 26), (49, 5, 48)]
 
@@ -93,3 +94,20 @@ def test_only_plain_convolutions_are_replaced():
     network = nn.Sequential(*plain, *others)
     use_fast_convolutions(network)
     assert [conv.direct for conv in network if isinstance(conv, FastConv)] == plain
+
+
+@pytest.mark.parametrize(("channels", "shape"), [(16, (1, 4, 3)), (16, (20, 7, 5)), (128, (13, 6, 4))])
+def test_a_tower_in_one_buffer_gives_torchs_output_and_leaves_its_input(monkeypatch, channels, shape):
+    monkeypatch.setattr(convolutions, "_MIN_PLANE", 0)
+    monkeypatch.setattr(winograd, "_F6_CELLS", 1)  # several slabs
+    network = nn.Sequential(zoo_tower(channels)).requires_grad_(False)
+    for values in network.parameters():
+        values.add_(0.1 * torch.randn_like(values))
+    images = torch.randn(1, *shape, channels).movedim(-1, 1)
+    before, expected = images.clone(), network(images)
+    use_fast_convolutions(network)
+    assert type(network[0]) is FastTower
+    torch.testing.assert_close(network(images), expected, atol=1e-4, rtol=0)
+    assert torch.equal(images, before)
+    images[0, 0, 0, 0, 0] = torch.inf
+    assert network(images).isnan().any()

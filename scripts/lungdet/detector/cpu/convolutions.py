@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -58,12 +59,48 @@ class FastConv(nn.Module):
         return cells.movedim(-1, 1)
 
 
+class FastTower(nn.Module):
+    """A `zoo_tower` in one buffer. Layer by layer, the page faults of eight fresh maps cost a fifth of the time."""
+
+    def __init__(self, tower: nn.Sequential) -> None:
+        super().__init__()
+        self.direct = tower
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Input and output are (B, channels, X, Y, Z)."""
+        cells = images[0].movedim(0, -1)
+        if len(images) > 1 or cpu_dtype(images) != torch.float32 or cells[0].numel() < _MIN_PLANE:
+            return self.direct(images)
+        layers: list[Any] = list(self.direct)
+        units = list(zip(layers[::3], layers[1::3], strict=True))
+        buffer = cells.new_empty(len(cells) + len(units) - 1, *cells.shape[1:])
+        # Each output begins one plane before its input, and so overwrites only what has been read.
+        for start, (conv, norm) in zip(reversed(range(len(units))), units, strict=True):
+            convolve = winograd.Fp32Convolution(conv.direct.weight, conv.bias, along_y=conv.wide)
+            cells = convolve(cells, 0, len(cells), buffer[start : start + len(cells)])
+            _group_norm_and_relu(cells.flatten(1, 2), norm)
+        return cells[None].movedim(-1, 1)
+
+
+def _group_norm_and_relu(planes: Tensor, norm: nn.GroupNorm) -> None:
+    """In place, on (planes, cells, channels)."""
+    moments = torch.stack([torch.stack([plane.mean(0), plane.square().mean(0)]) for plane in planes]).double().mean(0)
+    groups = moments.view(2, norm.num_groups, -1)
+    mean, square = groups.mean(2, keepdim=True).expand_as(groups).flatten(1)
+    scale = norm.weight * ((square - mean**2).clamp(min=0) + norm.eps).rsqrt()
+    scale, shift = scale.float(), (norm.bias - mean * scale).float()
+    for plane in planes:
+        torch.addcmul(shift, plane, scale, out=plane).relu_()
+
+
 def use_fast_convolutions(network: nn.Module) -> None:
-    """Replace the convolutions that `FastConv` can speed up."""
-    for parent in list(network.modules()):
-        for name, conv in list(parent.named_children()):
-            if type(conv) is nn.Conv3d and _can_speed_up(conv):
-                setattr(parent, name, FastConv(conv))
+    """Replace the convolutions that `FastConv` can speed up, and then the zoo's towers."""
+    for parent in reversed(list(network.modules())):
+        for name, child in list(parent.named_children()):
+            if type(child) is nn.Conv3d and _can_speed_up(child):
+                setattr(parent, name, FastConv(child))
+            elif type(child) is nn.Sequential and list(map(type, child)) == [FastConv, nn.GroupNorm, nn.ReLU] * 4:
+                setattr(parent, name, FastTower(child))
 
 
 def _can_speed_up(conv: nn.Conv3d) -> bool:

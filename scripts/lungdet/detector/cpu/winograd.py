@@ -16,7 +16,7 @@ from torch.nn.functional import conv2d, pad
 _F2_FILTER = torch.tensor([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
 _F2_BLOCK = 24  # cells a side that are worked on at a time, to stay in the processor's cache
 _F2_VALUES = 250_000  # in the planes that are convolved as one batch
-_F6_VALUES = 580_000  # in the planes that are stacked; with fewer, the many small calls cost up to a quarter more
+_F6_CELLS = 12_000  # in the planes that are stacked; with fewer, the many small calls cost up to a quarter more
 
 
 def _vandermonde(terms: int) -> Tensor:
@@ -45,7 +45,7 @@ class Fp32Convolution:
         """How many planes of (X, Y, Z, inputs) `cells` are best worked on at a time."""
         if not self.along_y:
             return 6
-        return 6 * math.ceil(_F6_VALUES / math.prod(cells.shape[1:]))
+        return 6 * math.ceil(_F6_CELLS / math.prod(cells.shape[1:3]))
 
     def __call__(self, cells: Tensor, start: int, stop: int, out: Tensor) -> Tensor:
         """From (X, Y, Z, inputs) `cells`, write the planes `start:stop` to `out`."""
