@@ -17,6 +17,7 @@ import fire
 import nibabel
 import numpy as np
 import torch
+from scipy import ndimage
 
 from benchmarks import stock
 from benchmarks.cohort import packed_series
@@ -72,8 +73,8 @@ def peer_process(weights, series, device):
 
 def processes(folder, series, scan, device, precision):
     save_nifti(scan, folder / "once.nii")
-    longer = np.pad(scan.hu, ((0, 0), (0, 0), (0, 4 * scan.hu.shape[2])), "symmetric")  # a jump would be degenerate
-    save_nifti(Scan(np.tile(longer, (2, 1, 1)), scan.affine), folder / "tenfold.nii")
+    finer = np.diag([0.5, 0.5, 0.4, 1])
+    save_nifti(Scan(ndimage.zoom(scan.hu, (2, 2, 2.5), order=1), scan.affine @ finer), folder / "tenfold.nii")
     os.sync()
 
     def ours(weights, scans, command=("lungdet", "detect")):
@@ -92,7 +93,7 @@ def processes(folder, series, scan, device, precision):
     }.items():
         print(f"| {name} | {taken:.1f} | {peer[0] / taken:.1f} | {memory:.2f} |")
     print("\n| The shipped model, from NIfTI | Seconds | Peak GB |\n|---|---|---|")
-    for name, file in (("The scan", "once.nii"), ("Ten of it, tiled into one volume", "tenfold.nii")):
+    for name, file in (("The scan", "once.nii"), ("With ten times the voxels", "tenfold.nii")):
         print("| {} | {:.1f} | {:.2f} |".format(name, *ours(SHIPPED, folder / file)))
 
 

@@ -2,8 +2,9 @@ import pytest
 import torch
 from torch import nn
 
+from lungdet.detector.backbones import ResNet50Features
 from lungdet.detector.cpu import convolutions, winograd
-from lungdet.detector.cpu.convolutions import FastConv, FastTower, use_fast_convolutions
+from lungdet.detector.cpu.convolutions import FastBottleneck, FastConv, FastTower, use_fast_convolutions
 from lungdet.detector.heads import zoo_tower
 
 SHAPES = [(1, 1, 1), (2, 3, 4), (6, 12, 5), (7, 13, 2), (24, 25, 26), (49, 5, 48)]
@@ -111,3 +112,15 @@ def test_a_tower_in_one_buffer_gives_torchs_output_and_leaves_its_input(monkeypa
     assert torch.equal(images, before)
     images[0, 0, 0, 0, 0] = torch.inf
     assert network(images).isnan().any()
+
+
+def test_blocks_that_add_in_place_give_the_maps_of_monais():
+    features, images = ResNet50Features().eval().requires_grad_(False), torch.rand(1, 1, 32, 32, 16)
+    for norm in features.modules():
+        if isinstance(norm, nn.BatchNorm3d):
+            norm.bias.normal_(std=0.1)
+    expected = features(images)
+    features.fold_batch_norm()
+    use_fast_convolutions(features)
+    assert sum(isinstance(block, FastBottleneck) for block in features.modules()) == 7
+    torch.testing.assert_close(features(images), expected, atol=1e-4, rtol=1e-4)

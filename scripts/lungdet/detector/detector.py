@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lungdet.anatomy.window import check_window, share_within, sparse_values
-from lungdet.detector.cpu.compact import SlabbedCompact, is_plain_compact_on_cpu
+from lungdet.detector.cpu.compact import SlabbedCompact, has_hooks, is_plain_compact_on_cpu
 from lungdet.detector.cpu.convolutions import use_fast_convolutions
 from lungdet.detector.cpu.threads import stop_if_cancelled
 from lungdet.detector.degeneracy import MIN_SIDE, ScoreSummary, box_faults, input_response_faults, score_faults
@@ -60,7 +60,7 @@ class Detector:
             self.network.skip_boxes_below = _QUIET_LOGIT
             if is_plain_compact_on_cpu(network):
                 self.fast_network = SlabbedCompact(self.network)
-            elif self.device.type == "cpu" and not self.recipe.custom_network:
+            elif self.device.type == "cpu" and not self.recipe.custom_network and not has_hooks(network):
                 use_fast_convolutions(self.network)
 
     def __call__(self, image: Tensor, precision: str = "fp32") -> Detections:

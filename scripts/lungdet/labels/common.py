@@ -37,7 +37,7 @@ class LabelOptions:
         return len(self.classes or ()) > 1
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)  # not frozen, which is several times slower to make, as a table may have 300,000
 class Annotation:
     """One row, point, box or outline, as one reader gave it."""
 

@@ -79,10 +79,10 @@ def is_plain_compact_on_cpu(network: DetectionNetwork) -> bool:
     if network.recipe.architecture != "compact" or next(network.parameters()).device.type != "cpu":
         return False
     with torch.random.fork_rng(devices=[]):
-        return repr(network) == repr(RetinaNet(network.recipe)) and not _has_hooks(network)
+        return repr(network) == repr(RetinaNet(network.recipe)) and not has_hooks(network)
 
 
-def _has_hooks(network: nn.Module) -> bool:
+def has_hooks(network: nn.Module) -> bool:
     """A `forward` that was assigned to a module counts as one."""
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         return True
@@ -99,7 +99,7 @@ class SlabbedCompact(DetectionNetwork):
 
     def forward(self, images: Tensor) -> Tensor:
         """A batch, a small image or a network with hooks takes the ordinary way."""
-        if len(images) > 1 or math.prod(images.shape[3:]) < _MIN_PLANE or _has_hooks(self.network):
+        if len(images) > 1 or math.prod(images.shape[3:]) < _MIN_PLANE or has_hooks(self.network):
             return self.network(images)
         features: Any = self.network.feature_extractor
         dtype = cpu_dtype(images)

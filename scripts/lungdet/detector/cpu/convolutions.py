@@ -93,14 +93,40 @@ def _group_norm_and_relu(planes: Tensor, norm: nn.GroupNorm) -> None:
         torch.addcmul(shift, plane, scale, out=plane).relu_()
 
 
+class FastBottleneck(nn.Module):
+    """A ResNet block whose BatchNorm has been folded. It adds to its input in place, which spares a fresh map."""
+
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.direct = block
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Input and output are (B, channels, X, Y, Z)."""
+        block, last = self.direct, self.direct.conv3
+        if cpu_dtype(images) != torch.float32:
+            return block(images)
+        branch = block.conv2(block.conv1(images).relu_()).relu_()
+        if block.downsample is not None:
+            images = block.downsample(images)
+        cells = images.movedim(1, -1).contiguous()
+        cells.flatten(0, 3).addmm_(branch.movedim(1, -1).flatten(0, 3), last.direct.weight.flatten(1).T)
+        return cells.add_(last.bias).relu_().movedim(-1, 1)
+
+
 def use_fast_convolutions(network: nn.Module) -> None:
-    """Replace the convolutions that `FastConv` can speed up, and then the zoo's towers."""
+    """Replace the convolutions that `FastConv` can speed up, and then the zoo's towers and blocks."""
     for parent in reversed(list(network.modules())):
         for name, child in list(parent.named_children()):
             if type(child) is nn.Conv3d and _can_speed_up(child):
                 setattr(parent, name, FastConv(child))
             elif type(child) is nn.Sequential and list(map(type, child)) == [FastConv, nn.GroupNorm, nn.ReLU] * 4:
                 setattr(parent, name, FastTower(child))
+            elif type(child).__name__ == "ResNetBottleneck" and _is_folded(child):
+                setattr(parent, name, FastBottleneck(child))
+
+
+def _is_folded(block: Any) -> bool:
+    return {type(block.bn1), type(block.bn2), type(block.bn3)} == {nn.Identity} and type(block.conv3) is FastConv
 
 
 def _can_speed_up(conv: nn.Conv3d) -> bool:

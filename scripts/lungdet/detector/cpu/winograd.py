@@ -34,10 +34,13 @@ class Fp32Convolution:
     """F(6, 3) along X and optionally Y. The rest is direct. It keeps its buffers, so it serves one thread."""
 
     def __init__(self, weight: Tensor, bias: Tensor, *, along_y: bool) -> None:
-        filters = torch.einsum("ax,oixyz->aoyzi", _F6_FILTER, weight)
+        outputs, inputs = weight.shape[:2]
         if along_y:
-            filters = torch.einsum("by,aoyzi->abozi", _F6_FILTER, filters).unsqueeze(3)
-        self.filters = filters.contiguous().movedim(-1, -3)
+            taps = weight.permute(2, 3, 0, 4, 1).reshape(9, -1)
+            filters = (torch.kron(_F6_FILTER, _F6_FILTER) @ taps).view(8, 8, outputs, 1, 3, inputs)
+        else:
+            filters = torch.einsum("ax,oixyz->aoyzi", _F6_FILTER, weight).contiguous()
+        self.filters = filters.movedim(-1, -3)
         self.bias, self.along_y = bias, along_y
         self._scratch = _scratch(weight)
 

@@ -67,10 +67,9 @@ class Table:
 
     def numbers(self, column: str) -> np.ndarray:
         """A column as float64. Raises unless every cell is a finite number."""
-        return self._numbers(column, range(len(self.text(column))))
+        return self._numbers(column, range(len(self)), self.text(column))
 
-    def _numbers(self, column: str, rows: Sequence[int]) -> np.ndarray:
-        cells = list(map(self.cells[column].__getitem__, rows))
+    def _numbers(self, column: str, rows: Sequence[int], cells: list[str]) -> np.ndarray:
         if self._has_decimal_commas:  # a point among them must fail the quick conversion
             cells = [cell.replace(".", "?").replace(",", ".") for cell in cells]
         with suppress(ValueError):  # most columns convert at once
@@ -83,7 +82,7 @@ class Table:
         """As `numbers`, with NaN for a cell that is empty or says that there is no value."""
         rows = [row for row, cell in enumerate(self.cells[column]) if cell.lower() not in NO_VALUE]
         values = np.full(len(self), np.nan)
-        values[rows] = self._numbers(column, rows)
+        values[rows] = self._numbers(column, rows, [self.cells[column][row] for row in rows])
         return values
 
     @cached_property
