@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -81,3 +83,15 @@ def test_a_nodule_under_a_new_opacity_is_neither_gone_nor_stable():
     pair = Pair(scan, hazy, same_places, lambda *_: Measurement())
     (link,) = pair.follow([Sighting(np.r_[places[2], 6, 6, 6])], [])
     assert link.sighting.state == "unknown"
+
+
+def test_a_solid_nodule_stays_solid_where_thicker_slices_make_it_look_part_solid():
+    scan, places = visit_of(0, (0, 0, 8))
+    solid = Measurement(volume_mm3=268.0, mean_axis_mm=8.0, solid_mean_mm=8.0, type="solid")
+    blurred = replace(solid, solid_mean_mm=5.0, type="part-solid")
+    thick = replace(scan, info=replace(scan.info, slice_mm=5.0))
+    pair = Pair(scan, thick, Registration(1.0, np.zeros((3, 1, 1, 1)), np.eye(4)), lambda *_: blurred)
+    nodule = Sighting(np.r_[places[2], 8, 8, 8], measurement=solid, finding=1)
+    (link,) = pair.follow([nodule], [nodule])
+    assert "slices of 5 mm" in link.comparison.note
+    assert link.comparison.before.size == ("solid", 8, 8)
