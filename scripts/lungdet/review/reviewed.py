@@ -32,7 +32,8 @@ class Reviewed:
 
     def __init__(self, run: Run, start: Path | None = None) -> None:
         folder, self._run = run.folder, run
-        self.path, self._statuses = folder / REVIEWED, {scan["scan_id"]: scan["status"] for scan in run.scans}
+        self.path = folder / REVIEWED
+        self._statuses = {scan["scan_id"]: scan["status"] for scan in run.scans}
         self._names = ScanNames([Source(scan_id, Path(scan_id)) for scan_id in self._statuses], None)
         self._findings = _by_scan(read_sheet(folder / FINDINGS, self._names).rows)
         files = {file.name.lower(): file for file in folder.iterdir() if file.name != REVIEWED}
@@ -139,7 +140,8 @@ class Reviewed:
     def _save(self, scan_id: str, own: list[Row]) -> None:
         if not self._is_ours and self.path.exists() and self.path.read_bytes() != self._sheet.to_csv():
             keep_copy(self.path)  # its title, its formulas or its number format would not survive
-        rows, own = self._sheet.rows, [row | {CONTENT: self._run.content(scan_id)} for row in own]
+        own = [row | {CONTENT: self._run.content(scan_id)} for row in own]
+        rows = self._sheet.rows
         first = next((index for index, row in enumerate(rows) if row["scan_id"] == scan_id), len(rows))
         rows = [*rows[:first], *own, *(row for row in rows[first:] if row["scan_id"] != scan_id)]
         sheet = Sheet(self._sheet.columns, rows)

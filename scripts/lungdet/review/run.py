@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lungdet.errors import LungdetError
 from lungdet.followup.registration import Registration
@@ -30,6 +30,13 @@ class Earlier:
 
     index: int  # of its scan
     registration: Registration  # from the later scan to it
+
+
+class _Entry(NamedTuple):
+    """A file in the journal."""
+
+    path: Path
+    content: str  # the digest of its scan, if it has one
 
 
 class Run:
@@ -57,17 +64,14 @@ class Run:
 
     def journal_entry(self, index: int) -> dict[str, Any]:
         """The scan's latest. Empty if the journal is gone or damaged: only the outlines are lost with it."""
-        for path in self._entries.get(self.scans[index]["scan_id"], ()):
+        for entry in self._entries.get(self.scans[index]["scan_id"], ()):
             with suppress(OSError, ValueError):
-                return json.loads(path.read_text())
+                return json.loads(entry.path.read_text())
         return {}
 
     def content(self, scan_id: str) -> str:
         """The digest of the scan that was searched. Empty under pseudonyms: other content gets another pseudonym."""
-        with suppress(IndexError, OSError), self._entries.get(scan_id, [])[0].open("rb") as stream:
-            if found := _CONTENT.search(stream.read(_HEAD_BYTES)):
-                return found[1].decode()
-        return ""
+        return next((entry.content for entry in self._entries.get(scan_id, ())), "")
 
     def earlier(self, index: int) -> Earlier | None:
         """The latest earlier visit that `follow_up` has registered with this one."""
@@ -79,19 +83,21 @@ class Run:
         for scan_id in reversed(own[: own.index(visit["scan_id"])]):
             for first in self._entries.get(scan_id, ()):
                 for second in self._entries.get(visit["scan_id"], ()):
-                    found = journal.load("registration", [first.stem, second.stem], Registration.restored)
+                    found = journal.load("registration", [first.path.stem, second.path.stem], Registration.restored)
                     if found and found.is_trusted and scan_id in self._indices:
                         return Earlier(self._indices[scan_id], found.inverted())
         return None
 
     @cached_property
-    def _entries(self) -> dict[str, list[Path]]:
+    def _entries(self) -> dict[str, list[_Entry]]:
         """Each scan's files in the journal, latest first."""
         entries = defaultdict(list)
         for path in sorted((self.folder / "journal").glob("*.json"), key=lambda one: -one.stat().st_mtime_ns):
             with suppress(OSError, ValueError), path.open("rb") as stream:
-                if found := _SCAN_ID.search(stream.read(_HEAD_BYTES)):
-                    entries[json.loads(found[1])].append(path)
+                head = stream.read(_HEAD_BYTES)
+                scan_id, content = _SCAN_ID.search(head), _CONTENT.search(head)
+                if scan_id:
+                    entries[json.loads(scan_id[1])].append(_Entry(path, content[1].decode() if content else ""))
         return entries
 
 

@@ -31,7 +31,6 @@ function findings(of = scan) {
 }
 
 const current = () => scan?.rows.find((row) => row.id === selected);
-const growthOf = (row) => scan.growth.find((one) => rowAt(one) === row);
 const firstOpen = () => findings().find((row) => !verdictOf(row)) ?? findings()[0] ?? scan.rows[0];
 
 const distance = (a, b) => Math.hypot(...a.map((mm, axis) => mm - b[axis]));
@@ -39,10 +38,15 @@ const radiusOf = (row) => (Number(row.cells.diameter_mm) || Number(row.cells.box
 const placeOf = (growth) => [growth.coordX, growth.coordY, growth.coordZ].map(parseFloat);
 
 // By place, as the review may have its numbers from an earlier run.
-function rowAt(growth) {
-  const away = (row) => distance(row.point, placeOf(growth));
-  const near = findings().filter((row) => away(row) < radiusOf(row) + 1);
-  return near.toSorted((a, b) => away(a) - away(b))[0];
+function growthByRow() {
+  const rows = findings();
+  const paired = new Map();
+  for (const growth of scan.growth) {
+    const away = (row) => distance(row.point, placeOf(growth));
+    const [nearest] = rows.filter((row) => away(row) < radiusOf(row) + 1).sort((a, b) => away(a) - away(b));
+    if (nearest && !paired.has(nearest)) paired.set(nearest, growth);
+  }
+  return paired;
 }
 
 function marks(of) {
@@ -122,8 +126,10 @@ function show() {
   const isUnpaired = scan.visit?.visit > 1 && scan.earlier === null && isUsable;
   say("warnings", [scan.warnings, isUnpaired && "No earlier visit is registered with this one."].filter(Boolean).join(" "));
 
-  const items = findings().map((one) => findingItem(one, growthOf(one), { isCurrent: one === row, isBlind, onclick: () => select(one) }));
-  for (const growth of scan.growth.filter((one) => one.coordX && growthOf(rowAt(one) ?? {}) !== one)) {
+  const paired = growthByRow();
+  const shown = new Set(paired.values());
+  const items = findings().map((one) => findingItem(one, paired.get(one), { isCurrent: one === row, isBlind, onclick: () => select(one) }));
+  for (const growth of scan.growth.filter((one) => one.coordX && !shown.has(one))) {
     const point = placeOf(growth);
     items.push(placeItem(`Nodule ${growth.nodule}`, joined("no finding here", changeText(growth)), () => select({ point })));
   }
@@ -131,7 +137,7 @@ function show() {
   element("findings").replaceChildren(...items);
   element("findings").querySelector("[aria-current=true]")?.scrollIntoView({ block: "nearest" });
   say("next", advice(isUsable));
-  showEditor(row, isUsable);
+  showEditor(row, paired.get(row), isUsable);
   viewer.set({ marks: marks(scan), selected });
 }
 
@@ -142,10 +148,10 @@ function advice(isUsable) {
   return scan.rows[0].cells.verdict === "accept" ? "Confirmed: no nodule." : "No findings. Read the scan, then confirm it or add a nodule.";
 }
 
-function showEditor(row, isUsable) {
+function showEditor(row, growth, isUsable) {
   const cells = row?.cells ?? {};
   const verdict = row && verdictOf(row);
-  element("sizes").replaceChildren(...(row?.point ? sizeList(cells, growthOf(row), worklist.own_columns) : []));
+  element("sizes").replaceChildren(...(row?.point ? sizeList(cells, growth, worklist.own_columns) : []));
   element("verdicts").hidden = element("types").hidden = !row?.point;
   element("clear").hidden = !isUsable || findings().length > 0;
   element("reject").textContent = row?.added ? "Remove" : "Reject";
